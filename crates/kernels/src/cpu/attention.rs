@@ -1,0 +1,219 @@
+//! Causal attention over a trie, in tiles, with an online softmax. Its memory is linear in the length.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use super::buffer::{Table, stride_for};
+use super::epilogues::MAX_HEAD;
+use super::keys::{KEY_BLOCK, KeyStore};
+use super::workers::Workers;
+use crate::isa::math::{exp2, soft_cap};
+use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, vectors, vectors_mut};
+use crate::{Attention, Geometry, Path};
+
+/// About this many queries share each block of keys while it is in the cache.
+const TASK_QUERIES: usize = 192;
+/// The queries whose scores are held at once. Few enough to waste little above the diagonal, and one AMX tile.
+const STRIP: usize = 32;
+
+/// Consecutive rows of the stream that lie on one path.
+pub(super) struct Span {
+    path: usize,
+    rows: Range<usize>,
+}
+
+/// Cuts the stream, whose rows are `nodes`, into attention's tasks.
+pub(super) fn spans(geometry: Geometry, paths: &[Path], nodes: &[u32]) -> Vec<Span> {
+    let step = (TASK_QUERIES / geometry.group()).max(1).next_multiple_of(8);
+    let of_path = |(path, own): (usize, Range<usize>)| {
+        own.clone().step_by(step).map(move |first| Span { path, rows: first..own.end.min(first + step) })
+    };
+    paths.iter().map(|path| path.own_rows(nodes)).enumerate().flat_map(of_path).collect()
+}
+
+pub(super) struct Operands<'a, A> {
+    pub geometry: Geometry,
+    pub spans: &'a [Span],
+    pub positions: &'a [u32],
+    pub queries: &'a Table<A>,
+    pub keys: &'a KeyStore<A>,
+}
+
+pub(super) fn attend<S: Isa, A: Element>(
+    workers: &mut Workers<S, A>,
+    Operands { geometry, spans, positions, queries, keys }: Operands<'_, A>,
+    attention: Attention,
+    mixed: &mut Table<A>,
+) {
+    let (isa, group, width) = (workers.isa, geometry.group(), geometry.head_dim.next_multiple_of(PANEL));
+    let (stride, output_stride) = (stride_for(KEY_BLOCK), stride_for(width));
+    let window = attention.window.unwrap_or(usize::MAX);
+    mixed.resize(positions.len());
+    let mixed = mixed.shared();
+
+    workers.run(
+        geometry.kv_heads * spans.len(),
+        #[inline(always)]
+        |task, scratch| {
+            let (head, span) = (task / spans.len(), &spans[task % spans.len()]);
+            let count = span.rows.len() * group;
+            let first_query = (head * positions.len() + span.rows.start) * group;
+            let padded = count.next_multiple_of(STRIP) + ROW_SLACK;
+            let state = scratch.spare.sized(padded * (output_stride + LANES + 1));
+            let (outputs, state) = state.split_at_mut(padded * output_stride);
+            let (sums, maxima) = state.split_at_mut(padded * LANES);
+            outputs.fill(0.0);
+            sums.fill(0.0);
+            maxima.fill(f32::MIN);
+            let (scores, weights) = (scratch.sums.sized(STRIP * stride), scratch.operand.sized(STRIP * stride));
+
+            for (index, block) in keys.path_blocks[span.path].iter().enumerate() {
+                // The offsets within this block that a row of the stream sees.
+                let seen_by = |row: usize| {
+                    let end = positions[row] as usize + 1;
+                    let offset = |position: usize| position.saturating_sub(index * KEY_BLOCK).min(KEY_BLOCK);
+                    offset(end.saturating_sub(window))..offset(end)
+                };
+                for first in (0..count).step_by(STRIP) {
+                    let rows = STRIP.min(count - first);
+                    let row_of = |query: usize| span.rows.start + (first + query) / group;
+                    let seen = seen_by(row_of(0)).start..seen_by(row_of(rows - 1)).end;
+                    if seen.is_empty() {
+                        continue;
+                    }
+                    let covered = seen.start / PANEL * PANEL..seen.end.next_multiple_of(PANEL);
+
+                    let (a, a_stride) = (&queries.values[(first_query + first) * queries.stride..], queries.stride);
+                    for offset in covered.clone().step_by(PANEL) {
+                        let (b, c) = (keys.keys(head, block, offset), &mut scores[offset..]);
+                        Product { rows, a, a_stride, b, c, c_stride: stride, accumulate: false, upcoming: &[] }.run(isa);
+                    }
+
+                    let strip = Strip { rows, stride, covered: covered.clone(), attention };
+                    let seen = |query: usize| seen_by(row_of(query));
+                    let shrinks = strip.raise_maxima(isa, scores, seen, &mut maxima[first..][..STRIP]);
+                    strip.weigh(isa, scores, &maxima[first..], &shrinks, &mut sums[first * LANES..], weights);
+                    let outputs = &mut outputs[first * output_stride..];
+                    for (output, &shrink) in outputs.chunks_mut(output_stride).zip(&shrinks[..rows]) {
+                        for values in vectors_mut(&mut output[..width]) {
+                            isa.store(isa.mul(isa.load(values), isa.splat(shrink)), values);
+                        }
+                    }
+
+                    let (a, a_stride) = (&weights[covered.start..], stride);
+                    for left in (0..width).step_by(PANEL) {
+                        let (b, c) = (keys.values(head, block, left, covered.clone()), &mut outputs[left..]);
+                        Product { rows, a, a_stride, b, c, c_stride: output_stride, accumulate: true, upcoming: &[] }
+                            .run(isa);
+                    }
+                }
+            }
+
+            let mut finished = [A::zeroed(); MAX_HEAD];
+            for (query, (output, sum)) in outputs.chunks(output_stride).zip(vectors(sums)).take(count).enumerate() {
+                let (row, head) = (span.rows.start + query / group, head * group + query % group);
+                // SAFETY: each head of each row is in one task.
+                let target = unsafe { mixed.part(row, head * geometry.head_dim, geometry.head_dim) };
+                let share = isa.splat(1.0 / isa.sum_lanes(isa.load(sum)));
+                let whole = target.len().is_multiple_of(LANES);
+                let converted = if whole { &mut *target } else { &mut finished[..width] };
+                for (converted, values) in vectors_mut(converted).iter_mut().zip(vectors(output)) {
+                    A::store(isa, isa.mul(isa.load(values), share), converted);
+                }
+                if !whole {
+                    target.copy_from_slice(&finished[..geometry.head_dim]);
+                }
+            }
+        },
+    );
+}
+
+/// The scores of up to [`STRIP`] queries against part of one block of keys.
+struct Strip {
+    rows: usize,
+    stride: usize,
+    covered: Range<usize>,
+    attention: Attention,
+}
+
+impl Strip {
+    /// What turns a score, once capped, into a power of two.
+    #[inline(always)]
+    fn exponent_scale(&self) -> f32 {
+        LOG2_E * if self.attention.soft_cap.is_some() { 1.0 } else { self.attention.scale }
+    }
+
+    /// Caps and masks the scores, and takes them into each query's running maximum. Returns the factors by which
+    /// earlier sums shrink.
+    #[inline(always)]
+    fn raise_maxima<S: Isa>(
+        &self,
+        isa: S,
+        scores: &mut [f32],
+        seen: impl Fn(usize) -> Range<usize>,
+        maxima: &mut [f32],
+    ) -> [f32; STRIP] {
+        let mut shrinks = [0.0; STRIP];
+        for (query, scores) in scores.chunks_mut(self.stride).take(self.rows).enumerate() {
+            let (seen, mut max) = (seen(query), isa.splat(f32::NEG_INFINITY));
+            let scores = vectors_mut(&mut scores[self.covered.clone()]);
+            if let Some(cap) = self.attention.soft_cap {
+                for values in scores.iter_mut() {
+                    isa.store(soft_cap(isa, isa.load(values), self.attention.scale, cap), values);
+                }
+            }
+            let (start, end) = (seen.start.saturating_sub(self.covered.start), seen.end.saturating_sub(self.covered.start));
+            for (index, values) in scores.iter_mut().enumerate().take(start.div_ceil(LANES)) {
+                hide(isa, values, &HIDE_BEFORE, start - index * LANES);
+            }
+            for (index, values) in scores.iter_mut().enumerate().skip(end / LANES) {
+                hide(isa, values, &HIDE_FROM, end.saturating_sub(index * LANES));
+            }
+            for values in scores {
+                max = isa.max(max, isa.load(values));
+            }
+            let max = maxima[query].max(isa.max_lanes(max) * self.exponent_scale());
+            shrinks[query] = std::mem::replace(&mut maxima[query], max) - max;
+        }
+        for values in vectors_mut(&mut shrinks) {
+            isa.store(exp2(isa, isa.load(values)), values);
+        }
+        shrinks
+    }
+
+    /// Turns scores into weights, and adds them to each query's running sum, lane by lane.
+    #[inline(always)]
+    fn weigh<S: Isa, A: Element>(
+        &self,
+        isa: S,
+        scores: &[f32],
+        maxima: &[f32],
+        shrinks: &[f32],
+        sums: &mut [f32],
+        weights: &mut [A],
+    ) {
+        let scale = isa.splat(self.exponent_scale());
+        let rows = scores.chunks(self.stride).zip(weights.chunks_mut(self.stride)).zip(vectors_mut(sums));
+        for (query, ((scores, weights), total)) in rows.take(self.rows).enumerate() {
+            let (shift, mut sum) = (isa.splat(-maxima[query]), isa.mul(isa.load(total), isa.splat(shrinks[query])));
+            let weights = vectors_mut(&mut weights[self.covered.clone()]);
+            for (weights, scores) in weights.iter_mut().zip(vectors(&scores[self.covered.clone()])) {
+                let weight = exp2(isa, isa.mul_add(isa.load(scores), scale, shift));
+                sum = isa.add(sum, weight);
+                A::store(isa, weight, weights);
+            }
+            isa.store(sum, total);
+        }
+    }
+}
+
+/// Two vectors of bounds. A window onto them gives a vector whose lanes change from one bound to the other.
+type Bounds = [[f32; LANES]; 2];
+static HIDE_BEFORE: Bounds = [[f32::NEG_INFINITY; LANES], [f32::INFINITY; LANES]];
+static HIDE_FROM: Bounds = [[f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]];
+
+#[inline(always)]
+fn hide<S: Isa>(isa: S, scores: &mut [f32; LANES], bounds: &Bounds, lane: usize) {
+    let bound = &vectors(&bounds.as_flattened()[LANES - lane.min(LANES)..])[0];
+    isa.store(isa.min(isa.load(scores), isa.load(bound)), scores);
+}

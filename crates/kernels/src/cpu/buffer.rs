@@ -1,0 +1,113 @@
+//! Memory for the kernels: aligned, reused from batch to batch, and writable by many tasks at once.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::isa::{PANEL, ROW_SLACK};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+/// Values that start on a cache line. A buffer only grows, and starts as zeros when it does.
+pub(super) struct Buffer<T> {
+    lines: Vec<CacheLine>,
+    element: PhantomData<T>,
+}
+
+impl<T> Default for Buffer<T> {
+    fn default() -> Self {
+        Self { lines: Vec::new(), element: PhantomData }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    pub fn zeroed(len: usize) -> Self {
+        Self { lines: bytemuck::zeroed_vec((len * size_of::<T>()).div_ceil(64)), element: PhantomData }
+    }
+
+    /// The first `len` values, whose contents are left over from earlier use.
+    pub fn sized(&mut self, len: usize) -> &mut [T] {
+        if self.len() < len {
+            self.lines = Vec::new();
+            *self = Self::zeroed(len + len / 8);
+        }
+        &mut self[..len]
+    }
+}
+
+impl<T: Pod> Deref for Buffer<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.lines)
+    }
+}
+
+impl<T: Pod> DerefMut for Buffer<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.lines)
+    }
+}
+
+/// The distance between rows of `width` values. Strides near a power of two would put a tile's rows in one cache set.
+pub(super) fn stride_for(width: usize) -> usize {
+    let width = width.next_multiple_of(PANEL);
+    if width.is_multiple_of(256) { width + PANEL } else { width }
+}
+
+/// Rows of one fixed width. The padding after each row stays zero, so a product may run over it.
+pub(super) struct Table<T> {
+    pub values: Buffer<T>,
+    pub stride: usize,
+    pub rows: usize,
+}
+
+impl<T: Pod> Table<T> {
+    pub fn new(width: usize) -> Self {
+        Self { values: Buffer::default(), stride: stride_for(width), rows: 0 }
+    }
+
+    /// Makes room for `rows` rows, whose contents are left over from earlier use.
+    pub fn resize(&mut self, rows: usize) -> &mut [T] {
+        self.rows = rows;
+        &mut self.values.sized((rows + ROW_SLACK) * self.stride)[..rows * self.stride]
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[T] {
+        &self.values[row * self.stride..][..self.stride]
+    }
+
+    pub fn shared(&mut self) -> Shared<'_, T> {
+        Shared { start: self.values.as_mut_ptr(), len: self.values.len(), stride: self.stride, borrow: PhantomData }
+    }
+}
+
+/// A [`Table`] that tasks write to at once, each in its own places.
+pub(super) struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: the values are `Send`, and the contract of `part` keeps threads apart.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<T> Shared<'_, T> {
+    /// # Safety
+    /// While the result lives, nothing else uses these values.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref)]
+    pub unsafe fn part(&self, row: usize, column: usize, len: usize) -> &mut [T] {
+        let offset = row * self.stride + column;
+        assert!(offset + len <= self.len);
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's contract.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+}

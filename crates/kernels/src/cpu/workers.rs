@@ -1,0 +1,49 @@
+//! Running an operation's tasks on all threads, each with memory of its own.
+
+use std::sync::Mutex;
+
+use rayon::prelude::*;
+
+use super::buffer::Buffer;
+use crate::isa::Isa;
+
+/// One thread's working memory.
+pub(super) struct Scratch<A> {
+    /// The left side of a product: normed rows, or attention's weights.
+    pub operand: Buffer<A>,
+    /// The block of rows that `operand` holds normed, if any.
+    pub normed_block: Option<usize>,
+    pub sums: Buffer<f32>,
+    pub spare: Buffer<f32>,
+}
+
+pub(super) struct Workers<S, A> {
+    pub isa: S,
+    scratch: Vec<Mutex<Scratch<A>>>,
+}
+
+impl<S: Isa, A: Send> Workers<S, A> {
+    pub fn new(isa: S) -> Self {
+        Self { isa, scratch: Vec::new() }
+    }
+
+    /// Runs `task`, which must be inlined, for each index. Threads steal halves of what is left, so each mostly runs
+    /// neighbouring tasks, and the last to finish is at most one task behind.
+    #[inline(always)]
+    pub fn run(&mut self, tasks: usize, task: impl Fn(usize, &mut Scratch<A>) + Sync) {
+        self.scratch.resize_with(rayon::current_num_threads(), || {
+            let (operand, sums, spare) = Default::default();
+            Mutex::new(Scratch { operand, normed_block: None, sums, spare })
+        });
+        for scratch in &mut self.scratch {
+            scratch.get_mut().expect("no task panics").normed_block = None;
+        }
+        (0..tasks).into_par_iter().with_max_len(1).for_each(|index| {
+            let mut scratch = self.scratch[rayon::current_thread_index().unwrap_or(0)].lock().expect("no task panics");
+            self.isa.enter(
+                #[inline(always)]
+                || task(index, &mut scratch),
+            );
+        });
+    }
+}

@@ -1,0 +1,54 @@
+//! The two types that a product takes in.
+
+use std::io;
+use std::ops::Range;
+
+use half::bf16;
+
+use super::{Isa, LANES};
+use crate::Rows;
+
+pub(crate) trait Element: bytemuck::Pod + Send + Sync {
+    /// How many neighbours along the depth share a 32-bit word of a panel.
+    const PER_WORD: usize;
+
+    fn widen(self) -> f32;
+    fn store<S: Isa>(isa: S, vector: S::Vector, to: &mut [Self; LANES]);
+    fn read(source: &dyn Rows, rows: Range<usize>, values: &mut [Self]) -> io::Result<()>;
+}
+
+impl Element for f32 {
+    const PER_WORD: usize = 1;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn store<S: Isa>(isa: S, vector: S::Vector, to: &mut [Self; LANES]) {
+        isa.store(vector, to);
+    }
+
+    fn read(source: &dyn Rows, rows: Range<usize>, values: &mut [Self]) -> io::Result<()> {
+        source.read_f32(rows, values)
+    }
+}
+
+impl Element for bf16 {
+    const PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn store<S: Isa>(isa: S, vector: S::Vector, to: &mut [Self; LANES]) {
+        isa.store_bf16(vector, to);
+    }
+
+    fn read(source: &dyn Rows, rows: Range<usize>, values: &mut [Self]) -> io::Result<()> {
+        source.read_bf16(rows, values)
+    }
+}

@@ -1,0 +1,67 @@
+//! Vector forms of the transcendental functions, each within a few units of f32's last place.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+
+use super::Isa;
+use crate::Activation;
+
+/// `2^x`. It is exactly 1 at 0, and exactly 0 from -127 down, which is how masked scores vanish.
+#[inline(always)]
+pub(crate) fn exp2<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
+    // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
+    const ROUND: f32 = 12_582_912.0 + 127.0;
+    const TAYLOR: [f32; 7] = {
+        let (mut terms, mut power) = ([1.0; 7], 1);
+        while power < 7 {
+            terms[6 - power] = terms[7 - power] * LN_2 / power as f32;
+            power += 1;
+        }
+        terms
+    };
+    let x = isa.min(isa.splat(127.0), isa.max(isa.splat(-127.0), x));
+    let whole = isa.add(x, isa.splat(ROUND));
+    let fraction = isa.sub(x, isa.sub(whole, isa.splat(ROUND)));
+    isa.mul(polynomial(isa, fraction, TAYLOR), isa.shift_bits_left(whole, 23))
+}
+
+/// Coefficients run from the highest power down.
+#[inline(always)]
+fn polynomial<S: Isa, const N: usize>(isa: S, x: S::Vector, coefficients: [f32; N]) -> S::Vector {
+    let mut sum = isa.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = isa.mul_add(sum, x, isa.splat(coefficient));
+    }
+    sum
+}
+
+/// `numerator / (1 + e^(factor * x))`
+#[inline(always)]
+fn logistic<S: Isa>(isa: S, numerator: S::Vector, factor: f32, x: S::Vector) -> S::Vector {
+    isa.div(numerator, isa.add(isa.splat(1.0), exp2(isa, isa.mul(x, isa.splat(factor * LOG2_E)))))
+}
+
+/// `cap * tanh(scale * x / cap)`
+#[inline(always)]
+pub(crate) fn soft_cap<S: Isa>(isa: S, x: S::Vector, scale: f32, cap: f32) -> S::Vector {
+    isa.sub(isa.splat(cap), logistic(isa, isa.splat(2.0 * cap), 2.0 * scale / cap, x))
+}
+
+#[inline(always)]
+pub(crate) fn activate<S: Isa>(isa: S, activation: Activation, x: S::Vector) -> S::Vector {
+    match activation {
+        Activation::Silu => logistic(isa, x, -1.0, x),
+        Activation::GeluTanh => {
+            let cubic = isa.mul(x, polynomial(isa, isa.mul(x, x), [0.044_715, 1.0]));
+            logistic(isa, x, -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, cubic)
+        }
+        Activation::Gelu => {
+            // erfc by Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
+            const ERFC: [f32; 6] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0];
+            let size = isa.mask_bits(x, 0x7fff_ffff);
+            let t = isa.div(isa.splat(1.0), polynomial(isa, size, [0.327_591_1 * FRAC_1_SQRT_2, 1.0]));
+            let bell = exp2(isa, isa.mul(isa.mul(x, x), isa.splat(-0.5 * LOG2_E)));
+            let erfc = isa.mul(polynomial(isa, t, ERFC), bell);
+            isa.mul_add(isa.mul(size, isa.splat(-0.5)), erfc, isa.max(isa.splat(0.0), x))
+        }
+    }
+}

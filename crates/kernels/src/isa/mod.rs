@@ -1,0 +1,113 @@
+//! Instruction sets, each behind a token that only feature detection can make.
+//!
+//! All of them offer one vector of 16 floats and one product. The rest of the crate is written once, over those.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+
+mod element;
+pub(crate) mod math;
+mod product;
+
+pub(crate) use element::Element;
+use half::bf16;
+pub(crate) use product::{PANEL, Product, ROW_SLACK, Tile};
+
+pub(crate) const LANES: usize = 16;
+
+pub(crate) trait Isa: Copy + Send + Sync + 'static {
+    type Vector: Copy;
+
+    /// A product covers a whole number of steps of this many rows.
+    const ROW_STEP: usize;
+
+    /// Runs `work`, which must be inlined, with this instruction set enabled.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, from: &[f32; LANES]) -> Self::Vector;
+    fn store(self, vector: Self::Vector, to: &mut [f32; LANES]);
+    /// Rounds to nearest, ties to even.
+    fn store_bf16(self, vector: Self::Vector, to: &mut [bf16; LANES]);
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// A NaN in `b` comes through, here and in [`Isa::min`], so that no fault is clamped out of sight.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_bits_left(self, vector: Self::Vector, bits: i32) -> Self::Vector;
+    fn mask_bits(self, vector: Self::Vector, mask: u32) -> Self::Vector;
+
+    #[inline(always)]
+    fn sum_lanes(self, vector: Self::Vector) -> f32 {
+        fold_lanes(self, vector, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn max_lanes(self, vector: Self::Vector) -> f32 {
+        fold_lanes(self, vector, |a, b| if a > b { a } else { b })
+    }
+
+    /// Asks for the cache line at `address`, which need not be valid, to be brought into L2.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Computes `rows` rows of a product, a multiple of [`Isa::ROW_STEP`].
+    ///
+    /// # Safety
+    /// `tile` is valid for that many rows, and the call is made within [`Isa::enter`].
+    unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize);
+
+    /// Keeps the multipliers busy from registers alone, and returns the floating-point operations done.
+    fn spin<A: Element>(self, steps: usize) -> usize;
+}
+
+#[inline(always)]
+fn fold_lanes<S: Isa>(isa: S, vector: S::Vector, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [0.0; LANES];
+    isa.store(vector, &mut lanes);
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
+}
+
+/// The whole vectors of a slice.
+#[inline(always)]
+pub(crate) fn vectors<T>(values: &[T]) -> &[[T; LANES]] {
+    values.as_chunks().0
+}
+
+#[inline(always)]
+pub(crate) fn vectors_mut<T>(values: &mut [T]) -> &mut [[T; LANES]] {
+    values.as_chunks_mut().0
+}
+
+/// Implements [`Isa`] methods by applying one intrinsic to each register of a vector.
+macro_rules! for_each_register {
+    ($($method:ident($($argument:ident),+) => $intrinsic:ident($($operand:ident),+);)+) => {$(
+        #[inline(always)]
+        fn $method(self, $($argument: Self::Vector),+) -> Self::Vector {
+            let mut result = self.splat(0.0);
+            for register in 0..result.len() {
+                // SAFETY: the token proves the instruction set.
+                result[register] = unsafe { $intrinsic($($operand[register]),+) };
+            }
+            result
+        }
+    )+};
+}
+pub(crate) use for_each_register;

@@ -1,0 +1,207 @@
+//! The one matrix product: some rows of A times one panel of B.
+//!
+//! A panel is 32 columns wide and is stored as 32-bit words, `[depth / PER_WORD][32]`. A bf16 word holds two
+//! neighbours along the depth, which is what both `vdpbf16ps` and AMX read.
+
+use std::hint::black_box;
+
+use super::{Element, Isa, LANES};
+
+/// A panel's width, and the multiple to which every depth is padded.
+pub(crate) const PANEL: usize = 32;
+
+/// A product may read and write up to this many rows past those asked for, so buffers leave room.
+pub(crate) const ROW_SLACK: usize = 32;
+
+/// `c = a · b`, or `c += a · b`. Each sum runs along the depth in order, so cutting the depth changes no bit.
+pub(crate) struct Product<'a, A, B> {
+    pub rows: usize,
+    pub a: &'a [A],
+    pub a_stride: usize,
+    pub b: &'a [B],
+    pub c: &'a mut [f32],
+    pub c_stride: usize,
+    pub accumulate: bool,
+    /// The panel that comes next, to be fetched while this one is multiplied.
+    pub upcoming: &'a [B],
+}
+
+impl<A: Element, B: Element> Product<'_, A, B> {
+    /// Must be inlined into [`Isa::enter`].
+    #[inline(always)]
+    pub fn run<S: Isa>(self, isa: S) {
+        let (rows, depth) = (self.rows.next_multiple_of(S::ROW_STEP), self.b.len() / PANEL);
+        assert!(rows > 0 && self.b.len().is_multiple_of(PANEL * PANEL));
+        assert!(self.a.len() >= (rows - 1) * self.a_stride + depth);
+        assert!(self.c.len() >= (rows - 1) * self.c_stride + PANEL);
+        assert!(self.b.as_ptr().cast::<f32>().is_aligned());
+        let tile = Tile {
+            a: self.a.as_ptr(),
+            a_stride: self.a_stride,
+            b: self.b.as_ptr(),
+            depth,
+            c: self.c.as_mut_ptr(),
+            c_stride: self.c_stride,
+            accumulate: self.accumulate,
+            upcoming: self.upcoming.as_ptr().cast(),
+            lines_per_row: (size_of_val(self.upcoming) / CACHE_LINE).div_ceil(rows),
+        };
+        // SAFETY: the assertions above cover every row, and callers run within `enter`.
+        unsafe { isa.multiply(tile, rows) }
+    }
+}
+
+const CACHE_LINE: usize = 64;
+
+/// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
+/// values in each that nothing else uses, and `b` is a panel whose depth is a multiple of [`PANEL`].
+#[derive(Clone, Copy)]
+pub(crate) struct Tile<A, B> {
+    pub a: *const A,
+    pub a_stride: usize,
+    pub b: *const B,
+    pub depth: usize,
+    pub c: *mut f32,
+    pub c_stride: usize,
+    pub accumulate: bool,
+    upcoming: *const u8,
+    lines_per_row: usize,
+}
+
+impl<A: Element, B: Element> Tile<A, B> {
+    /// Splits off the next `rows` rows, and fetches their share of the upcoming panel.
+    #[inline(always)]
+    pub fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
+        let taken = *self;
+        for _ in 0..rows * self.lines_per_row {
+            isa.prefetch(self.upcoming);
+            self.upcoming = self.upcoming.wrapping_add(CACHE_LINE);
+        }
+        self.a = self.a.wrapping_add(rows * self.a_stride);
+        self.c = self.c.wrapping_add(rows * self.c_stride);
+        taken
+    }
+
+    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. bf16 is widened in registers.
+    ///
+    /// # Safety
+    /// The tile is valid for `rows` rows, an even number.
+    #[inline(always)]
+    pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(mut self, isa: S, mut rows: usize) {
+        while rows > 0 {
+            let step = if rows >= ROWS { ROWS } else { 2 };
+            let tile = self.take(isa, step);
+            for column in (0..PANEL).step_by(WIDE * LANES) {
+                // SAFETY: `step` rows remain, and the columns lie within the panel.
+                unsafe {
+                    match step == ROWS {
+                        true => tile.widened::<S, ROWS, WIDE>(isa, column),
+                        false => tile.widened::<S, 2, WIDE>(isa, column),
+                    }
+                }
+            }
+            rows -= step;
+        }
+    }
+
+    /// # Safety
+    /// The tile is valid for `ROWS` rows, and `WIDE` vectors from `column` lie within the panel.
+    #[inline(always)]
+    unsafe fn widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, column: usize) {
+        // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
+        unsafe {
+            let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
+            for word in 0..self.depth / B::PER_WORD {
+                let words = self.b.cast::<f32>().add(word * PANEL + column).cast::<[f32; LANES]>();
+                for half in 0..B::PER_WORD {
+                    let mut b = [isa.splat(0.0); WIDE];
+                    for (index, b) in b.iter_mut().enumerate() {
+                        let words = isa.load(&*words.add(index));
+                        *b = match (B::PER_WORD, half) {
+                            (1, _) => words,
+                            (_, 0) => isa.shift_bits_left(words, 16),
+                            _ => isa.mask_bits(words, 0xffff_0000),
+                        };
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let a = isa.splat((*self.a.add(row * self.a_stride + word * B::PER_WORD + half)).widen());
+                        for (sum, b) in sums.iter_mut().zip(b) {
+                            *sum = isa.mul_add(a, b, *sum);
+                        }
+                    }
+                }
+            }
+            self.store_sums(isa, column, sums);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Tile::widened`].
+    #[inline(always)]
+    pub unsafe fn load_sums<S: Isa, const ROWS: usize, const WIDE: usize>(
+        self,
+        isa: S,
+        column: usize,
+    ) -> [[S::Vector; WIDE]; ROWS] {
+        let mut sums = [[isa.splat(0.0); WIDE]; ROWS];
+        if self.accumulate {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: within the rows and columns that the caller vouches for.
+                    *sum = isa.load(unsafe { &*self.c.add(row * self.c_stride + column + index * LANES).cast() });
+                }
+            }
+        }
+        sums
+    }
+
+    /// # Safety
+    /// As for [`Tile::widened`].
+    #[inline(always)]
+    pub unsafe fn store_sums<S: Isa, const ROWS: usize, const WIDE: usize>(
+        self,
+        isa: S,
+        column: usize,
+        sums: [[S::Vector; WIDE]; ROWS],
+    ) {
+        for (row, sums) in sums.iter().enumerate() {
+            for (index, &sum) in sums.iter().enumerate() {
+                // SAFETY: within the rows and columns that the caller vouches for.
+                isa.store(sum, unsafe { &mut *self.c.add(row * self.c_stride + column + index * LANES).cast() });
+            }
+        }
+    }
+}
+
+/// Runs `CHAINS` independent chains of `step`, enough to hide its latency, and returns the vector steps done.
+#[inline(always)]
+pub(super) fn spin_chains<S: Isa, const CHAINS: usize>(
+    isa: S,
+    steps: usize,
+    step: impl Fn(S::Vector, S::Vector) -> S::Vector,
+) -> usize {
+    let (mut sums, factor) = (black_box([isa.splat(1.0); CHAINS]), black_box(isa.splat(1e-6)));
+    for _ in 0..steps {
+        for sum in &mut sums {
+            *sum = step(factor, *sum);
+        }
+    }
+    black_box(sums);
+    steps * CHAINS
+}
+
+/// [`Isa::spin`] by f32 multiply-adds.
+#[inline(always)]
+pub(super) fn spin_widened<S: Isa, const CHAINS: usize>(isa: S, steps: usize) -> usize {
+    isa.enter(
+        #[inline(always)]
+        || {
+            spin_chains::<S, CHAINS>(
+                isa,
+                steps,
+                #[inline(always)]
+                |factor, sum| isa.mul_add(factor, factor, sum),
+            )
+        },
+    ) * (2 * LANES)
+}

@@ -1,0 +1,128 @@
+//! Choosing an instruction set at run time.
+
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use half::bf16;
+
+use crate::isa::portable::Portable;
+use crate::isa::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::isa::{avx2::Avx2, avx512, avx512::Avx512};
+use crate::{Backend, Error, Geometry, Precision, Result, cpu};
+
+/// The environment variable that forces a kernel by its name.
+const OVERRIDE: &str = "TOKENMILL_KERNEL";
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    name: &'static str,
+    has_bf16: bool,
+    isa: &'static dyn Dispatch,
+}
+
+impl Kernel {
+    /// Every kernel that runs here, fastest first.
+    pub fn available() -> &'static [Self] {
+        static KERNELS: OnceLock<Vec<Kernel>> = OnceLock::new();
+        KERNELS.get_or_init(|| {
+            let mut kernels = Vec::new();
+            #[cfg(target_arch = "x86_64")]
+            {
+                let (amx, pairs) = (Avx512::<{ avx512::AMX }>::detect(), Avx512::<{ avx512::BF16 }>::detect());
+                let amx = amx.zip(pairs).filter(|&(amx, pairs)| products_agree(amx, pairs)).map(|(amx, _)| amx);
+                kernels.extend(amx.map(|isa| Self::new("amx", true, isa)));
+                kernels.extend(pairs.map(|isa| Self::new("avx512-bf16", true, isa)));
+                kernels.extend(Avx512::<{ avx512::PLAIN }>::detect().map(|isa| Self::new("avx512", false, isa)));
+                kernels.extend(Avx2::detect().map(|isa| Self::new("avx2", false, isa)));
+            }
+            #[cfg(target_arch = "aarch64")]
+            kernels.extend(crate::isa::neon::Neon::detect().map(|isa| Self::new("neon", false, isa)));
+            kernels.push(Self::new("portable", false, Portable::<false>));
+            kernels
+        })
+    }
+
+    /// The kernel that `TOKENMILL_KERNEL` names, or else the fastest.
+    pub fn chosen() -> Result<Self> {
+        let kernels = Self::available();
+        let Some(name) = std::env::var(OVERRIDE).ok().filter(|name| !name.is_empty()) else { return Ok(kernels[0]) };
+        kernels.iter().find(|kernel| kernel.name == name).copied().ok_or_else(|| {
+            let names: Vec<_> = kernels.iter().map(Self::name).collect();
+            Error::Device(format!("{OVERRIDE} is `{name}`, but this processor runs only: {}", names.join(", ")))
+        })
+    }
+
+    pub(crate) fn new(name: &'static str, has_bf16: bool, isa: impl Isa) -> Self {
+        Self { name, has_bf16, isa: Box::leak(Box::new(isa)) }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Whether bf16 products are faster than f32 ones.
+    pub fn has_bf16(&self) -> bool {
+        self.has_bf16
+    }
+
+    /// A back end that works on the threads of the rayon pool that each call is made in.
+    pub fn backend(&self, geometry: Geometry, precision: Precision) -> Box<dyn Backend> {
+        self.isa.backend(self.name, geometry, precision)
+    }
+
+    /// Measures the floating-point operations a second that the current pool reaches with no memory traffic.
+    pub fn peak(&self, precision: Precision) -> f64 {
+        let round = |_| {
+            let start = Instant::now();
+            let operations: usize = rayon::broadcast(|_| self.isa.spin(precision, 4_000_000)).iter().sum();
+            operations as f64 / start.elapsed().as_secs_f64()
+        };
+        (0..10).map(round).fold(0.0, f64::max)
+    }
+}
+
+/// [`Isa`] with its types erased.
+trait Dispatch: Sync {
+    fn backend(&self, name: &'static str, geometry: Geometry, precision: Precision) -> Box<dyn Backend>;
+    fn spin(&self, precision: Precision, steps: usize) -> usize;
+}
+
+impl<S: Isa> Dispatch for S {
+    fn backend(&self, name: &'static str, geometry: Geometry, precision: Precision) -> Box<dyn Backend> {
+        match precision {
+            Precision::F32 => Box::new(cpu::Cpu::<S, f32>::new(*self, name, geometry)),
+            Precision::Bf16 => Box::new(cpu::Cpu::<S, bf16>::new(*self, name, geometry)),
+        }
+    }
+
+    fn spin(&self, precision: Precision, steps: usize) -> usize {
+        match precision {
+            Precision::F32 => Isa::spin::<f32>(*self, steps),
+            Precision::Bf16 => Isa::spin::<bf16>(*self, steps),
+        }
+    }
+}
+
+/// Compares two kernels on small whole numbers, whose sums are exact in any order.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn products_agree(candidate: impl Isa, trusted: impl Isa) -> bool {
+    use crate::isa::{Element, PANEL, Product};
+
+    fn product<E: Element>(isa: impl Isa, a: &[E], b: &[E]) -> Vec<f32> {
+        let (rows, a_stride, c_stride) = (64, 4 * PANEL, PANEL + 16);
+        let mut sums = vec![1.0; rows * c_stride];
+        for accumulate in [false, true] {
+            isa.enter(|| Product { rows, a, a_stride, b, c: &mut sums, c_stride, accumulate, upcoming: b }.run(isa));
+        }
+        sums
+    }
+
+    let numbers = |count: usize, period: usize| (0..count).map(move |i| bf16::from_f32((i * i % period) as f32 - 9.0));
+    let (a, b): (Vec<_>, Vec<_>) = (numbers(64 * 4 * PANEL, 23).collect(), numbers(3 * PANEL * PANEL, 19).collect());
+    // A panel is read as 32-bit words, so it is given their alignment.
+    let words: Vec<u32> = bytemuck::pod_collect_to_vec(&b);
+    let b = bytemuck::cast_slice(&words);
+    product(candidate, &a, b) == product(trusted, &a, b)
+}
