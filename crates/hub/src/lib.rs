@@ -1,0 +1,154 @@
+//! The files of a model or dataset, from a folder or from the Hugging Face Hub through its standard cache.
+
+mod error;
+mod remote;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+pub use error::Error;
+use remote::Remote;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Told a file's name, the bytes fetched and its size, as it downloads.
+pub type OnDownload = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+/// How repositories are reached. `HF_ENDPOINT`, `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE` apply as they do in Python.
+#[derive(Clone, Default)]
+pub struct Hub {
+    pub cache: Option<PathBuf>,
+    pub on_download: Option<OnDownload>,
+}
+
+impl Hub {
+    /// Opens the folder `name` if there is one, and else that repository, pinned to the commit of `revision`.
+    pub fn open(&self, kind: Kind, name: &str, revision: Option<&str>) -> Result<Repo> {
+        if Path::new(name).is_dir() {
+            return Repo::folder(Path::new(name));
+        }
+        if !is_repo_id(name) {
+            return Err(Error::NoFolder(name.into()));
+        }
+        let (remote, mut files) = Remote::pin(self, kind, name, revision.unwrap_or("main"))?;
+        files.sort();
+        Ok(Repo { name: name.into(), root: remote.snapshot(), files, remote: Some(remote) })
+    }
+}
+
+/// Whether `name` has the form `owner/name` or `name`, in the characters that the Hub allows.
+pub fn is_repo_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+/// A fixed set of files, each fetched when it is first asked for.
+pub struct Repo {
+    name: String,
+    root: PathBuf,
+    files: Vec<String>,
+    remote: Option<Remote>,
+}
+
+impl Repo {
+    pub fn folder(root: &Path) -> Result<Self> {
+        let name = root.display().to_string();
+        let files = list_folder(root).map_err(|source| Error::Io { path: root.into(), source })?;
+        Ok(Self { name, root: root.into(), files, remote: None })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.remote.as_ref().map(|remote| remote.commit.as_str())
+    }
+
+    /// Every file's path within the repository, sorted.
+    pub fn files(&self) -> &[String] {
+        &self.files
+    }
+
+    pub fn has(&self, file: &str) -> bool {
+        self.files.binary_search_by(|name| name.as_str().cmp(file)).is_ok()
+    }
+
+    /// Where `file` lies on this machine, once it has been fetched.
+    pub fn fetch(&self, file: &str) -> Result<PathBuf> {
+        if !self.has(file) {
+            return Err(Error::NoFile { repo: self.name.clone(), file: file.into() });
+        }
+        match self.still_remote(file) {
+            Some(remote) => remote.download(file),
+            None => Ok(self.root.join(file)),
+        }
+    }
+
+    /// Whether `file` can be had without a download.
+    pub fn is_local(&self, file: &str) -> bool {
+        self.still_remote(file).is_none()
+    }
+
+    /// Part of a file, without downloading the rest.
+    pub fn read_range(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        if let Some(remote) = self.still_remote(file) {
+            return remote.read_range(file, range);
+        }
+        let (path, mut bytes) = (self.fetch(file)?, Vec::new());
+        let read = fs::File::open(&path).and_then(|mut file| {
+            io::Seek::seek(&mut file, io::SeekFrom::Start(range.start))?;
+            io::Read::read_to_end(&mut io::Read::take(file, range.end - range.start), &mut bytes)
+        });
+        read.map(|_| bytes).map_err(|source| Error::Io { path, source })
+    }
+
+    /// The text of a file, less any byte-order mark.
+    pub fn read(&self, file: &str) -> Result<String> {
+        let path = self.fetch(file)?;
+        let text = fs::read_to_string(&path).map_err(|source| Error::Io { path: path.clone(), source })?;
+        refuse_lfs_pointer(&path, text.as_bytes())?;
+        Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    }
+
+    pub fn read_optional(&self, file: &str) -> Result<Option<String>> {
+        self.has(file).then(|| self.read(file)).transpose()
+    }
+
+    fn still_remote(&self, file: &str) -> Option<&Remote> {
+        self.remote.as_ref().filter(|_| !self.root.join(file).exists())
+    }
+}
+
+/// Fails if a file that starts with `head` is the stub that a clone without Git LFS leaves.
+pub fn refuse_lfs_pointer(path: &Path, head: &[u8]) -> Result<()> {
+    if head.starts_with(b"version https://git-lfs.") { Err(Error::LfsPointer(path.into())) } else { Ok(()) }
+}
+
+/// The files below `root`, sorted, apart from hidden ones.
+fn list_folder(root: &Path) -> io::Result<Vec<String>> {
+    let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(root.join(&folder))? {
+            let entry = entry?;
+            match entry.file_name().to_string_lossy() {
+                name if name.starts_with('.') => {}
+                name if entry.path().is_dir() => folders.push(format!("{folder}{name}/")),
+                name => files.push(format!("{folder}{name}")),
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
+}
