@@ -1,0 +1,53 @@
+//! The embedding table, which stays in its file: a batch reads the rows that it needs.
+
+use rayon::prelude::*;
+use tokenmill_kernels::Rows;
+
+use crate::storage::Tensor;
+use crate::{Error, Result};
+
+pub(crate) struct Embedding {
+    table: Tensor,
+    scale: f32,
+    /// Tokens that the job has added, and the mean row, which those beyond the table take.
+    added: Vec<u32>,
+    mean: Vec<f32>,
+}
+
+impl Embedding {
+    pub fn new(table: Tensor, scale: f32) -> Self {
+        Self { table, scale, added: Vec::new(), mean: Vec::new() }
+    }
+
+    pub fn set_added_tokens(&mut self, added: &[u32]) -> Result<()> {
+        let (rows, width) = (self.table.rows(), self.table.columns());
+        self.added = added.to_vec();
+        if self.mean.is_empty() && added.iter().any(|&token| token as usize >= rows) {
+            let (mut sum, mut row) = (vec![0.0; width], vec![0.0; width]);
+            for index in 0..rows {
+                self.read(index, &mut row)?;
+                sum.iter_mut().zip(&row).for_each(|(sum, &value)| *sum += f64::from(value));
+            }
+            self.mean = sum.iter().map(|sum| (sum / rows as f64) as f32).collect();
+        }
+        Ok(())
+    }
+
+    pub fn look_up(&self, tokens: &[u32], states: &mut Vec<f32>) -> Result<()> {
+        let (vocabulary, width) = (self.table.rows(), self.table.columns());
+        states.resize(tokens.len() * width, 0.0);
+        states.par_chunks_mut(width).zip(tokens).try_for_each(|(state, &token)| {
+            match token as usize {
+                row if row < vocabulary => self.read(row, state)?,
+                _ if self.added.contains(&token) => state.copy_from_slice(&self.mean),
+                _ => return Err(Error::Token { token, vocabulary }),
+            }
+            state.iter_mut().for_each(|value| *value *= self.scale);
+            Ok(())
+        })
+    }
+
+    fn read(&self, row: usize, values: &mut [f32]) -> Result<()> {
+        Ok(self.table.read_f32(row..row + 1, values).map_err(tokenmill_kernels::Error::from)?)
+    }
+}

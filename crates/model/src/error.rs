@@ -1,0 +1,30 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Hub(#[from] tokenmill_hub::Error),
+    #[error(transparent)]
+    Backend(#[from] tokenmill_kernels::Error),
+    #[error("config.json of {model}: {cause}")]
+    Config { model: String, cause: String },
+    #[error("{place}: {cause}")]
+    Checkpoint { place: String, cause: String },
+    #[error(
+        "{model} needs {:.1} GiB for its weights in {precision}, and {:.1} GiB of {place} is free. {remedy}",
+        *needed as f64 / GIB, *free as f64 / GIB
+    )]
+    Memory { model: String, precision: &'static str, needed: u64, free: u64, place: String, remedy: &'static str },
+    #[error("token {token} is outside the model's {vocabulary} embeddings. Does the tokenizer belong to this model?")]
+    Token { token: u32, vocabulary: usize },
+    #[error("interrupted")]
+    Interrupted,
+}
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn checkpoint(place: impl ToString, cause: impl ToString) -> Self {
+        Self::Checkpoint { place: place.to_string(), cause: cause.to_string() }
+    }
+}
