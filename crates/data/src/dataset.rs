@@ -1,0 +1,58 @@
+//! A source with its selection: the rows that a job reads.
+
+use tokenmill_hub::Hub;
+
+use crate::{Error, Fields, InputOptions, Memory, Result, Rows, Selection, Source};
+
+/// The columns are those of this many first rows, within this many bytes.
+const SAMPLE_ROWS: usize = 100;
+const SAMPLE_BYTES: usize = 4 << 20;
+
+pub struct Dataset {
+    pub source: Source,
+    pub selection: Selection,
+    /// The source's first sound rows. They are the same for every shard and selection, so its layout is too.
+    pub sample: Vec<Fields>,
+}
+
+impl Dataset {
+    pub fn open(options: &InputOptions, memory: Option<Memory>, hub: &Hub) -> Result<Self> {
+        let source = Source::open(options, memory, hub)?;
+        let (sample, selection) = (sample(&source)?, Selection::new(&source, options)?);
+        if selection.most_rows() == Some(0) {
+            return Err(Self::no_rows(&source));
+        }
+        Ok(Self { source, selection, sample })
+    }
+
+    pub fn rows(&self) -> Rows<'_> {
+        self.selection.rows(&self.source)
+    }
+
+    pub fn no_rows(source: &Source) -> Error {
+        Error::input(&source.name, "the selection has no rows")
+    }
+}
+
+fn sample(source: &Source) -> Result<Vec<Fields>> {
+    let (mut sample, mut bytes, mut first_fault) = (Vec::new(), 0, None);
+    for row in source.rows().take(SAMPLE_ROWS) {
+        // Damage further on is reported if the job gets there.
+        let row = match row {
+            Err(_) if !sample.is_empty() => break,
+            row => row?,
+        };
+        bytes += row.bytes();
+        match row.parse() {
+            Ok(fields) => sample.push(fields),
+            Err(fault) => _ = first_fault.get_or_insert(Error::input(row.place, fault)),
+        }
+        if bytes > SAMPLE_BYTES && !sample.is_empty() {
+            break;
+        }
+    }
+    if sample.is_empty() {
+        return Err(first_fault.unwrap_or_else(|| Error::input(&source.name, "the input is empty: it has no rows")));
+    }
+    Ok(sample)
+}

@@ -1,0 +1,33 @@
+//! Conversations written as one string, in the style of Anthropic's HH data.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::{ASSISTANT, Message, SYSTEM, USER};
+
+/// At the very start, the blank line may have been trimmed away.
+static MARKER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?:\n\n|^\s*)(Human|Assistant): ?").expect("the pattern is valid"));
+
+pub(super) fn is_transcript(text: &str) -> bool {
+    text.starts_with("\n\nHuman:") || text.trim_start().starts_with("Human:") && text.contains("\n\nAssistant:")
+}
+
+/// Whether a prompt is a transcript, which it may also show by ending where an answer goes.
+pub(super) fn is_transcript_prompt(text: &str) -> bool {
+    is_transcript(text) || text.strip_suffix(' ').unwrap_or(text).ends_with("\n\nAssistant:")
+}
+
+/// No character is lost: text before the first marker is a turn too.
+pub(super) fn turns(text: &str) -> Vec<Message> {
+    let (mut turns, mut role, mut start) = (Vec::new(), None, 0);
+    for marker in MARKER.find_iter(text) {
+        let next = if marker.as_str().contains("Human") { USER } else { ASSISTANT };
+        let opening = (marker.start() > 0).then_some(if next == USER { SYSTEM } else { USER });
+        turns.extend(role.or(opening).map(|role| Message::new(role, &text[start..marker.start()])));
+        (role, start) = (Some(next), marker.end());
+    }
+    turns.push(Message::new(role.unwrap_or(USER), &text[start..]));
+    turns
+}

@@ -1,0 +1,196 @@
+//! Which rows a job takes, and in what order.
+
+mod random;
+mod reorder;
+mod slice;
+
+use std::ops::Range;
+use std::path::Path;
+
+use reorder::Spool;
+use serde_json::Value;
+pub use slice::{Shard, Split};
+
+use crate::{Error, InputOptions, Result, Rows, Source, column, quoted};
+
+/// Rows by their index in the source.
+enum Picks {
+    /// An end of `u64::MAX` is the source's own, not yet known.
+    Range(Range<u64>),
+    List(Vec<u64>),
+}
+
+impl Picks {
+    /// How many there are, which may mean counting the source.
+    fn count(&mut self, source: &Source) -> Result<u64> {
+        match self {
+            Self::List(rows) => Ok(rows.len() as u64),
+            Self::Range(rows) => {
+                let total = source.count()?;
+                *rows = rows.start.min(total)..rows.end.min(total);
+                Ok(rows.end - rows.start)
+            }
+        }
+    }
+
+    fn get(&self, position: u64) -> u64 {
+        match self {
+            Self::Range(rows) => rows.start + position,
+            Self::List(rows) => rows[position as usize],
+        }
+    }
+
+    fn gather(&self, positions: impl IntoIterator<Item = u64>) -> Self {
+        Self::List(positions.into_iter().map(|position| self.get(position)).collect())
+    }
+
+    fn narrow(self, part: Range<u64>) -> Self {
+        match self {
+            Self::Range(rows) => {
+                let at = |position| rows.start.saturating_add(position).min(rows.end);
+                Self::Range(at(part.start)..at(part.end))
+            }
+            Self::List(rows) => Self::List(rows.into_iter().take(part.end as usize).skip(part.start as usize).collect()),
+        }
+    }
+}
+
+pub struct Selection {
+    picks: Picks,
+    /// The picked rows, where their order is not the source's.
+    spool: Option<Spool>,
+}
+
+impl Selection {
+    pub fn new(source: &Source, options: &InputOptions) -> Result<Self> {
+        let mut picks = match options.split.as_ref().map(|split| split.ranges(|| source.count())).transpose()? {
+            None => Picks::Range(0..u64::MAX),
+            Some(ranges) if ranges.len() == 1 => Picks::Range(ranges[0].clone()),
+            Some(ranges) => Picks::List(ranges.into_iter().flatten().collect()),
+        };
+        if !options.filters.is_empty() {
+            picks = Self::of_picks(source, picks)?.filter(source, &options.filters)?;
+        }
+        if let Some(path) = &options.indices {
+            let count = picks.count(source)?;
+            picks = picks.gather(read_indices(path, count)?);
+        }
+        if let Some(sample) = options.sample {
+            let count = picks.count(source)?;
+            picks = picks.gather(random::torch_randperm(count, sample.min(count), options.seed));
+        }
+        if let Some(limit) = options.limit {
+            picks = picks.narrow(0..limit);
+        }
+        if options.shuffle {
+            let count = picks.count(source)?;
+            picks = picks.gather(random::numpy_permutation(count));
+        }
+        if let Some(shard) = options.shard {
+            let count = picks.count(source)?;
+            picks = picks.narrow(shard.of(count));
+        }
+        Self::of_picks(source, picks)
+    }
+
+    /// These rows of the source, in this order.
+    pub fn of_rows(source: &Source, rows: Vec<u64>) -> Result<Self> {
+        Self::of_picks(source, Picks::List(rows))
+    }
+
+    fn of_picks(source: &Source, picks: Picks) -> Result<Self> {
+        let spool = match &picks {
+            Picks::List(rows) if !rows.is_sorted_by(|a, b| a < b) => {
+                let mut wanted = rows.clone();
+                wanted.sort_unstable();
+                wanted.dedup();
+                Some(Spool::write(listed(source, &wanted))?)
+            }
+            _ => None,
+        };
+        Ok(Self { picks, spool })
+    }
+
+    pub fn rows<'a>(&'a self, source: &'a Source) -> Rows<'a> {
+        match (&self.picks, &self.spool) {
+            (Picks::List(rows), Some(spool)) => Box::new(rows.iter().map(|&row| spool.read(row))),
+            (Picks::List(rows), None) => listed(source, rows),
+            (Picks::Range(rows), _) => {
+                let from_start = source.rows().filter(|row| row.as_ref().map_or(true, |row| row.index >= rows.start));
+                Box::new(from_start.take((rows.end - rows.start) as usize))
+            }
+        }
+    }
+
+    /// The most rows that it can yield, where that is known.
+    pub fn most_rows(&self) -> Option<u64> {
+        match &self.picks {
+            Picks::Range(rows) => (rows.end < u64::MAX).then(|| rows.end - rows.start),
+            Picks::List(rows) => Some(rows.len() as u64),
+        }
+    }
+
+    /// A row that cannot be parsed passes, so that the job reports it.
+    fn filter(&self, source: &Source, filters: &[(String, String)]) -> Result<Picks> {
+        let (mut rows, mut seen, mut columns) = (Vec::new(), vec![false; filters.len()], Vec::new());
+        for row in self.rows(source) {
+            let row = row?;
+            let passes = row.parse().map_or(true, |fields| {
+                if columns.is_empty() {
+                    columns.extend(fields.keys().cloned());
+                }
+                filters.iter().zip(&mut seen).fold(true, |passes, ((name, wanted), seen)| {
+                    let value = column(&fields, name);
+                    *seen |= value.is_some();
+                    passes && value.is_some_and(|value| holds(value, wanted))
+                })
+            });
+            if passes {
+                rows.push(row.index);
+            }
+        }
+        match filters.iter().zip(seen).find(|(_, seen)| !seen && !columns.is_empty()) {
+            Some(((name, _), _)) => {
+                Err(Error::input(&source.name, format!("`--where` names no column: `{name}` is not among {}", quoted(columns))))
+            }
+            None => Ok(Picks::List(rows)),
+        }
+    }
+}
+
+/// The rows of an ascending list. Reading stops at the last of them.
+fn listed<'a>(source: &'a Source, wanted: &'a [u64]) -> Rows<'a> {
+    let mut rows = source.rows();
+    Box::new(wanted.iter().map(move |&index| {
+        let found = rows.find(|row| row.as_ref().map_or(true, |row| row.index == index));
+        found.unwrap_or_else(|| Err(Error::input(&source.name, format!("it has no row {index}"))))
+    }))
+}
+
+fn holds(value: &Value, wanted: &str) -> bool {
+    match value {
+        // A CSV file holds a list as JSON.
+        Value::String(text) if text != wanted && text.starts_with('[') => {
+            serde_json::from_str(text).is_ok_and(|list| holds(&list, wanted))
+        }
+        Value::String(text) => text == wanted,
+        Value::Array(items) => items.iter().any(|item| holds(item, wanted)),
+        Value::Number(number) if number.is_f64() || wanted.contains('.') => wanted.parse().ok() == number.as_f64(),
+        other => other.to_string().eq_ignore_ascii_case(wanted),
+    }
+}
+
+/// Whole numbers, as a JSON array or apart by commas or lines. A negative one counts from the end.
+fn read_indices(path: &Path, count: u64) -> Result<Vec<u64>> {
+    let (text, mut indices) = (std::fs::read_to_string(path).map_err(Error::io(path))?, Vec::new());
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        for word in line.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty()) {
+            let fault = |cause| Error::input(format!("{}, line {number}", path.display()), cause);
+            let index: i64 = word.parse().map_err(|_| fault(format!("`{word}` is not a row index")))?;
+            let index = if index < 0 { count.checked_add_signed(index) } else { Some(index as u64) };
+            let index = index.filter(|&index| index < count);
+            indices.push(index.ok_or_else(|| fault(format!("{word} is out of range for {count} rows")))?);
+        }
+    }
+    Ok(indices)
+}

@@ -1,0 +1,104 @@
+//! JSON Lines and CSV.
+
+use std::borrow::Cow;
+
+use arrow_json::writer::{EncoderOptions, NullableEncoder, make_encoder};
+use arrow_schema::{ArrowError, Schema};
+use serde_json::Value;
+
+use super::{Batch, Column, Encoded, Piece, Sink, Staging};
+use crate::Result;
+
+const FILE: &str = "rows";
+
+pub(super) struct Text {
+    pub header: Vec<u8>,
+}
+
+impl Sink for Text {
+    fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
+        let (Encoded::Text(text), mut file) = (rows, staging.file(FILE)) else { unreachable!("text formats encode to text") };
+        if file.length() == 0 {
+            file.append(&self.header)?;
+        }
+        file.append(&text)
+    }
+
+    fn finish(&mut self, staging: &mut Staging, _: u64) -> Result<Vec<Piece>> {
+        self.write(staging, Encoded::Text(Vec::new()))?;
+        Ok(vec![Piece::Whole(FILE.into())])
+    }
+}
+
+enum Cells<'a> {
+    Typed(NullableEncoder<'a>),
+    Json(&'a [Option<Value>]),
+}
+
+impl<'a> Cells<'a> {
+    fn of(schema: &'a Schema, batch: &'a Batch, options: &'a EncoderOptions) -> Result<Vec<Self>, ArrowError> {
+        let cells = |(field, column): (_, &'a Column)| match column {
+            Column::Typed(array) => make_encoder(field, array, options).map(Self::Typed),
+            Column::Json(values) => Ok(Self::Json(values)),
+        };
+        schema.fields().iter().zip(&batch.columns).map(cells).collect()
+    }
+
+    fn write_json(&mut self, row: usize, out: &mut Vec<u8>) {
+        match self {
+            Self::Typed(encoder) if encoder.is_null(row) => out.extend(b"null"),
+            Self::Typed(encoder) => encoder.encode(row, out),
+            Self::Json(values) => serde_json::to_writer(out, &values[row]).expect("JSON serializes"),
+        }
+    }
+}
+
+pub(super) fn json_lines(schema: &Schema, batch: &Batch) -> Result<Vec<u8>, ArrowError> {
+    let options = EncoderOptions::default();
+    let keys: Vec<String> = schema.fields().iter().map(|field| format!("{}:", Value::from(field.name().as_str()))).collect();
+    let (mut columns, mut out) = (Cells::of(schema, batch, &options)?, Vec::new());
+    for row in 0..batch.rows {
+        out.push(b'{');
+        for (key, cells) in keys.iter().zip(&mut columns) {
+            if !matches!(cells, Cells::Json(values) if values[row].is_none()) {
+                out.extend(key.as_bytes());
+                cells.write_json(row, &mut out);
+                out.push(b',');
+            }
+        }
+        out.pop_if(|last| *last == b',');
+        out.extend(b"}\n");
+    }
+    Ok(out)
+}
+
+/// Text as a CSV cell. What a spreadsheet would run as a formula gets an apostrophe before it.
+pub fn spreadsheet_text(text: &str) -> Cow<'_, str> {
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    let is_number = text.starts_with('-') && text.parse().is_ok_and(f64::is_finite);
+    if is_formula && !is_number { format!("'{text}").into() } else { text.into() }
+}
+
+pub(super) fn csv_header(schema: &Schema) -> Vec<u8> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(schema.fields().iter().map(|field| spreadsheet_text(field.name()).into_owned())).expect("memory takes it");
+    writer.into_inner().expect("memory takes it")
+}
+
+/// Lists and objects are written as JSON.
+pub(super) fn csv(schema: &Schema, batch: &Batch) -> Result<Vec<u8>, ArrowError> {
+    let options = EncoderOptions::default();
+    let (mut columns, mut writer) = (Cells::of(schema, batch, &options)?, csv::Writer::from_writer(Vec::new()));
+    for row in 0..batch.rows {
+        let cell = |cells: &mut Cells| {
+            let mut json = Vec::new();
+            cells.write_json(row, &mut json);
+            match serde_json::from_slice::<Option<String>>(&json) {
+                Ok(text) => spreadsheet_text(&text.unwrap_or_default()).into_owned().into_bytes(),
+                Err(_) => json,
+            }
+        };
+        writer.write_record(columns.iter_mut().map(cell)).expect("memory takes it");
+    }
+    Ok(writer.into_inner().expect("memory takes it"))
+}

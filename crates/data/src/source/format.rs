@@ -1,0 +1,48 @@
+//! Telling a file's format from its name.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Format {
+    /// JSON Lines or one array. The content says which.
+    Json,
+    /// With the separator that the extension suggests.
+    Csv { separator: u8 },
+    Text,
+    Parquet,
+    Arrow,
+}
+
+pub(super) const EXTENSIONS: &str = ".jsonl, .json, .csv, .tsv, .txt (each also .gz or .zst), .parquet and .arrow";
+
+impl Format {
+    pub fn of(name: &str) -> Option<Self> {
+        let name = name.to_lowercase();
+        let plain = [".gz", ".zst", ".zstd"].iter().find_map(|suffix| name.strip_suffix(suffix));
+        Some(match (plain.unwrap_or(&name).rsplit_once('.')?.1, plain) {
+            ("jsonl" | "json" | "ndjson", _) => Self::Json,
+            ("csv", _) => Self::Csv { separator: b',' },
+            ("tsv", _) => Self::Csv { separator: b'\t' },
+            ("txt" | "text", _) => Self::Text,
+            ("parquet" | "pq", None) => Self::Parquet,
+            ("arrow" | "feather", None) => Self::Arrow,
+            _ => return None,
+        })
+    }
+}
+
+/// Whether a file that was found in a folder, by its path there, holds rows and not notes about them.
+pub(super) fn is_data_file(path: &str) -> bool {
+    const NOT_DATA: [&str; 8] = [
+        "config.json",
+        "dataset_dict.json",
+        "dataset_info.json",
+        "dataset_infos.json",
+        "state.json",
+        "readme.txt",
+        "license.txt",
+        "requirements.txt",
+    ];
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    let is_ours = name.ends_with(".meta.json") || name.ends_with(".dropped.csv") || path.contains(".partial/");
+    let is_hidden = path.split('/').any(|part| part.starts_with("__") || part.starts_with('.') && !matches!(part, "." | ".."));
+    Format::of(&name).is_some() && !NOT_DATA.contains(&name.as_str()) && !is_ours && !is_hidden
+}

@@ -1,0 +1,99 @@
+//! Cutting JSON into rows without parsing it, so that an array streams as JSON Lines do and its rows have lines.
+
+use super::decode::Text;
+use super::{FileRows, lines};
+use crate::row::Content;
+use crate::{Error, Place, Result};
+
+pub(super) fn rows(mut text: Text) -> Result<FileRows> {
+    if skip_space(&mut text)? == Some(b'[') {
+        text.consume(1);
+        return Ok(array(text));
+    }
+    let head = text.read_ahead(4)?;
+    let is_indented = head.starts_with(b"{\n") || head.starts_with(b"{\r");
+    let mut text = text.unread(head);
+    if !is_indented {
+        return Ok(lines::rows(text, Content::Json));
+    }
+    Ok(lines::until_error(move || skip_space(&mut text)?.map(|_| value(&mut text)).transpose()))
+}
+
+fn array(mut text: Text) -> FileRows {
+    let mut is_first = true;
+    lines::until_error(move || {
+        let mut next = skip_space(&mut text)?;
+        if !std::mem::take(&mut is_first) {
+            match next {
+                Some(b',') => text.consume(1),
+                Some(b']') | None => {}
+                Some(_) => return Err(text.fault("invalid JSON: expected `,` or `]` after a row")),
+            }
+            next = skip_space(&mut text)?;
+        }
+        match next {
+            None => Err(text.fault("the file is truncated: its JSON array is never closed")),
+            Some(b']') => {
+                text.consume(1);
+                let more = "more follows the JSON array. A file holds one array, or one object on each line";
+                skip_space(&mut text)?.map_or(Ok(None), |_| Err(text.fault(more)))
+            }
+            Some(_) => value(&mut text).map(Some),
+        }
+    })
+}
+
+fn skip_space(text: &mut Text) -> Result<Option<u8>> {
+    loop {
+        match text.peek()?.first().copied() {
+            Some(byte) if byte.is_ascii_whitespace() => {
+                text.line += u64::from(byte == b'\n');
+                text.consume(1);
+            }
+            other => return Ok(other),
+        }
+    }
+}
+
+/// Takes one value, by counting the brackets outside its strings.
+fn value(text: &mut Text) -> Result<(Place, Content)> {
+    let (place, mut row) = (text.place(), Vec::new());
+    let (mut depth, mut in_string, mut at) = (0usize, false, 0);
+    loop {
+        let buffer = text.peek()?;
+        if buffer.is_empty() {
+            return Err(Error::input(place, "the row is never closed: the file is truncated, or a quote or bracket is missing"));
+        }
+        let mut end = None;
+        while at < buffer.len() && end.is_none() {
+            if in_string {
+                at += memchr::memchr2(b'"', b'\\', &buffer[at..]).unwrap_or(buffer.len() - at - 1);
+                in_string = buffer[at] != b'"';
+                at += usize::from(buffer[at] == b'\\');
+            } else {
+                match buffer[at] {
+                    b'"' => in_string = true,
+                    b'{' | b'[' => depth += 1,
+                    b',' | b']' if depth == 0 && row.len() + at > 0 => end = Some(at),
+                    b'}' | b']' if depth <= 1 => end = Some(at + 1),
+                    b'}' | b']' => depth -= 1,
+                    _ => {}
+                }
+            }
+            at += 1;
+        }
+        let taken = &buffer[..end.unwrap_or(buffer.len())];
+        let (length, lines) = (taken.len(), memchr::memchr_iter(b'\n', taken).count());
+        row.extend_from_slice(taken);
+        // An escape at the buffer's end reaches one byte into the next.
+        at = at.saturating_sub(length);
+        text.consume(length);
+        text.line += lines as u64;
+        if row.len() > text.reading.max_row_bytes {
+            return Err(text.reading.too_long(place));
+        }
+        if end.is_some() {
+            return Ok((place, Content::Json(row)));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! From what the user names to the files that are read.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use tokenmill_hub::{Hub, Kind, Repo, is_repo_id};
+
+use super::format::{EXTENSIONS, Format, is_data_file};
+use super::{Origin, Part, splits};
+use crate::{Error, InputOptions, Result};
+
+pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) -> Result<Vec<Part>> {
+    let (mut parts, split) = (Vec::new(), options.split.as_ref().and_then(|split| split.name()));
+    for name in &options.data {
+        let path = Path::new(name);
+        let is_hub_id = !path.exists() && name != "-" && is_repo_id(name) && Format::of(name).is_none();
+        if options.revision.is_some() && !is_hub_id {
+            return Err(Error::Usage(format!("`--revision` is for Hub datasets, and {name} is not one")));
+        }
+        if path.is_dir() || is_hub_id {
+            let repo = Arc::new(hub.open(Kind::Dataset, name, options.revision.as_deref())?);
+            parts.extend(repo_parts(&repo, options.config.as_deref(), split, notes)?);
+            continue;
+        }
+        if options.config.is_some() || split.is_some_and(|split| split != "train") {
+            return Err(Error::Usage(format!("{name} has no configs, and its one split is `train`")));
+        }
+        if name == "-" {
+            parts.push(spool("standard input", io::stdin().lock())?);
+        } else if path.is_file() {
+            parts.push(file(path)?);
+        } else if path.exists() {
+            parts.push(spool(name, File::open(path).map_err(Error::io(path))?)?);
+        } else {
+            parts.extend(matches(name)?);
+        }
+    }
+    if parts.is_empty() { Err(Error::Usage("name the data to read".into())) } else { Ok(parts) }
+}
+
+fn repo_parts(repo: &Arc<Repo>, config: Option<&str>, split: Option<&str>, notes: &mut Vec<String>) -> Result<Vec<Part>> {
+    let part = |file: String| {
+        let name = format!("{}/{file}", repo.name().trim_end_matches('/'));
+        Ok(Part { format: format_of(&name)?, name: name.into(), origin: Origin::Repo(repo.clone(), file) })
+    };
+    splits::files(repo, config, split, notes)?.into_iter().map(part).collect()
+}
+
+fn format_of(name: &str) -> Result<Format> {
+    Format::of(name).ok_or_else(|| Error::input(name, format!("the extension names no format. These do: {EXTENSIONS}")))
+}
+
+fn file(path: &Path) -> Result<Part> {
+    let name = path.display().to_string();
+    Ok(Part { format: format_of(&name)?, name: name.into(), origin: Origin::Local(path.into()) })
+}
+
+fn matches(pattern: &str) -> Result<Vec<Part>> {
+    if !pattern.contains(['*', '?', '[']) {
+        return Err(Error::input(pattern, "there is no such file or folder"));
+    }
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
+    let paths = glob::glob_with(pattern, options).map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
+    let mut parts = Vec::new();
+    for path in paths {
+        let path = path.map_err(|error| Error::input(pattern, error))?;
+        if path.is_file() && path.file_name().is_some_and(|name| is_data_file(&name.to_string_lossy())) {
+            parts.push(file(&path)?);
+        }
+    }
+    if parts.is_empty() { Err(Error::input(pattern, "no data file matches")) } else { Ok(parts) }
+}
+
+fn spool(name: &str, mut stream: impl Read) -> Result<Part> {
+    let folder = std::env::temp_dir();
+    let mut copy = tempfile::NamedTempFile::new().map_err(Error::io(&folder))?;
+    io::copy(&mut stream, &mut copy).map_err(Error::io(&folder))?;
+    Ok(Part { name: name.into(), origin: Origin::Spooled(copy.into_temp_path()), format: Format::Json })
+}

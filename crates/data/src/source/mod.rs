@@ -1,0 +1,221 @@
+//! Where rows come from. Every format is streamed, and every source can be read more than once.
+
+mod card;
+pub(crate) mod cells;
+pub(crate) mod csv;
+mod decode;
+mod format;
+mod json;
+mod lines;
+mod locate;
+mod splits;
+pub(crate) mod table;
+
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use format::Format;
+use tokenmill_hub::{Hub, Repo};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::row::Content;
+use crate::{Error, InputOptions, Place, Result, Row};
+
+pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + Send + 'a>;
+type FileRows = Box<dyn Iterator<Item = Result<(Place, Content)>> + Send>;
+
+/// Rows that a program hands over in place of files.
+#[derive(Clone)]
+pub enum Memory {
+    Table(Vec<RecordBatch>),
+    JsonLines(Arc<[u8]>),
+}
+
+enum Origin {
+    Local(PathBuf),
+    /// Downloaded when the reader gets to it.
+    Repo(Arc<Repo>, String),
+    /// Standard input or a pipe, copied so that it can be read twice.
+    Spooled(tempfile::TempPath),
+    Memory(Memory),
+}
+
+struct Part {
+    name: Arc<str>,
+    origin: Origin,
+    format: Format,
+}
+
+impl Part {
+    fn path(&self) -> Result<PathBuf> {
+        match &self.origin {
+            Origin::Local(path) => Ok(path.clone()),
+            Origin::Repo(repo, file) => Ok(repo.fetch(file)?),
+            Origin::Spooled(path) => Ok(path.to_path_buf()),
+            Origin::Memory(_) => unreachable!("rows in memory have no path"),
+        }
+    }
+
+    fn commit(&self) -> Option<&str> {
+        if let Origin::Repo(repo, _) = &self.origin { repo.commit() } else { None }
+    }
+}
+
+/// What a file's reader needs to know, and how it reports its progress.
+#[derive(Clone)]
+struct Reading {
+    file: Arc<str>,
+    max_row_bytes: usize,
+    /// The share of this file that has been read, as an f64's bits.
+    share: Arc<AtomicU64>,
+}
+
+impl Reading {
+    fn place(&self, unit: &'static str, number: u64) -> Place {
+        Place { file: self.file.clone(), unit, number }
+    }
+
+    fn report(&self, done: u64, total: u64) {
+        self.share.store((done as f64 / total.max(1) as f64).to_bits(), Ordering::Relaxed);
+    }
+
+    fn too_long(&self, place: impl ToString) -> Error {
+        Error::input(place, format!("a row is over the limit of {} bytes. `--max-row-bytes` raises it", self.max_row_bytes))
+    }
+}
+
+/// The files of one split, in order.
+pub struct Source {
+    /// What the user called it.
+    pub name: String,
+    parts: Vec<Part>,
+    max_row_bytes: usize,
+    /// The column names that the user has mapped, which help to find a CSV file's header.
+    mapped: Vec<String>,
+    /// Choices made on the way, for the summary.
+    pub notes: Vec<String>,
+    current_part: AtomicU64,
+    share: Arc<AtomicU64>,
+}
+
+impl Source {
+    pub fn open(options: &InputOptions, memory: Option<Memory>, hub: &Hub) -> Result<Self> {
+        let (name, mut notes) = (options.data.join(", "), Vec::new());
+        let parts = match memory {
+            Some(memory) => {
+                let format = if matches!(memory, Memory::Table(_)) { Format::Arrow } else { Format::Json };
+                vec![Part { name: name.as_str().into(), origin: Origin::Memory(memory), format }]
+            }
+            None => locate::parts(options, hub, &mut notes)?,
+        };
+        let mapped = options.column.iter().map(|(_, yours)| yours.clone()).collect();
+        let (current_part, share) = Default::default();
+        let max_row_bytes = options.max_row_bytes;
+        let source = Self { name, parts, max_row_bytes, mapped, notes: Vec::new(), current_part, share };
+        drop(source.open_part(&source.parts[0], &mut notes)?);
+        Ok(Self { notes, ..source })
+    }
+
+    /// Every row, from the start.
+    pub fn rows(&self) -> Rows<'_> {
+        let contents = self.parts.iter().enumerate().flat_map(|(index, part)| {
+            self.current_part.store(index as u64, Ordering::Relaxed);
+            self.share.store(0, Ordering::Relaxed);
+            self.open_part(part, &mut Vec::new()).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
+        });
+        Box::new(contents.zip(0..).map(|(content, index)| content.map(|(place, content)| Row { index, place, content })))
+    }
+
+    pub fn count(&self) -> Result<u64> {
+        let count_part = |part: &Part| match part.format {
+            Format::Parquet => table::count_parquet(&part.path()?, &self.reading(part)),
+            _ => self.open_part(part, &mut Vec::new())?.try_fold(0, |count, row| row.map(|_| count + 1)),
+        };
+        self.parts.iter().map(count_part).sum()
+    }
+
+    /// The share of the source that the latest reader has been through.
+    pub fn progress(&self) -> f64 {
+        let within = f64::from_bits(self.share.load(Ordering::Relaxed));
+        (self.current_part.load(Ordering::Relaxed) as f64 + within) / self.parts.len() as f64
+    }
+
+    /// The columns' own types, where the source has them.
+    pub fn schema(&self) -> Result<Option<SchemaRef>> {
+        let part = &self.parts[0];
+        if !matches!(part.format, Format::Parquet | Format::Arrow) {
+            return Ok(None);
+        }
+        Ok(self.batches(part)?.next().transpose()?.map(|batch| batch.schema()))
+    }
+
+    /// The files on this machine that are read.
+    pub fn local_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let local = self.parts.iter().filter(|part| part.commit().is_none() && !matches!(part.origin, Origin::Memory(_)));
+        local.filter_map(|part| part.path().ok())
+    }
+
+    /// The commit of a Hub dataset.
+    pub fn commit(&self) -> Option<&str> {
+        self.parts[0].commit()
+    }
+
+    /// A hash of the files' sizes and of samples spread through each. It is quick whatever their size, and is the same
+    /// for a copy on another machine. [`crate::digest`] covers every byte of the rows that a job has read.
+    pub fn fingerprint(&self) -> Result<u64> {
+        const SAMPLE: u64 = 1 << 16;
+        let (mut hash, mut sample) = (Xxh3::new(), vec![0; SAMPLE as usize]);
+        let samples = (256 / self.parts.len() as u64).max(2);
+        for part in &self.parts {
+            if let Some(commit) = part.commit() {
+                hash.update(format!("{commit}{}", part.name).as_bytes());
+            } else if !matches!(part.origin, Origin::Memory(_)) {
+                let path = part.path()?;
+                let file = std::fs::File::open(&path).map_err(Error::io(&path))?;
+                let length = file.metadata().map_err(Error::io(&path))?.len();
+                hash.update(&length.to_le_bytes());
+                for offset in (0..length).step_by((length / samples).max(SAMPLE) as usize) {
+                    let sample = &mut sample[..SAMPLE.min(length - offset) as usize];
+                    file.read_exact_at(sample, offset).map_err(Error::io(&path))?;
+                    hash.update(sample);
+                }
+            }
+        }
+        Ok(hash.digest())
+    }
+
+    /// The record batches of a Parquet or Arrow source.
+    pub(crate) fn all_batches(&self) -> impl Iterator<Item = Result<RecordBatch>> {
+        self.parts.iter().flat_map(|part| self.batches(part).unwrap_or_else(|error| Box::new([Err(error)].into_iter())))
+    }
+
+    fn reading(&self, part: &Part) -> Reading {
+        Reading { file: part.name.clone(), max_row_bytes: self.max_row_bytes, share: self.share.clone() }
+    }
+
+    fn batches(&self, part: &Part) -> Result<table::Batches> {
+        match (&part.origin, part.format) {
+            (Origin::Memory(Memory::Table(batches)), _) => Ok(Box::new(batches.clone().into_iter().map(Ok))),
+            (_, Format::Parquet) => table::parquet(&part.path()?, self.reading(part)),
+            _ => table::arrow(&part.path()?, self.reading(part)),
+        }
+    }
+
+    fn open_part(&self, part: &Part, notes: &mut Vec<String>) -> Result<FileRows> {
+        let reading = self.reading(part);
+        let text = || match &part.origin {
+            Origin::Memory(Memory::JsonLines(bytes)) => Ok(decode::Text::in_memory(bytes.clone(), reading.clone())),
+            _ => decode::Text::open(&part.path()?, reading.clone()),
+        };
+        match part.format {
+            Format::Json => json::rows(text()?),
+            Format::Text => Ok(lines::rows(text()?, Content::Text)),
+            Format::Csv { separator } => csv::rows(text()?, separator, &self.mapped, notes),
+            Format::Parquet | Format::Arrow => Ok(table::rows(self.batches(part)?, reading)),
+        }
+    }
+}

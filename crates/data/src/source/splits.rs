@@ -1,0 +1,118 @@
+//! Which files of a folder or Hub dataset make up a split, by the rules of `datasets`.
+
+use regex::Regex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokenmill_hub::Repo;
+
+use super::card;
+use super::format::{EXTENSIONS, Format, is_data_file};
+use crate::{Error, Result, quoted};
+
+/// Each split's name and files.
+pub(super) type Splits = Vec<(String, Vec<String>)>;
+
+pub(super) fn files(repo: &Repo, config: Option<&str>, split: Option<&str>, notes: &mut Vec<String>) -> Result<Vec<String>> {
+    let mut splits = match saved_to_disk(repo)? {
+        // A lone `Dataset` answers to any name, since it was saved from a split that it need not record.
+        Some(splits) if repo.has("state.json") => return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect()),
+        Some(splits) => splits,
+        None => match card::splits(repo, config)? {
+            Some(splits) => splits,
+            None => by_file_names(&data_files(repo, "", notes)),
+        },
+    };
+    let names = quoted(splits.iter().map(|(name, _)| name));
+    let wanted = split.unwrap_or(if splits.len() == 1 { &splits[0].0 } else { "train" }).to_owned();
+    let Some(index) = splits.iter().position(|(name, _)| *name == wanted) else {
+        return Err(Error::input(repo.name(), format!("it has no split `{wanted}`. Choose with `--split` from {names}")));
+    };
+    if split.is_none() && splits.len() > 1 {
+        notes.push(format!("read the split `{wanted}` of {names}"));
+    }
+    let assigned: usize = splits.iter().map(|(_, files)| files.len()).sum();
+    let unassigned = data_files(repo, "", &mut Vec::new()).len().saturating_sub(assigned);
+    if unassigned > 0 && repo.commit().is_none() && config.is_none() {
+        notes.push(format!("{unassigned} data files in {} belong to no split, and were not read", repo.name()));
+    }
+    non_empty(repo, splits.swap_remove(index).1)
+}
+
+fn non_empty(repo: &Repo, files: Vec<String>) -> Result<Vec<String>> {
+    if !files.is_empty() {
+        return Ok(files);
+    }
+    let script = repo.files().iter().any(|file| file.ends_with(".py"));
+    let script = if script { " It has a loading script, which is never run: name its data files instead" } else { "" };
+    Err(Error::input(repo.name(), format!("it has no data files: {EXTENSIONS}.{script}")))
+}
+
+/// The data files below `folder`. Text files beside other formats are taken for notes.
+pub(super) fn data_files(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Vec<String> {
+    let found = repo.files().iter().filter(|file| file.starts_with(folder) && is_data_file(file)).cloned();
+    let (texts, others): (Vec<_>, Vec<_>) = found.partition(|file| Format::of(file) == Some(Format::Text));
+    if others.is_empty() {
+        return texts;
+    }
+    if !texts.is_empty() {
+        notes.push(format!("did not read the text files {}", quoted(texts)));
+    }
+    others
+}
+
+fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {
+    #[derive(Deserialize)]
+    struct Dict {
+        splits: Vec<String>,
+    }
+    #[derive(Deserialize)]
+    struct State {
+        _data_files: Vec<DataFile>,
+    }
+    #[derive(Deserialize)]
+    struct DataFile {
+        filename: String,
+    }
+    fn read<T: DeserializeOwned>(repo: &Repo, file: &str) -> Result<T> {
+        serde_json::from_str(&repo.read(file)?).map_err(|error| Error::input(format!("{}/{file}", repo.name()), error))
+    }
+
+    let folders = if repo.has("dataset_dict.json") {
+        read::<Dict>(repo, "dataset_dict.json")?.splits.into_iter().map(|name| (format!("{name}/"), name)).collect()
+    } else if repo.has("state.json") {
+        vec![(String::new(), "train".into())]
+    } else {
+        return Ok(None);
+    };
+    let split = |(folder, name): (String, String)| {
+        let state: State = read(repo, &format!("{folder}state.json"))?;
+        Ok((name, state._data_files.iter().map(|file| format!("{folder}{}", file.filename)).collect()))
+    };
+    folders.into_iter().map(split).collect::<Result<_>>().map(Some)
+}
+
+/// Splits by `data/NAME-00000-of-00001`, else by a keyword in a folder's name, else by one in a file's name.
+pub(super) fn by_file_names(files: &[String]) -> Splits {
+    const KEYWORDS: [(&str, &str); 3] =
+        [("train", "train|training"), ("validation", "validation|valid|dev|val"), ("test", "test|testing|eval|evaluation")];
+    let pattern = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
+
+    let (sharded, mut splits) = (pattern(r"(?:^|/)data/([\w.]+)-\d{5}-of-\d{5}[^/]*$"), Splits::new());
+    for file in files {
+        let Some(name) = sharded.captures(file).map(|found| found[1].to_owned()) else { continue };
+        match splits.iter_mut().find(|split| split.0 == name) {
+            Some((_, files)) => files.push(file.clone()),
+            None => splits.push((name, vec![file.clone()])),
+        }
+    }
+    for after_keyword in ["(?:[-._ 0-9][^/]*)?/", "[-._ 0-9][^/]*$"] {
+        if splits.is_empty() {
+            for (name, keywords) in KEYWORDS {
+                let keyword = pattern(&format!("(?:^|[-._ 0-9/])(?:{keywords}){after_keyword}"));
+                splits.push((name.into(), files.iter().filter(|file| keyword.is_match(file)).cloned().collect()));
+            }
+            splits.retain(|(_, files)| !files.is_empty());
+        }
+    }
+    if splits.is_empty() { vec![("train".into(), files.to_vec())] } else { splits }
+}
