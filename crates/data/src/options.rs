@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Layout, Shard, Split};
 
 const DEFAULT_MAX_ROW_BYTES: usize = 64 << 20;
 
-#[derive(Clone, Debug, clap::Args, Serialize)]
+#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Input")]
 pub struct InputOptions {
     /// Files, folders or globs, `-` for JSON Lines on standard input, or a Hub dataset id
@@ -56,7 +56,7 @@ pub struct InputOptions {
     pub max_row_bytes: usize,
     /// Shuffle as `datasets.Dataset.shuffle` does with its seed at 0, before the shard is cut.
     #[arg(skip)]
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shuffle: bool,
 }
 
@@ -79,6 +79,19 @@ impl InputOptions {
             skip_bad_rows: false,
             max_row_bytes: DEFAULT_MAX_ROW_BYTES,
             shuffle: false,
+        }
+    }
+
+    /// Where these options are silent, the data is read as `other` reads it. Its selection is not taken over.
+    pub fn read_like(self, other: &Self) -> Self {
+        Self {
+            config: self.config.or(other.config.clone()),
+            revision: self.revision.or(other.revision.clone()),
+            split: self.split.or(other.split.as_ref().and_then(|split| split.name()?.parse().ok())),
+            layout: self.layout.or(other.layout),
+            column: if self.column.is_empty() { other.column.clone() } else { self.column },
+            max_row_bytes: self.max_row_bytes.max(other.max_row_bytes),
+            ..self
         }
     }
 }

@@ -10,7 +10,10 @@ pub const USER: &str = "user";
 pub enum Record {
     Document(String),
     /// A prompt and a completion that are joined with no template.
-    Completion { prompt: String, completion: String },
+    Completion {
+        prompt: String,
+        completion: String,
+    },
     Chat(Chat),
 }
 
@@ -46,7 +49,10 @@ impl Message {
     }
 
     pub fn to_json(&self) -> Value {
-        let mut fields = Map::from_iter([("role".into(), self.role.clone().into()), ("content".into(), self.content.clone().into())]);
+        let mut fields = Map::from_iter([
+            ("role".into(), self.role.clone().into()),
+            ("content".into(), self.content.clone().into()),
+        ]);
         fields.extend(self.extra.clone());
         if !self.learned {
             fields.insert("weight".into(), 0.into());

@@ -84,7 +84,8 @@ pub(crate) fn parse_json(text: &str) -> Result<Value, Fault> {
 pub fn digest(index: u64, fields: &Fields) -> u64 {
     fn of_fields(fields: &Fields, seed: u64) -> u64 {
         let present = fields.iter().filter(|(_, value)| !value.is_null());
-        present.fold(seed, |sum, (key, value)| sum.wrapping_add(of_value(value, xxh3_64_with_seed(key.as_bytes(), seed))))
+        present
+            .fold(seed, |sum, (key, value)| sum.wrapping_add(of_value(value, xxh3_64_with_seed(key.as_bytes(), seed))))
     }
     fn of_value(value: &Value, seed: u64) -> u64 {
         match value {
@@ -100,7 +101,8 @@ pub fn digest(index: u64, fields: &Fields) -> u64 {
 
 /// The key that stands for the column `name`: itself, or else one that differs only in case or outer spaces.
 pub fn column_key<'a>(keys: impl Iterator<Item = &'a String> + Clone, name: &str) -> Option<&'a String> {
-    let alike = |key: &&String| key.trim().chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase));
+    let alike =
+        |key: &&String| key.trim().chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase));
     keys.clone().find(|key| *key == name).or_else(|| keys.clone().find(alike))
 }
 

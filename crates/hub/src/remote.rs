@@ -31,10 +31,13 @@ macro_rules! with_repo {
     ($remote:ident, $what:expr, |$repo:ident| $body:expr) => {{
         let (client, (owner, name)) = ($remote.client($what)?, hf_hub::split_id(&$remote.id));
         let (result, page): (HFResult<_>, _) = match $remote.kind {
-            Kind::Model => ((|$repo: hf_hub::HFRepositorySync<hf_hub::RepoTypeModel>| $body)(client.model(owner, name)), ""),
-            Kind::Dataset => {
-                ((|$repo: hf_hub::HFRepositorySync<hf_hub::RepoTypeDataset>| $body)(client.dataset(owner, name)), "datasets/")
+            Kind::Model => {
+                ((|$repo: hf_hub::HFRepositorySync<hf_hub::RepoTypeModel>| $body)(client.model(owner, name)), "")
             }
+            Kind::Dataset => (
+                (|$repo: hf_hub::HFRepositorySync<hf_hub::RepoTypeDataset>| $body)(client.dataset(owner, name)),
+                "datasets/",
+            ),
         };
         result.map_err(|error| Error::from_hub(error, &format!("{page}{}", $remote.id), $what))
     }};
@@ -81,7 +84,8 @@ impl Remote {
     }
 
     pub fn download(&self, file: &str) -> Result<PathBuf> {
-        let progress = || self.hub.on_download.clone().map(|report| Progress::from(Download { file: file.into(), report }));
+        let progress =
+            || self.hub.on_download.clone().map(|report| Progress::from(Download { file: file.into(), report }));
         with_repo!(self, &format!("{file} of {}", self.id), |repo| {
             repo.download_file().filename(file).revision(&self.commit).maybe_progress(progress()).send()
         })

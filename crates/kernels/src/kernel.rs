@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use half::bf16;
 
-use crate::isa::portable::Portable;
 use crate::isa::Isa;
+use crate::isa::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::isa::{avx2::Avx2, avx512, avx512::Avx512};
 use crate::{Backend, Error, Geometry, Precision, Result, cpu};

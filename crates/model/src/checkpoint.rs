@@ -1,6 +1,7 @@
 //! A model's config and tensors, checked against each other from the headers alone.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokenmill_hub::Repo;
@@ -43,6 +44,15 @@ impl Checkpoint {
 
     pub fn name(&self) -> &str {
         self.repo.name()
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.repo.commit()
+    }
+
+    /// Where the weights lie, once they have been fetched.
+    pub fn paths(&self) -> Result<Vec<PathBuf>> {
+        self.files.iter().map(|file| Ok(self.repo.fetch(file)?)).collect()
     }
 
     /// The type in which the layers' weights are stored.
@@ -125,7 +135,9 @@ impl Checkpoint {
     fn check(&self, name: &str, shape: &[usize]) -> Result<&Entry> {
         let entry = self.tensors.get(name).ok_or_else(|| self.fault(format!("the tensor `{name}` is missing")))?;
         if entry.shape != shape {
-            return Err(self.fault(format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", entry.shape)));
+            return Err(
+                self.fault(format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", entry.shape))
+            );
         }
         Ok(entry)
     }
@@ -149,7 +161,8 @@ impl Checkpoint {
                 && !BUFFERS.iter().any(|buffer| name.ends_with(buffer))
         };
         match self.tensors.keys().find(is_stray) {
-            Some(name) => Err(self.fault(format!("`{name}` has no place in the {} that config.json describes", self.config.model_type))),
+            Some(name) => Err(self
+                .fault(format!("`{name}` has no place in the {} that config.json describes", self.config.model_type))),
             None => Ok(()),
         }
     }

@@ -24,7 +24,9 @@ pub enum Wiring {
     /// Each branch is normed after it too.
     Sandwich,
     /// One projection for queries, keys and values, and an MLP with no gate.
-    NeoX { parallel: bool },
+    NeoX {
+        parallel: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -58,7 +58,12 @@ impl Decoder {
         let mut requests = Vec::new();
         for (&sequence, &path) in sequences.iter().zip(&path_of) {
             let nodes = |read: &Read| &trie.paths[path].nodes[read.positions()];
-            requests.extend(sequence.reads.iter().map(|read| Request { sequence, read, nodes: nodes(read), values: Vec::new() }));
+            requests.extend(sequence.reads.iter().map(|read| Request {
+                sequence,
+                read,
+                nodes: nodes(read),
+                values: Vec::new(),
+            }));
         }
         let mut kept: Vec<u32> = requests.iter().flat_map(|request| request.nodes).copied().collect();
         kept.sort_unstable();
@@ -92,7 +97,9 @@ impl Decoder {
     /// Where `kept` is given, the other nodes give only their keys and values.
     fn run_layer(&mut self, index: usize, kept: Option<&[u32]>, profile: &mut Profile) -> Result<()> {
         let (layer, backend, activation) = (&self.layers[index], &mut *self.backend, self.config.activation);
-        let project = |backend: &mut dyn Backend, part| backend.project(layer.before_attention, layer.heads, layer.head_steps, part);
+        let project = |backend: &mut dyn Backend, part| {
+            backend.project(layer.before_attention, layer.heads, layer.head_steps, part)
+        };
         profile.time(Work::Projections, || match kept {
             None => project(backend, Projected::All),
             Some(kept) => {
@@ -107,7 +114,9 @@ impl Decoder {
         if is_parallel {
             profile.time(Work::Mlp, || backend.expand(layer.before_mlp, layer.expansion, activation))?;
         }
-        profile.time(Work::Projections, || backend.merge(Branch::Attention, layer.attention_output, layer.after_attention))?;
+        profile.time(Work::Projections, || {
+            backend.merge(Branch::Attention, layer.attention_output, layer.after_attention)
+        })?;
         if !is_parallel {
             profile.time(Work::Mlp, || backend.expand(layer.before_mlp, layer.expansion, activation))?;
         }
@@ -115,10 +124,16 @@ impl Decoder {
     }
 
     /// Appends to each wanted request the sum of its states as they are now.
-    fn read_sums(&mut self, requests: &mut [Request], wanted: impl Fn(&Read) -> bool, row_of: impl Fn(u32) -> u32) -> Result<()> {
+    fn read_sums(
+        &mut self,
+        requests: &mut [Request],
+        wanted: impl Fn(&Read) -> bool,
+        row_of: impl Fn(u32) -> u32,
+    ) -> Result<()> {
         let requests: Vec<_> = requests.iter_mut().filter(|request| wanted(request.read)).collect();
         if !requests.is_empty() {
-            let lists: Vec<_> = requests.iter().map(|request| request.nodes.iter().map(|&node| row_of(node)).collect()).collect();
+            let lists: Vec<_> =
+                requests.iter().map(|request| request.nodes.iter().map(|&node| row_of(node)).collect()).collect();
             for (request, sum) in requests.into_iter().zip(self.backend.sums(self.final_norm, &lists)?) {
                 request.values.extend(sum);
             }
@@ -129,7 +144,14 @@ impl Decoder {
     fn read_log_probs(&mut self, requests: &mut [Request], row_of: impl Fn(u32) -> u32) -> Result<()> {
         let picks_of = |request: &Request| -> Option<Vec<(u32, u32)>> {
             let Read::LogProb(targets) = request.read else { return None };
-            Some(request.nodes.iter().map(|&node| row_of(node)).zip(request.sequence.tokens[targets.clone()].to_vec()).collect())
+            Some(
+                request
+                    .nodes
+                    .iter()
+                    .map(|&node| row_of(node))
+                    .zip(request.sequence.tokens[targets.clone()].to_vec())
+                    .collect(),
+            )
         };
         let mut picks: Vec<_> = requests.iter().filter_map(picks_of).flatten().collect();
         if picks.is_empty() {
@@ -144,7 +166,9 @@ impl Decoder {
         let log_probs = self.backend.log_probs(self.final_norm, head, self.config.logit_cap, &picks)?;
         for request in requests {
             if let Some(own) = picks_of(request) {
-                request.values.push(own.iter().map(|pick| log_probs[picks.partition_point(|other| other < pick)]).sum());
+                request
+                    .values
+                    .push(own.iter().map(|pick| log_probs[picks.partition_point(|other| other < pick)]).sum());
             }
         }
         Ok(())

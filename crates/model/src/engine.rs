@@ -19,6 +19,35 @@ pub enum Dtype {
     Bf16,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// The first GPU if there is one, else the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda(usize),
+    /// A copy of the model on each GPU.
+    CudaAll,
+}
+
+impl std::str::FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(match text {
+            "auto" => Self::Auto,
+            "cpu" => Self::Cpu,
+            "cuda" => Self::Cuda(0),
+            "cuda:all" => Self::CudaAll,
+            _ => Self::Cuda(
+                text.strip_prefix("cuda:")
+                    .and_then(|n| n.parse().ok())
+                    .ok_or("expected auto, cpu, cuda, cuda:N or cuda:all")?,
+            ),
+        })
+    }
+}
+
 /// Where and in what type a checkpoint will run, settled before any weights are loaded.
 #[derive(Clone)]
 pub struct Placement {
@@ -27,7 +56,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn choose(checkpoint: &Checkpoint, dtype: Dtype) -> Result<Self> {
+    pub fn choose(checkpoint: &Checkpoint, _device: Device, dtype: Dtype) -> Result<Self> {
         let kernel = Kernel::chosen()?;
         let precision = match dtype {
             Dtype::Auto if kernel.has_bf16() && checkpoint.float() == Float::Bf16 => Precision::Bf16,
@@ -49,13 +78,21 @@ impl Placement {
     pub fn check_memory(&self, checkpoint: &Checkpoint, with_vocabulary_head: bool) -> Result<()> {
         let is_narrow = self.precision == Precision::Bf16 || checkpoint.float() == Float::Bf16;
         let head = with_vocabulary_head.then(|| checkpoint.vocabulary_head()).transpose()?;
-        let parameters: u64 = checkpoint.body.layers.iter().flatten().chain(&head).map(|module| module.parameters()).sum();
+        let parameters: u64 =
+            checkpoint.body.layers.iter().flatten().chain(&head).map(|module| module.parameters()).sum();
         let (needed, free) = (parameters * if is_narrow { 2 } else { 4 }, free_memory());
         if needed <= free {
             return Ok(());
         }
         let remedy = if is_narrow { "Use a larger machine or a smaller model" } else { "`--dtype bf16` halves that" };
-        Err(Error::Memory { model: checkpoint.name().into(), precision: self.dtype(), needed, free, place: "memory".into(), remedy })
+        Err(Error::Memory {
+            model: checkpoint.name().into(),
+            precision: self.dtype(),
+            needed,
+            free,
+            place: "memory".into(),
+            remedy,
+        })
     }
 }
 
@@ -108,4 +145,8 @@ impl Engine {
         }
         self.decoders[lane].lock().expect("no run has panicked").run(sequences, stop)
     }
+}
+
+pub fn has_gpu() -> bool {
+    false
 }

@@ -57,7 +57,8 @@ pub struct Dense {
 
 impl Dense {
     fn load(checkpoint: &Checkpoint, name: &str, inputs: usize) -> Result<Self> {
-        let outputs = checkpoint.shape(&format!("{name}.weight")).and_then(|shape| shape.first()).map_or(1, |&rows| rows.max(1));
+        let outputs =
+            checkpoint.shape(&format!("{name}.weight")).and_then(|shape| shape.first()).map_or(1, |&rows| rows.max(1));
         let module = checkpoint.head_module(name, vec![outputs, inputs]);
         let bias = layer::bias(checkpoint, &module)?.unwrap_or_else(|| vec![0.0; outputs]);
         Ok(Self { weight: checkpoint.weight(&module)?.to_f32()?, bias })
@@ -110,7 +111,9 @@ impl Mixture {
             gate.push(Dense::load(checkpoint, &format!("gating.layers.{index}"), inputs)?);
         }
         if gate.last().map(Dense::outputs) != Some(objectives) {
-            return Err(fault(format!("the gate's last layer, by `gating_n_hidden`, does not give {objectives} objectives")));
+            return Err(fault(format!(
+                "the gate's last layer, by `gating_n_hidden`, does not give {objectives} objectives"
+            )));
         }
         let scale_shape = checkpoint.shape("gating.logit_scale").filter(|shape| shape.is_empty()).unwrap_or(&[1]);
         Ok(Self {
@@ -138,7 +141,8 @@ impl Mixture {
         let weights: Vec<f64> = logits.iter().map(|logit| ((logit - max) / self.temperature).exp()).collect();
         let total: f64 = weights.iter().sum();
         let gates: Vec<f64> = weights.iter().map(|weight| weight / total * self.logit_scale).collect();
-        let score = self.transform.chunks(gates.len()).zip(&objectives).map(|(row, reward)| reward * dot(row, &gates)).sum();
+        let score =
+            self.transform.chunks(gates.len()).zip(&objectives).map(|(row, reward)| reward * dot(row, &gates)).sum();
         Mixed { score, objectives, gates }
     }
 }

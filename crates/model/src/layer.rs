@@ -34,14 +34,17 @@ impl Loader<'_> {
 
         let heads = match find(Role::JoinedHeads) {
             Some(joined) => {
-                let (weight, bias, run) = (checkpoint.weight(joined)?, checkpoint.bias(joined)?, config.geometry.head_dim);
+                let (weight, bias, run) =
+                    (checkpoint.weight(joined)?, checkpoint.bias(joined)?, config.geometry.head_dim);
                 let part = |part| -> Result<Linear> {
                     let bias = bias.as_ref().map(|bias| bias.interleaved(part, 3, run).to_f32()).transpose()?;
                     Ok(Linear { weight: Box::new(weight.interleaved(part, 3, run)), bias })
                 };
                 Weights::Heads { query: part(0)?, key: part(1)?, value: part(2)? }
             }
-            None => Weights::Heads { query: linear(Role::Query)?, key: linear(Role::Key)?, value: linear(Role::Value)? },
+            None => {
+                Weights::Heads { query: linear(Role::Query)?, key: linear(Role::Key)?, value: linear(Role::Value)? }
+            }
         };
         let expansion = match find(Role::Gate) {
             Some(_) => Weights::Gated { gate: linear(Role::Gate)?, up: linear(Role::Up)? },

@@ -21,7 +21,7 @@ pub use batch::{Read, Sequence, common_prefix, count_nodes};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use decoder::Readings;
-pub use engine::{Dtype, Engine, Placement};
+pub use engine::{Device, Dtype, Engine, Placement, has_gpu};
 pub use error::{Error, Result};
 pub use heads::{Dense, Mixed, Mixture, RewardHead};
 pub use modules::{Module, Role};

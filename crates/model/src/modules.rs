@@ -51,10 +51,18 @@ impl Module {
         match (self.role, &self.shape[..]) {
             (Role::Embedding, [tokens, width]) => {
                 let pad = config.raw.get::<i64>("pad_token_id").ok().flatten();
-                let pad = if config.wiring == Wiring::Sandwich && !config.raw.0.contains_key("pad_token_id") { Some(0) } else { pad };
+                let pad = if config.wiring == Wiring::Sandwich && !config.raw.0.contains_key("pad_token_id") {
+                    Some(0)
+                } else {
+                    pad
+                };
                 let pad = pad.filter(|_| !matches!(config.wiring, Wiring::NeoX { .. }));
                 let pad = pad.map(|id| format!(", padding_idx={}", id.rem_euclid(*tokens as i64))).unwrap_or_default();
-                let class = if config.embedding_scale == 1.0 { String::new() } else { format!("{}TextScaledWord", config.class) };
+                let class = if config.embedding_scale == 1.0 {
+                    String::new()
+                } else {
+                    format!("{}TextScaledWord", config.class)
+                };
                 format!("{class}Embedding({tokens}, {width}{pad})")
             }
             (_, [outputs, inputs]) => format!("Linear(in_features={inputs}, out_features={outputs}, bias={bias})"),

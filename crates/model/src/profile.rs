@@ -39,7 +39,8 @@ impl Profile {
     /// Counts the arithmetic of a batch whose last layer is cut to `kept`.
     pub(crate) fn new(config: &Config, sequences: &[&Sequence], trie: &Trie, kept: &[u32]) -> Self {
         let (geometry, nodes) = (config.geometry, trie.tokens.len() as f64);
-        let [hidden, intermediate, head_dim] = [geometry.hidden, geometry.intermediate, geometry.head_dim].map(|n| n as f64);
+        let [hidden, intermediate, head_dim] =
+            [geometry.hidden, geometry.intermediate, geometry.head_dim].map(|n| n as f64);
         let (queries, keys) = (geometry.heads as f64 * head_dim, geometry.kv_heads as f64 * head_dim);
         let rows = nodes * (config.layers() - 1) as f64 + kept.len() as f64;
         let mlp_matrices = if matches!(config.wiring, Wiring::NeoX { .. }) { 2.0 } else { 3.0 };
@@ -51,7 +52,8 @@ impl Profile {
                 false => kept.iter().map(|&node| seen(trie.positions[node as usize])).sum(),
             }
         });
-        let has_head = sequences.iter().flat_map(|sequence| &sequence.reads).any(|read| matches!(read, Read::LogProb(_)));
+        let has_head =
+            sequences.iter().flat_map(|sequence| &sequence.reads).any(|read| matches!(read, Read::LogProb(_)));
         let multiply_adds = [
             (Work::Projections, 2.0 * hidden * (rows * queries + nodes * config.layers() as f64 * keys)),
             (Work::Attention, 2.0 * queries * scores.sum::<usize>() as f64),

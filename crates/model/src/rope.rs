@@ -13,12 +13,15 @@ impl Rope {
     /// Reads transformers 5's `rope_parameters`, or the older `rope_scaling` with its keys beside it.
     pub(crate) fn parse(raw: &Fields, head_dim: usize, is_neox: bool) -> Result<Self, String> {
         let own = Fields(raw.get("rope_scaling")?.or(raw.get("rope_parameters")?).unwrap_or_default());
-        let either = |key, older| -> Result<Option<f64>, String> { Ok(own.get(key)?.or(raw.get(key)?).or(raw.get(older)?)) };
+        let either =
+            |key, older| -> Result<Option<f64>, String> { Ok(own.get(key)?.or(raw.get(key)?).or(raw.get(older)?)) };
         let theta = either("rope_theta", "rotary_emb_base")?.unwrap_or(10_000.0) as f32;
         let share = either("partial_rotary_factor", "rotary_pct")?.unwrap_or(if is_neox { 0.25 } else { 1.0 });
         let width = (head_dim as f64 * share) as usize;
         if width == 0 || width > head_dim || width % 2 == 1 || (width < head_dim && !is_neox) {
-            return Err(format!("`partial_rotary_factor` turns {width} of a head's {head_dim} values, which is not supported"));
+            return Err(format!(
+                "`partial_rotary_factor` turns {width} of a head's {head_dim} values, which is not supported"
+            ));
         }
 
         // The steps are transformers' own, in f32: its rounding is part of what a model has learned.
@@ -41,7 +44,11 @@ impl Rope {
                 };
                 plain.map(stretch).collect()
             }
-            other => return Err(format!("`rope_type` is `{other}`, which is not supported. These are: default, linear, llama3")),
+            other => {
+                return Err(format!(
+                    "`rope_type` is `{other}`, which is not supported. These are: default, linear, llama3"
+                ));
+            }
         };
         Ok(Self { frequencies })
     }

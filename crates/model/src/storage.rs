@@ -73,10 +73,19 @@ pub(crate) fn read_header(repo: &Repo, file: &str) -> Result<Vec<(String, Entry)
     }
     let head = repo.read_range(file, 0..32)?;
     refuse_lfs_pointer(&Path::new(repo.name()).join(file), &head)?;
-    let entry = |shape, dtype: &dyn std::fmt::Debug, bytes| Entry { file: file.into(), shape, dtype: format!("{dtype:?}"), bytes };
+    let entry = |shape, dtype: &dyn std::fmt::Debug, bytes| Entry {
+        file: file.into(),
+        shape,
+        dtype: format!("{dtype:?}"),
+        bytes,
+    };
     if !file.ends_with(".safetensors") {
         let pickle = anamnesis::parse_pth(repo.fetch(file)?).map_err(|error| fault(repo, file, error))?;
-        return Ok(pickle.tensor_info().into_iter().map(|info| (info.name, entry(info.shape, &info.dtype, None))).collect());
+        return Ok(pickle
+            .tensor_info()
+            .into_iter()
+            .map(|info| (info.name, entry(info.shape, &info.dtype, None)))
+            .collect());
     }
 
     let length = head.first_chunk().map(|&length| u64::from_le_bytes(length)).filter(|&length| length <= MAX_HEADER);
@@ -135,7 +144,8 @@ impl Tensor {
             // The pickle is mapped anew for each tensor, so that its pages never all count against the process.
             None => {
                 let pickle = anamnesis::parse_pth(&path).map_err(|error| fail(&error))?;
-                let tensor = pickle.tensors().map_err(|error| fail(&error))?.into_iter().find(|tensor| tensor.name == name);
+                let tensor =
+                    pickle.tensors().map_err(|error| fail(&error))?.into_iter().find(|tensor| tensor.name == name);
                 Source::Memory(tensor.ok_or_else(|| fail(&"the file has changed"))?.data.into_owned())
             }
         };

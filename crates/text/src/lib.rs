@@ -1,0 +1,21 @@
+//! From records to tokens: chat templates, tokenizing, labels, truncation and packing.
+//!
+//! An [`Encoder`] renders a record as [`Text`]s, and turns each into [`Tokens`].
+
+mod answers;
+mod encoder;
+mod error;
+mod options;
+pub mod pack;
+mod template;
+mod tokenizer;
+mod tokens;
+mod warnings;
+
+pub use encoder::{Encoder, Text};
+pub use error::{Error, Result};
+pub use options::{Bos, LabelOptions, Overflow, TextOptions, TrainOn};
+pub use template::{PROMPTER_TOKENS, Template, strip};
+pub use tokenizer::{Offsets, Settings, Tokenizer};
+pub use tokens::{IGNORE, Tokens};
+pub use warnings::{Warning, Warnings};

@@ -15,14 +15,20 @@ impl Reader {
         let found = quoted(&columns);
         let exists = |name: &str| column_key(columns.iter().copied(), name).is_some();
 
-        let mut renames: Vec<_> = options.column.iter().map(|(ours, theirs)| (ours.to_lowercase(), theirs.clone())).collect();
+        let mut renames: Vec<_> =
+            options.column.iter().map(|(ours, theirs)| (ours.to_lowercase(), theirs.clone())).collect();
         for (ours, theirs) in &renames {
             if !is_layout_column(ours) {
                 let names = quoted(std::collections::BTreeSet::from_iter(layout_columns()));
-                return Err(Error::Usage(format!("`--column {ours}={theirs}`: the name before `=` must be one of {names}")));
+                return Err(Error::Usage(format!(
+                    "`--column {ours}={theirs}`: the name before `=` must be one of {names}"
+                )));
             }
             if !theirs.is_empty() && !exists(theirs) {
-                return Err(Error::input(name, format!("`--column {ours}={theirs}`: there is no such column. Found: {found}")));
+                return Err(Error::input(
+                    name,
+                    format!("`--column {ours}={theirs}`: there is no such column. Found: {found}"),
+                ));
             }
         }
         if let Some(layout) = options.layout.filter(|layout| !accepted.contains(layout)) {
@@ -30,7 +36,8 @@ impl Reader {
         }
 
         let layouts = options.layout.as_ref().map_or(accepted, std::slice::from_ref);
-        let spellings = || layouts.iter().flat_map(|&layout| layout.spellings().iter().map(move |&names| (layout, names)));
+        let spellings =
+            || layouts.iter().flat_map(|&layout| layout.spellings().iter().map(move |&names| (layout, names)));
         let has = |name: &str| Self::source_name(&renames, name).is_some_and(exists);
         let is_mapped = |name: &&str| renames.iter().any(|(ours, theirs)| ours == name && !theirs.is_empty());
         let mut fits: Vec<Spelling> = spellings().filter(|(_, names)| names.iter().all(|name| has(name))).collect();
@@ -38,7 +45,9 @@ impl Reader {
         all_fits.dedup();
         if fits.iter().any(|(_, names)| names.iter().any(is_mapped)) && fits.len() > 1 {
             let most = fits.iter().map(|(_, names)| names.iter().copied().filter(is_mapped).count()).max();
-            fits.retain(|(layout, names)| layout.has_responses() || Some(names.iter().copied().filter(is_mapped).count()) == most);
+            fits.retain(|(layout, names)| {
+                layout.has_responses() || Some(names.iter().copied().filter(is_mapped).count()) == most
+            });
         }
         fits.dedup_by_key(|(layout, _)| *layout);
         let outranks = |winner: Layout, loser: Layout| match winner {
@@ -47,7 +56,8 @@ impl Reader {
         };
         fits.retain(|&(layout, _)| !all_fits.iter().any(|&other| outranks(other, layout)));
 
-        let is_string = |column: &&&String| sample.iter().any(|row| row.get(**column).is_some_and(|value| value.is_string()));
+        let is_string =
+            |column: &&&String| sample.iter().any(|row| row.get(**column).is_some_and(|value| value.is_string()));
         let strings: Vec<&String> = columns.iter().filter(is_string).copied().collect();
         let (layout, required) = match (&fits[..], &strings[..]) {
             (&[fit], _) => fit,
@@ -62,7 +72,10 @@ impl Reader {
             }
             _ => {
                 let names = quoted(fits.iter().map(|(layout, _)| layout));
-                return Err(Error::input(name, format!("its columns fit the layouts {names}. Choose with `--layout`. Found: {found}")));
+                return Err(Error::input(
+                    name,
+                    format!("its columns fit the layouts {names}. Choose with `--layout`. Found: {found}"),
+                ));
             }
         };
         all_fits.retain(|&other| other != layout);
@@ -83,6 +96,11 @@ fn nearest_miss(spellings: impl Iterator<Item = Spelling>, has: impl Fn(&str) ->
     let (layout, names) = nearest.expect("a job takes some layout");
     let missing: Vec<_> = names.iter().filter(|name| !has(name)).collect();
     let guess = |index: usize| if spare.len() == missing.len() { spare[index].as_str() } else { "YOURS" };
-    let flags: Vec<_> = missing.iter().enumerate().map(|(index, name)| format!("--column {name}={}", guess(index))).collect();
-    format!("no layout fits its columns. The `{layout}` layout lacks {}, which `{}` would supply", quoted(&missing), flags.join(" "))
+    let flags: Vec<_> =
+        missing.iter().enumerate().map(|(index, name)| format!("--column {name}={}", guess(index))).collect();
+    format!(
+        "no layout fits its columns. The `{layout}` layout lacks {}, which `{}` would supply",
+        quoted(&missing),
+        flags.join(" ")
+    )
 }

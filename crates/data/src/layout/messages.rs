@@ -34,9 +34,11 @@ pub(super) fn string(value: Value) -> Result<String, Fault> {
 /// Reads each item of a list that is not empty.
 pub(super) fn each<T>(value: Value, wanted: &str, read: impl Fn(Value) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
     match value {
-        Value::Array(items) if !items.is_empty() => {
-            items.into_iter().enumerate().map(|(index, item)| read(item).map_err(|f| f.within(format!("[{index}]")))).collect()
-        }
+        Value::Array(items) if !items.is_empty() => items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| read(item).map_err(|f| f.within(format!("[{index}]"))))
+            .collect(),
         other => Err(Fault::expected(wanted, &other)),
     }
 }
@@ -49,7 +51,8 @@ pub(super) fn messages(value: Value) -> Result<Vec<Message>, Fault> {
 /// Removes the first of `names` that `fields` has, in any letter case.
 pub(super) fn take(fields: &mut Map<String, Value>, names: &[&'static str]) -> Option<(&'static str, Value)> {
     names.iter().find_map(|&name| {
-        let value = fields.shift_remove(name).or_else(|| fields.shift_remove(&column_key(fields.keys(), name)?.clone()));
+        let value =
+            fields.shift_remove(name).or_else(|| fields.shift_remove(&column_key(fields.keys(), name)?.clone()));
         value.filter(|value| !value.is_null()).map(|value| (name, value))
     })
 }
@@ -57,10 +60,13 @@ pub(super) fn take(fields: &mut Map<String, Value>, names: &[&'static str]) -> O
 fn message(value: Value) -> Result<Message, Fault> {
     let Value::Object(mut extra) = value else { return Err(Fault::expected("a message", &value)) };
     extra.retain(|_, value| !value.is_null());
-    let (key, role) = take(&mut extra, &["role", "from"]).ok_or_else(|| Fault::new("the message has no `role` or `from`"))?;
+    let (key, role) =
+        take(&mut extra, &["role", "from"]).ok_or_else(|| Fault::new("the message has no `role` or `from`"))?;
     let role = string(role).map_err(|fault| fault.within(key))?;
     let learned = match take(&mut extra, &["weight"]) {
-        Some((key, weight)) => as_number(&weight).ok_or_else(|| Fault::expected("a number", &weight).within(key))? != 0.0,
+        Some((key, weight)) => {
+            as_number(&weight).ok_or_else(|| Fault::expected("a number", &weight).within(key))? != 0.0
+        }
         None => true,
     };
     let (key, mut content) = match take(&mut extra, &["content", "value"]) {
@@ -77,7 +83,10 @@ fn message(value: Value) -> Result<Message, Fault> {
         "system" => SYSTEM.into(),
         "tool" | "observation" => "tool".into(),
         "function_call" => {
-            extra.insert("tool_calls".into(), tool_calls(&std::mem::take(&mut content)).map_err(|fault| fault.within(key))?);
+            extra.insert(
+                "tool_calls".into(),
+                tool_calls(&std::mem::take(&mut content)).map_err(|fault| fault.within(key))?,
+            );
             ASSISTANT.into()
         }
         _ => role,

@@ -22,21 +22,29 @@ impl Reader {
                 let last_answer = prompt.iter().rposition(Message::is_assistant).unwrap_or(prompt.len());
                 Chat { responses: vec![prompt.split_off(last_answer)], prompt, ..Chat::default() }
             }
-            Layout::Completion => match (row.require("prompt", Turns::read)?, row.require("completion", Turns::read)?) {
-                (Turns::Text(prompt), Turns::Text(completion)) => return Ok(Record::Completion { prompt, completion }),
-                (prompt, completion) => {
-                    let mut prompt = prompt.into_messages(USER);
-                    prompt.iter_mut().filter(|message| message.is_assistant()).for_each(|message| message.learned = false);
-                    Chat { prompt, responses: vec![completion.into_messages(ASSISTANT)], ..Chat::default() }
+            Layout::Completion => {
+                match (row.require("prompt", Turns::read)?, row.require("completion", Turns::read)?) {
+                    (Turns::Text(prompt), Turns::Text(completion)) => {
+                        return Ok(Record::Completion { prompt, completion });
+                    }
+                    (prompt, completion) => {
+                        let mut prompt = prompt.into_messages(USER);
+                        prompt
+                            .iter_mut()
+                            .filter(|message| message.is_assistant())
+                            .for_each(|message| message.learned = false);
+                        Chat { prompt, responses: vec![completion.into_messages(ASSISTANT)], ..Chat::default() }
+                    }
                 }
-            },
+            }
             Layout::Instruction => {
                 let prompt = row.instruction(names[0])?;
                 Chat { prompt, responses: vec![row.answer(names[1])?], ..Chat::default() }
             }
             Layout::Pair => pair(&mut row)?,
             Layout::AlpacaFarm => {
-                let (prompt, mut responses) = (row.instruction("instruction")?, vec![row.answer("output_1")?, row.answer("output_2")?]);
+                let (prompt, mut responses) =
+                    (row.instruction("instruction")?, vec![row.answer("output_1")?, row.answer("output_2")?]);
                 match row.require("preference", number)? {
                     1.0 => {}
                     2.0 => responses.reverse(),
@@ -141,7 +149,9 @@ fn exchange(prompt: Turns, mut responses: Vec<Turns>) -> Chat {
         Turns::Text(text) if transcript::is_transcript_prompt(&text) => {
             // The marker takes one following space with it, also where that opens the answer.
             for response in responses.iter_mut().filter(|_| text.ends_with("\n\nAssistant:")) {
-                if let Turns::Text(answer) = response && answer.starts_with(' ') {
+                if let Turns::Text(answer) = response
+                    && answer.starts_with(' ')
+                {
                     answer.remove(0);
                 }
             }
@@ -151,7 +161,11 @@ fn exchange(prompt: Turns, mut responses: Vec<Turns>) -> Chat {
         }
         other => other.into_messages(USER),
     };
-    Chat { prompt, responses: responses.into_iter().map(|response| response.into_messages(ASSISTANT)).collect(), ..Chat::default() }
+    Chat {
+        prompt,
+        responses: responses.into_iter().map(|response| response.into_messages(ASSISTANT)).collect(),
+        ..Chat::default()
+    }
 }
 
 fn pair(row: &mut Columns) -> Result<Chat, Fault> {
@@ -159,17 +173,22 @@ fn pair(row: &mut Columns) -> Result<Chat, Fault> {
     if let (Some(mut prompt), Some(mut rejected)) = (chosen.whole(), rejected.whole()) {
         let alike = prompt.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
         let shared = alike.min(prompt.len() - 1).min(rejected.len() - 1);
-        return Ok(Chat { responses: vec![prompt.split_off(shared), rejected.split_off(shared)], prompt, ..Chat::default() });
+        return Ok(Chat {
+            responses: vec![prompt.split_off(shared), rejected.split_off(shared)],
+            prompt,
+            ..Chat::default()
+        });
     }
     if [&chosen, &rejected].iter().any(|side| matches!(side, Turns::Messages(_)) && side.whole().is_some()) {
         return Err(Fault::new("one of `chosen` and `rejected` is a whole conversation, and the other only an answer"));
     }
-    let prompt = match ["conversations", "prompt", "query", "instruction", "question"].into_iter().find(|name| row.has(name)) {
-        Some("conversations") => Turns::Messages(row.require("conversations", |value| messages(unpack(value)?))?),
-        Some("instruction") => Turns::Messages(row.instruction("instruction")?),
-        Some(name) => row.require(name, Turns::read)?,
-        None => return implicit_prompt(row, chosen, rejected),
-    };
+    let prompt =
+        match ["conversations", "prompt", "query", "instruction", "question"].into_iter().find(|name| row.has(name)) {
+            Some("conversations") => Turns::Messages(row.require("conversations", |value| messages(unpack(value)?))?),
+            Some("instruction") => Turns::Messages(row.instruction("instruction")?),
+            Some(name) => row.require(name, Turns::read)?,
+            None => return implicit_prompt(row, chosen, rejected),
+        };
     Ok(exchange(prompt, vec![chosen, rejected]))
 }
 
@@ -180,7 +199,8 @@ fn implicit_prompt(row: &Columns, chosen: Turns, rejected: Turns) -> Result<Chat
         value.is_string() && *key != "system" || looks_like_messages(value) || row.key("prompt").as_ref() == Some(key)
     };
     if !is_waived && let Some((key, _)) = row.fields.iter().find(could_be_prompt) {
-        let cause = format!("the pair has no prompt. Name one, as in `--column prompt={key}`, or say `--column prompt=`");
+        let cause =
+            format!("the pair has no prompt. Name one, as in `--column prompt={key}`, or say `--column prompt=`");
         return Err(Fault::new(cause).within("prompt"));
     }
     let responses = match (chosen, rejected) {
@@ -188,7 +208,8 @@ fn implicit_prompt(row: &Columns, chosen: Turns, rejected: Turns) -> Result<Chat
             let alike = chosen.bytes().zip(rejected.bytes()).take_while(|(a, b)| a == b).count();
             match chosen.as_bytes()[..alike].iter().rposition(u8::is_ascii_whitespace) {
                 Some(shared) => {
-                    let responses = vec![Turns::Text(chosen.split_off(shared)), Turns::Text(rejected.split_off(shared))];
+                    let responses =
+                        vec![Turns::Text(chosen.split_off(shared)), Turns::Text(rejected.split_off(shared))];
                     return Ok(exchange(Turns::Messages(vec![Message::new(USER, chosen)]), responses));
                 }
                 None => vec![Turns::Text(chosen), Turns::Text(rejected)],
@@ -202,7 +223,9 @@ fn implicit_prompt(row: &Columns, chosen: Turns, rejected: Turns) -> Result<Chat
 fn ranked(row: &mut Columns, name: &str) -> Result<Chat, Fault> {
     let answer = |value: Value| match value {
         Value::Object(mut fields) => {
-            let rank = take(&mut fields, &["rank"]).map(|(key, rank)| number(rank).map_err(|fault| fault.within(key))).transpose()?;
+            let rank = take(&mut fields, &["rank"])
+                .map(|(key, rank)| number(rank).map_err(|fault| fault.within(key)))
+                .transpose()?;
             let turns = match take(&mut fields, &["answer", "response", "text"]) {
                 Some((key, answer)) => Turns::read(answer).map_err(|fault| fault.within(key))?,
                 None if fields.contains_key("role") || fields.contains_key("from") => Turns::read(fields.into())?,

@@ -50,7 +50,9 @@ impl Picks {
                 let at = |position| rows.start.saturating_add(position).min(rows.end);
                 Self::Range(at(part.start)..at(part.end))
             }
-            Self::List(rows) => Self::List(rows.into_iter().take(part.end as usize).skip(part.start as usize).collect()),
+            Self::List(rows) => {
+                Self::List(rows.into_iter().take(part.end as usize).skip(part.start as usize).collect())
+            }
         }
     }
 }
@@ -150,9 +152,10 @@ impl Selection {
             }
         }
         match filters.iter().zip(seen).find(|(_, seen)| !seen && !columns.is_empty()) {
-            Some(((name, _), _)) => {
-                Err(Error::input(&source.name, format!("`--where` names no column: `{name}` is not among {}", quoted(columns))))
-            }
+            Some(((name, _), _)) => Err(Error::input(
+                &source.name,
+                format!("`--where` names no column: `{name}` is not among {}", quoted(columns)),
+            )),
             None => Ok(Picks::List(rows)),
         }
     }

@@ -8,8 +8,8 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 /// A split's name with slices of it, such as `train[:10%]+train[-100:]`.
-#[derive(Clone, Debug, Serialize)]
-#[serde(into = "String")]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Split {
     text: String,
     name: String,
@@ -41,8 +41,10 @@ impl FromStr for Split {
         for part in text.split('+').map(str::trim) {
             let found = syntax.captures(part).filter(|_| !part.is_empty());
             let found = found.ok_or("expected a name and a slice, as in 'train[:1000]' or 'test[10%:20%]'")?;
-            let number = |group| found.get(group).map(|digits| digits.as_str().replace('_', "").parse::<i64>()).transpose();
-            let (from, to) = (number(2).map_err(|error| error.to_string())?, number(4).map_err(|error| error.to_string())?);
+            let number =
+                |group| found.get(group).map(|digits| digits.as_str().replace('_', "").parse::<i64>()).transpose();
+            let (from, to) =
+                (number(2).map_err(|error| error.to_string())?, number(4).map_err(|error| error.to_string())?);
             let unit = match (found.get(3).or(found.get(5)), found.get(6)) {
                 (None, _) => Unit::Rows,
                 (_, Some(rounding)) if rounding.as_str() != "closest" => Unit::EqualPercent,
@@ -61,6 +63,14 @@ impl FromStr for Split {
     }
 }
 
+impl TryFrom<String> for Split {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
 impl From<Split> for String {
     fn from(split: Split) -> Self {
         split.text
@@ -74,7 +84,8 @@ impl Split {
 
     /// The rows of each slice. The source is counted only if a bound needs it.
     pub fn ranges<E>(&self, count: impl FnOnce() -> Result<u64, E>) -> Result<Vec<Range<u64>>, E> {
-        let is_relative = |slice: &Slice| slice.unit != Unit::Rows || slice.from.into_iter().chain(slice.to).any(|at| at < 0);
+        let is_relative =
+            |slice: &Slice| slice.unit != Unit::Rows || slice.from.into_iter().chain(slice.to).any(|at| at < 0);
         let total = if self.slices.len() > 1 || self.slices.iter().any(is_relative) { count()? } else { u64::MAX };
         let range = |slice: &Slice| {
             let row = |bound: i64| {
@@ -103,7 +114,8 @@ impl FromStr for Shard {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = |(index, count): (&str, &str)| Some(Self { index: index.parse().ok()?, count: count.parse().ok()? });
+        let parse =
+            |(index, count): (&str, &str)| Some(Self { index: index.parse().ok()?, count: count.parse().ok()? });
         let shard = text.split_once('/').and_then(parse).filter(|shard| (1..=shard.count).contains(&shard.index));
         shard.ok_or("expected I/N with I from 1 to N, as in 1/4")
     }

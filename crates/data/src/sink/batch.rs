@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, ListArray, RecordBatch};
+use arrow_buffer::OffsetBuffer;
 use arrow_json::ReaderBuilder;
 use arrow_schema::{ArrowError, DataType, Field, FieldRef};
 use serde_json::{Map, Value};
@@ -54,11 +55,20 @@ impl Table {
     }
 }
 
+/// Groups values into lists of these lengths.
+pub fn nest(values: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> ArrayRef {
+    let item = Field::new_list_field(values.data_type().clone(), true);
+    Arc::new(ListArray::new(item.into(), OffsetBuffer::from_lengths(lengths), values, None))
+}
+
 pub(super) fn to_arrow(field: &FieldRef, values: Vec<Option<Value>>) -> Result<ArrayRef, ArrowError> {
     let values: Vec<Value> = values.into_iter().map(|value| quote_json(field, value.unwrap_or_default())).collect();
-    let mut decoder = ReaderBuilder::new_with_field(field.clone()).with_batch_size(values.len().max(1)).build_decoder()?;
+    let mut decoder =
+        ReaderBuilder::new_with_field(field.clone()).with_batch_size(values.len().max(1)).build_decoder()?;
     decoder.serialize(&values)?;
-    Ok(decoder.flush()?.map_or_else(|| arrow_array::new_empty_array(field.data_type()), |batch| Arc::clone(batch.column(0))))
+    Ok(decoder
+        .flush()?
+        .map_or_else(|| arrow_array::new_empty_array(field.data_type()), |batch| Arc::clone(batch.column(0))))
 }
 
 /// Turns into text the parts of a value that `field` stores as JSON.

@@ -45,7 +45,8 @@ impl Folder {
         if last.is_none() || self.writer.is_none() {
             let file = last.unwrap_or_else(|| staging.file(&format!("{SHARD}{:05}", shards.len())));
             let resumed = Resumed { is_muted: file.length() > 0, file: file.clone() };
-            let writer = self.writer.insert(StreamWriter::try_new(resumed, &self.table.schema).map_err(file.failure())?);
+            let writer =
+                self.writer.insert(StreamWriter::try_new(resumed, &self.table.schema).map_err(file.failure())?);
             writer.get_mut().is_muted = false;
         }
         Ok(self.writer.as_mut().expect("a shard is open"))

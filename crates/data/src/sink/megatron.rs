@@ -4,7 +4,7 @@ use std::io::{BufReader, Read};
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int8Type, Int32Type};
-use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
+use arrow_array::{ArrayRef, ArrowPrimitiveType, RecordBatch};
 use arrow_schema::Schema;
 
 use super::{Encoded, Piece, Sink, Staging};
@@ -21,7 +21,8 @@ pub(super) struct Megatron;
 impl Megatron {
     pub fn new(schema: &Schema) -> Result<Self> {
         let is_implied = |name: &str| ["row", "input_ids", "attention_mask", "labels", "seq_lengths"].contains(&name);
-        if schema.field_with_name("input_ids").is_err() || !schema.fields().iter().all(|field| is_implied(field.name())) {
+        if schema.field_with_name("input_ids").is_err() || !schema.fields().iter().all(|field| is_implied(field.name()))
+        {
             return Err(Error::Usage("a .bin file holds only the token ids of `tokenize` or `pack`".into()));
         }
         Ok(Self)
@@ -51,11 +52,13 @@ fn is_masked(batch: &RecordBatch, row: usize, index: usize, ids: &[i32]) -> bool
 impl Sink for Megatron {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let batch = rows.into_batch();
-        let [mut tokens, mut lengths, mut documents] = ["tokens", "lengths", "documents"].map(|name| staging.file(name));
+        let [mut tokens, mut lengths, mut documents] =
+            ["tokens", "lengths", "documents"].map(|name| staging.file(name));
         for row in 0..batch.num_rows() {
             let masks = batch.column_by_name("attention_mask").map(|masks| sequences::<Int8Type>(masks, row));
             for (index, ids) in sequences::<Int32Type>(&batch["input_ids"], row).into_iter().enumerate() {
-                let length = masks.as_ref().map_or(ids.len(), |masks| masks[index].iter().filter(|&&on| on != 0).count());
+                let length =
+                    masks.as_ref().map_or(ids.len(), |masks| masks[index].iter().filter(|&&on| on != 0).count());
                 if is_masked(&batch, row, index, &ids[..length]) {
                     return Err(Error::Output(
                         "a .bin file holds no labels, and these rows have masked tokens. Pass `--train-on all`, or write another format".into(),
@@ -72,7 +75,9 @@ impl Sink for Megatron {
     fn finish(&mut self, staging: &mut Staging, rows: u64) -> Result<Vec<Piece>> {
         let (mut index, count) = (staging.file("index"), staging.file("lengths").length() / 4);
         staging.file("tokens");
-        index.append(&[MAGIC, &VERSION.to_le_bytes(), &[INT32], &count.to_le_bytes(), &(rows + 1).to_le_bytes()].concat())?;
+        index.append(
+            &[MAGIC, &VERSION.to_le_bytes(), &[INT32], &count.to_le_bytes(), &(rows + 1).to_le_bytes()].concat(),
+        )?;
         super::tensors::copy(staging, "lengths", &mut index)?;
         let (mut lengths, mut length, mut offset) = (BufReader::new(staging.read("lengths")?), [0; 4], 0u64);
         for _ in 0..count {

@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-pub use batch::{Batch, Column, Encoded};
+pub use batch::{Batch, Column, Encoded, nest};
 pub use reread::{reread, reread_rows};
 use serde::{Deserialize, Serialize};
 pub use shape::Shape;
@@ -55,7 +55,9 @@ impl Format {
             Some("pt") => Self::Torch,
             Some("bin") => Self::Megatron,
             // The dot in a name such as `llama-3.1-packed` starts no extension.
-            Some(other) if other.chars().all(char::is_alphabetic) && !path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+            Some(other)
+                if other.chars().all(char::is_alphabetic) && !path.as_os_str().as_encoded_bytes().ends_with(b"/") =>
+            {
                 return Err(Error::Usage(format!(
                     "{}: `.{other}` is no output format. These are: .parquet, .jsonl, .csv, .safetensors, .pt, .bin, \
                      and no extension for a `datasets` folder",

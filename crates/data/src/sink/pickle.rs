@@ -43,7 +43,13 @@ fn pickle(tensors: &[Tensor]) -> Vec<u8> {
 
     let entry = |(key, Tensor { name, element, shape, .. }): (usize, &Tensor)| {
         let values_from = |axis: usize| integer(shape[axis..].iter().product());
-        let storage = [text("storage"), global("torch", element.torch_storage), text(&key.to_string()), text("cpu"), values_from(0)];
+        let storage = [
+            text("storage"),
+            global("torch", element.torch_storage),
+            text(&key.to_string()),
+            text("cpu"),
+            values_from(0),
+        ];
         let arguments = [
             [&tuple(&storage), PERSISTENT_ID].concat(),
             integer(0),

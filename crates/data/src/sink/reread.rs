@@ -7,21 +7,25 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, BooleanArray, Float32Array, Int32Array, ListArray, RecordBatch, make_array};
-use arrow_buffer::{Buffer, OffsetBuffer};
+use arrow_array::{ArrayRef, BooleanArray, Float32Array, Int32Array, RecordBatch, make_array};
+use arrow_buffer::Buffer;
 use arrow_schema::{DataType, Field, Schema};
 use half::bf16;
 use safetensors::Dtype;
 use tokenmill_hub::Hub;
 
-use super::{Encoded, Format, STORED_AS_BF16, megatron};
+use super::{Encoded, Format, STORED_AS_BF16, megatron, nest};
 use crate::source::cells;
 use crate::{Error, Fields, InputOptions, Result, Source};
 
 const CHUNK_BYTES: usize = 4 << 20;
 
 /// Calls `each` with the rows of the result at `path`, as a sink of that format would take them.
-pub fn reread<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(Encoded) -> Result<(), E>) -> Result<(), E> {
+pub fn reread<E: From<Error>>(
+    path: &Path,
+    format: Format,
+    mut each: impl FnMut(Encoded) -> Result<(), E>,
+) -> Result<(), E> {
     let mut each_batch = |batch| each(Encoded::Arrow(batch));
     match format {
         Format::Safetensors | Format::Torch => tensors(path, format, each_batch),
@@ -45,7 +49,11 @@ pub fn reread<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(
 }
 
 /// Calls `each` with every row of the result at `path`.
-pub fn reread_rows<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(Fields) -> Result<(), E>) -> Result<(), E> {
+pub fn reread_rows<E: From<Error>>(
+    path: &Path,
+    format: Format,
+    mut each: impl FnMut(Fields) -> Result<(), E>,
+) -> Result<(), E> {
     if matches!(format, Format::JsonLines | Format::Csv) {
         return source(path)?.rows().try_for_each(|row| {
             let row = row?;
@@ -54,7 +62,8 @@ pub fn reread_rows<E: From<Error>>(path: &Path, format: Format, mut each: impl F
     }
     reread(path, format, |rows| {
         let batch = rows.into_batch();
-        (0..batch.num_rows()).try_for_each(|row| each(cells::row_fields(&batch, row).map_err(|f| Error::input(path.display(), f))?))
+        (0..batch.num_rows())
+            .try_for_each(|row| each(cells::row_fields(&batch, row).map_err(|f| Error::input(path.display(), f))?))
     })
 }
 
@@ -63,19 +72,20 @@ fn source(path: &Path) -> Result<Source> {
     Source::open(&options, None, &Hub::default())
 }
 
-fn nest(values: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> ArrayRef {
-    let item = Field::new_list_field(values.data_type().clone(), true);
-    Arc::new(ListArray::new(item.into(), OffsetBuffer::from_lengths(lengths), values, None))
-}
-
-fn tensors<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(RecordBatch) -> Result<(), E>) -> Result<(), E> {
+fn tensors<E: From<Error>>(
+    path: &Path,
+    format: Format,
+    mut each: impl FnMut(RecordBatch) -> Result<(), E>,
+) -> Result<(), E> {
     let damaged = |cause: &dyn ToString| Error::input(path.display(), cause.to_string());
     let file = File::open(path).map_err(Error::io(path))?;
     // Each tensor's name, type and shape, and where its values start.
     let mut stored: Vec<(String, Dtype, Vec<usize>, u64)> = Vec::new();
     if format == Format::Torch {
         let mut archive = zip::ZipArchive::new(&file).map_err(|error| damaged(&error))?;
-        for (key, info) in anamnesis::parse_pth(path).map_err(|error| damaged(&error))?.tensor_info().into_iter().enumerate() {
+        for (key, info) in
+            anamnesis::parse_pth(path).map_err(|error| damaged(&error))?.tensor_info().into_iter().enumerate()
+        {
             let entry = archive.by_name(&format!("archive/data/{key}")).map_err(|error| damaged(&error))?;
             let dtype = info.dtype.to_safetensors_dtype().map_err(|error| damaged(&error))?;
             stored.push((info.name, dtype, info.shape, entry.data_start().unwrap_or_default()));
@@ -87,7 +97,12 @@ fn tensors<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(Rec
         let header: safetensors::tensor::Metadata = serde_json::from_reader(header).map_err(|error| damaged(&error))?;
         for name in header.offset_keys() {
             let info = header.info(&name).expect("the header has its own keys");
-            stored.push((name, info.dtype, info.shape.clone(), 8 + u64::from_le_bytes(length) + info.data_offsets.0 as u64));
+            stored.push((
+                name,
+                info.dtype,
+                info.shape.clone(),
+                8 + u64::from_le_bytes(length) + info.data_offsets.0 as u64,
+            ));
         }
     }
 
@@ -98,10 +113,13 @@ fn tensors<E: From<Error>>(path: &Path, format: Format, mut each: impl FnMut(Rec
         let (rows, mut fields, mut columns) = (step.min(total - first), Vec::new(), Vec::new());
         for (name, dtype, shape, start) in &stored {
             let mut bytes = vec![0; rows * row_bytes(*dtype, shape)];
-            file.read_exact_at(&mut bytes, start + (first * row_bytes(*dtype, shape)) as u64).map_err(|error| damaged(&error))?;
-            let mut column = values(*dtype, &bytes).ok_or_else(|| damaged(&format!("`{name}` has a type that no job writes")))?;
+            file.read_exact_at(&mut bytes, start + (first * row_bytes(*dtype, shape)) as u64)
+                .map_err(|error| damaged(&error))?;
+            let mut column =
+                values(*dtype, &bytes).ok_or_else(|| damaged(&format!("`{name}` has a type that no job writes")))?;
             for axis in (1..shape.len()).rev() {
-                column = nest(column, std::iter::repeat_n(shape[axis], rows * shape[1..axis].iter().product::<usize>()));
+                column =
+                    nest(column, std::iter::repeat_n(shape[axis], rows * shape[1..axis].iter().product::<usize>()));
             }
             let metadata = (*dtype == Dtype::BF16).then(|| (STORED_AS_BF16.to_owned(), String::new()));
             fields.push(Field::new(name, column.data_type().clone(), true).with_metadata(HashMap::from_iter(metadata)));
@@ -128,7 +146,12 @@ fn values(dtype: Dtype, bytes: &[u8]) -> Option<ArrayRef> {
         _ => return None,
     };
     let empty = arrow_array::new_empty_array(&data_type).to_data().into_builder();
-    empty.len(bytes.len() * 8 / dtype.bitsize()).buffers(vec![Buffer::from_slice_ref(bytes)]).build().ok().map(make_array)
+    empty
+        .len(bytes.len() * 8 / dtype.bitsize())
+        .buffers(vec![Buffer::from_slice_ref(bytes)])
+        .build()
+        .ok()
+        .map(make_array)
 }
 
 /// Megatron's documents, each as a list of its sequences.
@@ -138,18 +161,23 @@ fn documents<E: From<Error>>(path: &Path, mut each: impl FnMut(RecordBatch) -> R
     let parts = || {
         let (counts, rest) = index.strip_prefix(megatron::MAGIC)?.get(9..)?.split_at_checked(16)?;
         let sequences = usize::from_le_bytes(*counts.first_chunk()?);
-        Some((rest.get(..sequences.checked_mul(4)?)?.as_chunks().0, rest.get(sequences.checked_mul(12)?..)?.as_chunks().0))
+        Some((
+            rest.get(..sequences.checked_mul(4)?)?.as_chunks().0,
+            rest.get(sequences.checked_mul(12)?..)?.as_chunks().0,
+        ))
     };
     let damaged = || Error::input(index_path.display(), "the index is damaged");
     let ((lengths, starts), mut tokens) = (parts().ok_or_else(damaged)?, File::open(path).map_err(Error::io(path))?);
     let starts: Vec<usize> = starts.iter().map(|&bytes| usize::from_le_bytes(bytes)).collect();
     for first in (0..starts.len().saturating_sub(1)).step_by(256) {
         let starts = &starts[first..starts.len().min(first + 257)];
-        let lengths = lengths.get(starts[0]..starts[starts.len() - 1]).filter(|_| starts.is_sorted()).ok_or_else(damaged)?;
+        let lengths =
+            lengths.get(starts[0]..starts[starts.len() - 1]).filter(|_| starts.is_sorted()).ok_or_else(damaged)?;
         let lengths = lengths.iter().map(|&bytes| u32::from_le_bytes(bytes) as usize);
         let mut ids = vec![0i32; lengths.clone().sum()];
         tokens.read_exact(bytemuck::cast_slice_mut(&mut ids)).map_err(Error::io(path))?;
-        let column = nest(nest(Arc::new(Int32Array::from(ids)), lengths), starts.windows(2).map(|pair| pair[1] - pair[0]));
+        let column =
+            nest(nest(Arc::new(Int32Array::from(ids)), lengths), starts.windows(2).map(|pair| pair[1] - pair[0]));
         each(RecordBatch::try_from_iter([("input_ids", column)]).expect("one column makes a batch"))?;
     }
     Ok(())

@@ -97,7 +97,9 @@ impl Shape {
             Self::Float => field(DataType::Float64),
             Self::String => field(DataType::Utf8),
             Self::List(item) => field(DataType::List(item.field("item", None).into())),
-            Self::Struct(fields) => field(DataType::Struct(fields.iter().map(|(key, shape)| shape.field(key, None)).collect())),
+            Self::Struct(fields) => {
+                field(DataType::Struct(fields.iter().map(|(key, shape)| shape.field(key, None)).collect()))
+            }
             Self::Json => field(DataType::Utf8).with_metadata(HashMap::from([
                 (EXTENSION_TYPE_NAME_KEY.to_owned(), JSON_EXTENSION.to_owned()),
                 (EXTENSION_TYPE_METADATA_KEY.to_owned(), String::new()),

@@ -150,7 +150,9 @@ impl Write for Appender {
         state.writer(&self.path)?.write_all(bytes)?;
         state.hash.update(bytes);
         state.length += bytes.len() as u64;
-        if state.length - state.written_back > WRITE_BACK_BYTES && state.write_back.as_ref().is_none_or(JoinHandle::is_finished) {
+        if state.length - state.written_back > WRITE_BACK_BYTES
+            && state.write_back.as_ref().is_none_or(JoinHandle::is_finished)
+        {
             state.await_write_back()?;
             let file = state.writer(&self.path)?.get_ref().try_clone()?;
             (state.written_back, state.write_back) = (state.length, Some(std::thread::spawn(move || file.sync_data())));

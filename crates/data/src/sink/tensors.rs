@@ -2,9 +2,9 @@
 
 use std::io::{self, BufReader, Write};
 
+use arrow_array::Array;
 use arrow_array::cast::AsArray;
 use arrow_array::types::Float32Type;
-use arrow_array::Array;
 use arrow_schema::{DataType, Field};
 use half::bf16;
 use serde_json::{Map, json};
@@ -60,10 +60,22 @@ impl Tensors {
     pub fn new(table: &Table) -> Result<Self> {
         let column = |(index, field): (usize, &std::sync::Arc<Field>)| {
             let name = field.name().clone();
-            let refusal = || Error::Usage(format!("`{name}` is not numeric, so a file of tensors cannot hold it. Write .parquet or .jsonl"));
-            Ok(Tensor { element: element(field).ok_or_else(refusal)?, name, shape: Vec::new(), file: format!("tensor-{index}") })
+            let refusal = || {
+                Error::Usage(format!(
+                    "`{name}` is not numeric, so a file of tensors cannot hold it. Write .parquet or .jsonl"
+                ))
+            };
+            Ok(Tensor {
+                element: element(field).ok_or_else(refusal)?,
+                name,
+                shape: Vec::new(),
+                file: format!("tensor-{index}"),
+            })
         };
-        Ok(Self { format: table.format, columns: table.schema.fields().iter().enumerate().map(column).collect::<Result<_>>()? })
+        Ok(Self {
+            format: table.format,
+            columns: table.schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?,
+        })
     }
 
     /// The shapes of one row, as the first batch recorded them.
@@ -76,7 +88,8 @@ impl Sink for Tensors {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let (batch, recorded, mut shapes) = (rows.into_batch(), Self::recorded_shapes(staging)?, Vec::new());
         for (index, (column, array)) in self.columns.iter().zip(batch.columns()).enumerate() {
-            let flat = flatten(array).filter(|(shape, _)| recorded.as_ref().is_none_or(|recorded| recorded[index] == *shape));
+            let flat =
+                flatten(array).filter(|(shape, _)| recorded.as_ref().is_none_or(|recorded| recorded[index] == *shape));
             let (shape, values) = flat.ok_or_else(|| {
                 Error::Output(format!(
                     "`{}` differs in shape from row to row, or has nulls, so it is no tensor. Write .parquet, or pad it",
@@ -130,7 +143,9 @@ fn flatten(mut array: &dyn Array) -> Option<(Vec<usize>, arrow_array::ArrayRef)>
     let (mut shape, mut rows) = (Vec::new(), 0..array.len());
     while let Some((items, item_rows)) = children(array, rows.clone()) {
         let width = item_rows.len() / rows.len().max(1);
-        if rows.any(|row| array.is_null(row) || children(array, row..row + 1).is_none_or(|(_, items)| items.len() != width)) {
+        if rows.any(|row| {
+            array.is_null(row) || children(array, row..row + 1).is_none_or(|(_, items)| items.len() != width)
+        }) {
             return None;
         }
         shape.push(width);
@@ -145,7 +160,8 @@ fn safetensors_header(tensors: &[Tensor]) -> Vec<u8> {
     for Tensor { name, element, shape, .. } in tensors {
         let start = end;
         end += shape.iter().product::<usize>() * element.bytes;
-        header.insert(name.clone(), json!({"dtype": element.safetensors, "shape": shape, "data_offsets": [start, end]}));
+        header
+            .insert(name.clone(), json!({"dtype": element.safetensors, "shape": shape, "data_offsets": [start, end]}));
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');

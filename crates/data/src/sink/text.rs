@@ -17,7 +17,9 @@ pub(super) struct Text {
 
 impl Sink for Text {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
-        let (Encoded::Text(text), mut file) = (rows, staging.file(FILE)) else { unreachable!("text formats encode to text") };
+        let (Encoded::Text(text), mut file) = (rows, staging.file(FILE)) else {
+            unreachable!("text formats encode to text")
+        };
         if file.length() == 0 {
             file.append(&self.header)?;
         }
@@ -55,7 +57,8 @@ impl<'a> Cells<'a> {
 
 pub(super) fn json_lines(schema: &Schema, batch: &Batch) -> Result<Vec<u8>, ArrowError> {
     let options = EncoderOptions::default();
-    let keys: Vec<String> = schema.fields().iter().map(|field| format!("{}:", Value::from(field.name().as_str()))).collect();
+    let keys: Vec<String> =
+        schema.fields().iter().map(|field| format!("{}:", Value::from(field.name().as_str()))).collect();
     let (mut columns, mut out) = (Cells::of(schema, batch, &options)?, Vec::new());
     for row in 0..batch.rows {
         out.push(b'{');
@@ -81,7 +84,9 @@ pub fn spreadsheet_text(text: &str) -> Cow<'_, str> {
 
 pub(super) fn csv_header(schema: &Schema) -> Vec<u8> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(schema.fields().iter().map(|field| spreadsheet_text(field.name()).into_owned())).expect("memory takes it");
+    writer
+        .write_record(schema.fields().iter().map(|field| spreadsheet_text(field.name()).into_owned()))
+        .expect("memory takes it");
     writer.into_inner().expect("memory takes it")
 }
 

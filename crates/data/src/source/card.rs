@@ -47,22 +47,37 @@ pub(super) fn splits(repo: &Repo, wanted: Option<&str>) -> Result<Option<Splits>
     let names = quoted(configs.iter().map(|config| &config.config_name));
     let config = match wanted {
         None | Some("default") if configs.is_empty() => return Ok(None),
+        // A loading script is never run, but mostly it only names each config after a file beside it.
+        Some(wanted) if let Some(file) = named_file(repo, wanted).filter(|_| configs.is_empty()) => {
+            return Ok(Some(vec![("train".into(), vec![file])]));
+        }
         Some(wanted) => configs.iter().find(|config| config.config_name == wanted),
         None => configs.iter().find(|config| config.default || config.config_name == "default" || configs.len() == 1),
     };
     let config = config.ok_or_else(|| match wanted {
-        Some(wanted) if configs.is_empty() => Error::input(repo.name(), format!("its card names no configs, so not `{wanted}`")),
-        Some(wanted) => Error::input(repo.name(), format!("it has no config `{wanted}`. Choose with `--config` from {names}")),
+        Some(wanted) if configs.is_empty() => {
+            Error::input(repo.name(), format!("its card names no configs, so not `{wanted}`"))
+        }
+        Some(wanted) => {
+            Error::input(repo.name(), format!("it has no config `{wanted}`. Choose with `--config` from {names}"))
+        }
         None => Error::input(repo.name(), format!("it has several configs. Choose with `--config` from {names}")),
     })?;
 
-    let folder = config.data_dir.as_ref().map(|folder| format!("{}/", folder.trim_end_matches('/'))).unwrap_or_default();
+    let folder =
+        config.data_dir.as_ref().map(|folder| format!("{}/", folder.trim_end_matches('/'))).unwrap_or_default();
     let matching = |patterns| matching(repo, &folder, patterns);
     Ok(Some(match &config.data_files {
         None => by_file_names(&data_files(repo, &folder, &mut Vec::new())),
         Some(DataFiles::Train(patterns)) => vec![("train".into(), matching(patterns))],
-        Some(DataFiles::BySplit(splits)) => splits.iter().map(|files| (files.split.clone(), matching(&files.path))).collect(),
+        Some(DataFiles::BySplit(splits)) => {
+            splits.iter().map(|files| (files.split.clone(), matching(&files.path))).collect()
+        }
     }))
+}
+
+fn named_file(repo: &Repo, stem: &str) -> Option<String> {
+    repo.files().iter().find(|file| is_data_file(file) && file.split('.').next() == Some(stem)).cloned()
 }
 
 fn read(repo: &Repo) -> Result<Card> {
@@ -72,8 +87,9 @@ fn read(repo: &Repo) -> Result<Card> {
         return Ok(Card::default());
     }
     let front: Vec<_> = lines.take_while(|line| line.trim_end() != "---").collect();
-    let card: Option<Card> = serde_norway::from_str(&front.join("\n"))
-        .map_err(|error| Error::input(format!("{}/README.md", repo.name()), format!("its front matter is invalid: {error}")))?;
+    let card: Option<Card> = serde_norway::from_str(&front.join("\n")).map_err(|error| {
+        Error::input(format!("{}/README.md", repo.name()), format!("its front matter is invalid: {error}"))
+    })?;
     Ok(card.unwrap_or_default())
 }
 
@@ -90,7 +106,8 @@ fn matching(repo: &Repo, folder: &str, patterns: &Patterns) -> Vec<String> {
             return vec![text];
         }
         let pattern = glob::Pattern::new(&if text.ends_with("**") { format!("{text}/*") } else { text });
-        let matches = |file: &&String| is_data_file(file) && pattern.as_ref().is_ok_and(|p| p.matches_with(file, options));
+        let matches =
+            |file: &&String| is_data_file(file) && pattern.as_ref().is_ok_and(|p| p.matches_with(file, options));
         repo.files().iter().filter(matches).cloned().collect()
     };
     patterns.iter().flat_map(of_pattern).collect()

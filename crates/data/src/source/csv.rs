@@ -29,7 +29,10 @@ pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec
     }
     let Some((place, header)) = next_record(&mut text, separator)? else { return Ok(Box::new(std::iter::empty())) };
     if titles > 0 {
-        notes.push(format!("took line {} of {} for the header, and what is above it for a title", place.number, place.file));
+        notes.push(format!(
+            "took line {} of {} for the header, and what is above it for a title",
+            place.number, place.file
+        ));
     }
     let header = column_names(header.map_err(|fault| Error::input(&place, fault))?, &place)?;
 
@@ -113,7 +116,13 @@ fn next_record(text: &mut Text, separator: u8) -> Result<Option<(Place, Result<C
 }
 
 /// Splits the record that opens with the line `raw`, and reads on while a quote is open.
-fn split(text: &mut Text, place: &Place, mut raw: Vec<u8>, mut ending: usize, separator: u8) -> Result<Result<Cells, Fault>> {
+fn split(
+    text: &mut Text,
+    place: &Place,
+    mut raw: Vec<u8>,
+    mut ending: usize,
+    separator: u8,
+) -> Result<Result<Cells, Fault>> {
     let (mut cells, mut at) = (Cells::new(), 0);
     loop {
         let mut cell = Vec::new();
@@ -127,9 +136,9 @@ fn split(text: &mut Text, place: &Place, mut raw: Vec<u8>, mut ending: usize, se
                 match quote {
                     Some(_) if raw.get(at) != Some(&b'"') => break,
                     Some(_) => {
- cell.push(b'"');
- at += 1;
- }
+                        cell.push(b'"');
+                        at += 1;
+                    }
                     None => {
                         let unclosed = || Error::input(place, "a quote opens in this row and is never closed");
                         ending = lines::read_line(text, place, &mut raw)?.ok_or_else(unclosed)?;
@@ -146,7 +155,10 @@ fn split(text: &mut Text, place: &Place, mut raw: Vec<u8>, mut ending: usize, se
             return Ok(Ok(cells));
         }
         if raw[at] != separator {
-            let fault = Fault::new(format!("text follows the closing quote of cell {}; a quote within a cell is written twice", cells.len()));
+            let fault = Fault::new(format!(
+                "text follows the closing quote of cell {}; a quote within a cell is written twice",
+                cells.len()
+            ));
             // Skipping a record of several lines could skip the good rows that a stray quote has swallowed.
             return if text.line > place.number + 1 { Err(Error::input(place, fault)) } else { Ok(Err(fault)) };
         }

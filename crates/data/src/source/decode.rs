@@ -36,9 +36,12 @@ impl Text {
             _ => (Box::new(raw), None),
         };
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        let mut text = Self { bytes: Box::new(BufReader::with_capacity(BUFFER, decoded)), compression, reading, line: 1 };
+        let mut text =
+            Self { bytes: Box::new(BufReader::with_capacity(BUFFER, decoded)), compression, reading, line: 1 };
         if text.peek()?.iter().take(4).any(|&byte| byte == 0) {
-            return Err(text.fault("it opens with NUL bytes, so it is binary, or UTF-16 or -32 with no byte-order mark. Save it as UTF-8"));
+            return Err(text.fault(
+                "it opens with NUL bytes, so it is binary, or UTF-16 or -32 with no byte-order mark. Save it as UTF-8",
+            ));
         }
         Ok(text)
     }

@@ -5,7 +5,9 @@ pub(super) enum Format {
     /// JSON Lines or one array. The content says which.
     Json,
     /// With the separator that the extension suggests.
-    Csv { separator: u8 },
+    Csv {
+        separator: u8,
+    },
     Text,
     Parquet,
     Arrow,
@@ -43,6 +45,7 @@ pub(super) fn is_data_file(path: &str) -> bool {
     ];
     let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
     let is_ours = name.ends_with(".meta.json") || name.ends_with(".dropped.csv") || path.contains(".partial/");
-    let is_hidden = path.split('/').any(|part| part.starts_with("__") || part.starts_with('.') && !matches!(part, "." | ".."));
+    let is_hidden =
+        path.split('/').any(|part| part.starts_with("__") || part.starts_with('.') && !matches!(part, "." | ".."));
     Format::of(&name).is_some() && !NOT_DATA.contains(&name.as_str()) && !is_ours && !is_hidden
 }

@@ -62,7 +62,10 @@ fn value(text: &mut Text) -> Result<(Place, Content)> {
     loop {
         let buffer = text.peek()?;
         if buffer.is_empty() {
-            return Err(Error::input(place, "the row is never closed: the file is truncated, or a quote or bracket is missing"));
+            return Err(Error::input(
+                place,
+                "the row is never closed: the file is truncated, or a quote or bracket is missing",
+            ));
         }
         let mut end = None;
         while at < buffer.len() && end.is_none() {

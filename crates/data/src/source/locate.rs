@@ -40,7 +40,12 @@ pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) 
     if parts.is_empty() { Err(Error::Usage("name the data to read".into())) } else { Ok(parts) }
 }
 
-fn repo_parts(repo: &Arc<Repo>, config: Option<&str>, split: Option<&str>, notes: &mut Vec<String>) -> Result<Vec<Part>> {
+fn repo_parts(
+    repo: &Arc<Repo>,
+    config: Option<&str>,
+    split: Option<&str>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Part>> {
     let part = |file: String| {
         let name = format!("{}/{file}", repo.name().trim_end_matches('/'));
         Ok(Part { format: format_of(&name)?, name: name.into(), origin: Origin::Repo(repo.clone(), file) })

@@ -84,7 +84,10 @@ impl Reading {
     }
 
     fn too_long(&self, place: impl ToString) -> Error {
-        Error::input(place, format!("a row is over the limit of {} bytes. `--max-row-bytes` raises it", self.max_row_bytes))
+        Error::input(
+            place,
+            format!("a row is over the limit of {} bytes. `--max-row-bytes` raises it", self.max_row_bytes),
+        )
     }
 }
 
@@ -127,7 +130,9 @@ impl Source {
             self.share.store(0, Ordering::Relaxed);
             self.open_part(part, &mut Vec::new()).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
         });
-        Box::new(contents.zip(0..).map(|(content, index)| content.map(|(place, content)| Row { index, place, content })))
+        Box::new(
+            contents.zip(0..).map(|(content, index)| content.map(|(place, content)| Row { index, place, content })),
+        )
     }
 
     pub fn count(&self) -> Result<u64> {
@@ -155,7 +160,8 @@ impl Source {
 
     /// The files on this machine that are read.
     pub fn local_paths(&self) -> impl Iterator<Item = PathBuf> {
-        let local = self.parts.iter().filter(|part| part.commit().is_none() && !matches!(part.origin, Origin::Memory(_)));
+        let local =
+            self.parts.iter().filter(|part| part.commit().is_none() && !matches!(part.origin, Origin::Memory(_)));
         local.filter_map(|part| part.path().ok())
     }
 

@@ -12,10 +12,17 @@ use crate::{Error, Result, quoted};
 /// Each split's name and files.
 pub(super) type Splits = Vec<(String, Vec<String>)>;
 
-pub(super) fn files(repo: &Repo, config: Option<&str>, split: Option<&str>, notes: &mut Vec<String>) -> Result<Vec<String>> {
+pub(super) fn files(
+    repo: &Repo,
+    config: Option<&str>,
+    split: Option<&str>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<String>> {
     let mut splits = match saved_to_disk(repo)? {
         // A lone `Dataset` answers to any name, since it was saved from a split that it need not record.
-        Some(splits) if repo.has("state.json") => return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect()),
+        Some(splits) if repo.has("state.json") => {
+            return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect());
+        }
         Some(splits) => splits,
         None => match card::splits(repo, config)? {
             Some(splits) => splits,
@@ -25,7 +32,10 @@ pub(super) fn files(repo: &Repo, config: Option<&str>, split: Option<&str>, note
     let names = quoted(splits.iter().map(|(name, _)| name));
     let wanted = split.unwrap_or(if splits.len() == 1 { &splits[0].0 } else { "train" }).to_owned();
     let Some(index) = splits.iter().position(|(name, _)| *name == wanted) else {
-        return Err(Error::input(repo.name(), format!("it has no split `{wanted}`. Choose with `--split` from {names}")));
+        return Err(Error::input(
+            repo.name(),
+            format!("it has no split `{wanted}`. Choose with `--split` from {names}"),
+        ));
     };
     if split.is_none() && splits.len() > 1 {
         notes.push(format!("read the split `{wanted}` of {names}"));
@@ -93,8 +103,11 @@ fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {
 
 /// Splits by `data/NAME-00000-of-00001`, else by a keyword in a folder's name, else by one in a file's name.
 pub(super) fn by_file_names(files: &[String]) -> Splits {
-    const KEYWORDS: [(&str, &str); 3] =
-        [("train", "train|training"), ("validation", "validation|valid|dev|val"), ("test", "test|testing|eval|evaluation")];
+    const KEYWORDS: [(&str, &str); 3] = [
+        ("train", "train|training"),
+        ("validation", "validation|valid|dev|val"),
+        ("test", "test|testing|eval|evaluation"),
+    ];
     let pattern = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
 
     let (sharded, mut splits) = (pattern(r"(?:^|/)data/([\w.]+)-\d{5}-of-\d{5}[^/]*$"), Splits::new());

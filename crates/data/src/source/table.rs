@@ -60,7 +60,8 @@ pub(super) fn parquet(path: &Path, reading: Reading) -> Result<Batches> {
     let builder = open_parquet(path, &reading)?;
     let groups = builder.metadata().row_groups().iter().map(|group| {
         // A dictionary makes a column far smaller in the file than it is once decoded.
-        let sizes = group.columns().iter().map(|c| c.uncompressed_size().max(c.unencoded_byte_array_data_bytes().unwrap_or(0)));
+        let sizes =
+            group.columns().iter().map(|c| c.uncompressed_size().max(c.unencoded_byte_array_data_bytes().unwrap_or(0)));
         sizes.sum::<i64>() / group.num_rows().max(1)
     });
     let widest = groups.max().unwrap_or(0).max(1);
@@ -80,7 +81,8 @@ pub(super) fn parquet(path: &Path, reading: Reading) -> Result<Batches> {
 /// Reads either of Arrow's formats. `save_to_disk` writes the stream.
 pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
     let (file, head) = open(path, &reading)?;
-    let (length, mut cursor) = (file.metadata().map_err(Error::io(path))?.len(), file.try_clone().map_err(Error::io(path))?);
+    let (length, mut cursor) =
+        (file.metadata().map_err(Error::io(path))?.len(), file.try_clone().map_err(Error::io(path))?);
     let reader: Box<dyn Iterator<Item = _> + Send> = match head.starts_with(b"ARROW1") {
         true => Box::new(FileReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?),
         false => {

@@ -86,7 +86,8 @@ pub(super) fn attend<S: Isa, A: Element>(
                     let (a, a_stride) = (&queries.values[(first_query + first) * queries.stride..], queries.stride);
                     for offset in covered.clone().step_by(PANEL) {
                         let (b, c) = (keys.keys(head, block, offset), &mut scores[offset..]);
-                        Product { rows, a, a_stride, b, c, c_stride: stride, accumulate: false, upcoming: &[] }.run(isa);
+                        Product { rows, a, a_stride, b, c, c_stride: stride, accumulate: false, upcoming: &[] }
+                            .run(isa);
                     }
 
                     let strip = Strip { rows, stride, covered: covered.clone(), attention };
@@ -162,7 +163,8 @@ impl Strip {
                     isa.store(soft_cap(isa, isa.load(values), self.attention.scale, cap), values);
                 }
             }
-            let (start, end) = (seen.start.saturating_sub(self.covered.start), seen.end.saturating_sub(self.covered.start));
+            let (start, end) =
+                (seen.start.saturating_sub(self.covered.start), seen.end.saturating_sub(self.covered.start));
             for (index, values) in scores.iter_mut().enumerate().take(start.div_ceil(LANES)) {
                 hide(isa, values, &HIDE_BEFORE, start - index * LANES);
             }

@@ -88,7 +88,9 @@ impl<A: Element> Epilogue for SplitHeads<'_, A> {
             // SAFETY: each head of each row has a place of its own, and is finished once.
             let target = unsafe {
                 match query {
-                    Some(q) => self.queries.part((q / group * self.positions.len() + row) * group + q % group, 0, width),
+                    Some(q) => {
+                        self.queries.part((q / group * self.positions.len() + row) * group + q % group, 0, width)
+                    }
                     None => self.keys_and_values.part(row, head * width, width),
                 }
             };

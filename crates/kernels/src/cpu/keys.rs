@@ -43,7 +43,15 @@ impl<A: Element> KeyStore<A> {
         let width = geometry.head_dim.next_multiple_of(PANEL);
         let (panels, mut zeros) = (Table::new(PANEL), Table::new(width));
         zeros.resize(1);
-        Self { kv_heads: geometry.kv_heads, width, blocks: Vec::new(), path_blocks: Vec::new(), slots: 0, panels, zeros }
+        Self {
+            kv_heads: geometry.kv_heads,
+            width,
+            blocks: Vec::new(),
+            path_blocks: Vec::new(),
+            slots: 0,
+            panels,
+            zeros,
+        }
     }
 
     pub fn plan(&mut self, paths: &[Path]) {
@@ -52,7 +60,8 @@ impl<A: Element> KeyStore<A> {
             let shared = path.shared / KEY_BLOCK;
             let mut blocks = self.path_blocks.last().map_or(Vec::new(), |before| before[..shared].to_vec());
             for start in (shared * KEY_BLOCK..path.nodes.len()).step_by(KEY_BLOCK) {
-                let block = Block { path: index, positions: start..path.nodes.len().min(start + KEY_BLOCK), slot: self.slots };
+                let block =
+                    Block { path: index, positions: start..path.nodes.len().min(start + KEY_BLOCK), slot: self.slots };
                 self.slots += 2 * block.padded();
                 self.blocks.push(block.clone());
                 blocks.push(block);
@@ -85,7 +94,8 @@ impl<A: Element> KeyStore<A> {
                     set_columns(panel, 0, PANEL, |column| columns[column]);
                 }
                 for position in (0..padded).step_by(A::PER_WORD) {
-                    let rows = [position, position + A::PER_WORD - 1].map(|position| head_of(position, kv_heads + head));
+                    let rows =
+                        [position, position + A::PER_WORD - 1].map(|position| head_of(position, kv_heads + head));
                     for left in (0..width).step_by(PANEL) {
                         let words = &mut values[left * padded + position * PANEL..][..PANEL * A::PER_WORD];
                         interleave(words, &rows[0][left..][..PANEL], &rows[1][left..][..PANEL]);

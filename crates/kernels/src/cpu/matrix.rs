@@ -35,9 +35,11 @@ struct Run<'a> {
 
 /// The outputs `first..first + count` of a layer, padded to a multiple of `multiple`.
 fn runs<'a>(layer: &'a Linear<'a>, first: usize, count: usize, multiple: usize) -> impl Iterator<Item = Run<'a>> {
-    (0..count.next_multiple_of(multiple))
-        .step_by(LANES)
-        .map(move |offset| Run { layer, first: first + offset, count: count.saturating_sub(offset).min(LANES) })
+    (0..count.next_multiple_of(multiple)).step_by(LANES).map(move |offset| Run {
+        layer,
+        first: first + offset,
+        count: count.saturating_sub(offset).min(LANES),
+    })
 }
 
 impl Matrix {
@@ -106,7 +108,8 @@ pub(super) fn set_columns<'a, E: Element>(
     values: impl Fn(usize) -> &'a [E],
 ) {
     // A cache line of each column at a time, so that the part of the panel being written stays in L1.
-    let blocks: &mut [[[u32; PANEL]; LANES]] = bytemuck::cast_slice_mut::<E, u32>(panel).as_chunks_mut().0.as_chunks_mut().0;
+    let blocks: &mut [[[u32; PANEL]; LANES]] =
+        bytemuck::cast_slice_mut::<E, u32>(panel).as_chunks_mut().0.as_chunks_mut().0;
     for (index, block) in blocks.iter_mut().enumerate() {
         for column in 0..count {
             let words = &bytemuck::cast_slice::<E, u32>(values(column))[index * LANES..][..LANES];

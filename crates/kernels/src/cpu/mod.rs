@@ -24,8 +24,8 @@ use workers::Workers;
 
 use crate::isa::{Element, Isa, PANEL};
 use crate::{
-    Activation, Attention, Backend, Branch, Error, Geometry, HeadSteps, MatrixId, Norm, NormId, Path, Projected, Result,
-    Trie, Weights,
+    Activation, Attention, Backend, Branch, Error, Geometry, HeadSteps, MatrixId, Norm, NormId, Path, Projected,
+    Result, Trie, Weights,
 };
 
 pub(crate) struct Cpu<S, A> {
@@ -124,10 +124,12 @@ impl<S: Isa, A: Element> Backend for Cpu<S, A> {
         self.spans = attention::spans(self.geometry, &self.paths, &Vec::from_iter(0..nodes as u32));
         self.keys.plan(&self.paths);
         self.keys_and_values.resize(nodes);
-        self.stream.resize(nodes).par_chunks_mut(stride).zip(embeddings.par_chunks(hidden)).for_each(|(row, values)| {
-            row[..hidden].copy_from_slice(values);
-            row[hidden..].fill(0.0);
-        });
+        self.stream.resize(nodes).par_chunks_mut(stride).zip(embeddings.par_chunks(hidden)).for_each(
+            |(row, values)| {
+                row[..hidden].copy_from_slice(values);
+                row[hidden..].fill(0.0);
+            },
+        );
         Ok(())
     }
 
@@ -162,7 +164,13 @@ impl<S: Isa, A: Element> Backend for Cpu<S, A> {
             keys_and_values: self.keys_and_values.shared(),
             queries: self.queries.shared(),
         };
-        linear::multiply(&mut self.workers, Input::Normed(&self.stream, &self.norms[norm.0]), matrix, columns, &epilogue);
+        linear::multiply(
+            &mut self.workers,
+            Input::Normed(&self.stream, &self.norms[norm.0]),
+            matrix,
+            columns,
+            &epilogue,
+        );
         Ok(())
     }
 

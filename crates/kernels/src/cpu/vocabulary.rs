@@ -87,7 +87,8 @@ pub(super) fn log_probs<S: Isa, A: Element>(
     linear::multiply(workers, input, head, 0..head.columns, &epilogue);
 
     let log_prob = |(pick, &(row, _)): (usize, &(u32, u32))| {
-        let spans = running.row(row as usize)[..2 * spans].as_chunks().0.iter().map(|span: &[f32; 2]| span.map(f64::from));
+        let spans =
+            running.row(row as usize)[..2 * spans].as_chunks().0.iter().map(|span: &[f32; 2]| span.map(f64::from));
         let max = spans.clone().fold(f64::MIN, |max, [span_max, _]| max.max(span_max));
         let sum: f64 = spans.map(|[span_max, sum]| sum * (span_max - max).exp()).sum();
         f64::from(picked.row(pick)[0]) - max - sum.ln()

@@ -1,0 +1,179 @@
+//! Finding each assistant turn in a rendered conversation, whatever the template.
+//!
+//! `{% generation %}` marks decide where there are some. Otherwise a turn is what the template's loop wrote for that
+//! message, less the generation prompt before it and the whitespace after it. Nothing is searched for in the whole
+//! text, so an answer that also occurs in the prompt, or a marker that a user typed, cannot mislead it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tokenmill_data::{ASSISTANT, Chat, Fault, Message};
+
+use crate::template::Rendered;
+use crate::{Template, Tokenizer};
+
+/// A text that no template alters and no row holds.
+const PROBE: &str = "\u{f8ff}probe\u{f8ff}";
+
+pub(crate) struct Conversation<'a> {
+    pub template: &'a Template,
+    pub tokenizer: &'a Tokenizer,
+    pub chat: &'a Chat,
+    pub messages: &'a [&'a Message],
+    pub rendered: &'a Rendered,
+}
+
+impl Conversation<'_> {
+    /// The bytes to learn of the messages at `wanted`, which are in order.
+    pub fn answers(&self, wanted: &[usize]) -> Result<Vec<Range<usize>>, Fault> {
+        if let Some(marked) = &self.rendered.marked {
+            return self.marked_answers(marked, wanted);
+        }
+        let mut headers = HashMap::new();
+        let answer = |&index: &usize| {
+            // A turn that follows a tool's result may open otherwise than one that follows a user.
+            let before = index.checked_sub(1).map(|before| &self.messages[before].role);
+            let turn = self.rendered.turns[index].clone();
+            if !self.holds_content(index) {
+                return self.by_prefixes(index);
+            }
+            if !headers.contains_key(&before) {
+                headers.insert(before, self.header(index)?);
+            }
+            let start = turn.start + opening(&self.rendered.text[turn], &headers[&before]);
+            Ok(start..self.end(index, start)?)
+        };
+        wanted.iter().map(answer).collect()
+    }
+
+    /// Where the template takes over after the message at `index`.
+    pub fn after_content(&self, index: usize) -> Result<usize, Fault> {
+        let probed =
+            self.render_with(index, format!("{}{PROBE}", self.messages[index].content), self.messages.len())?;
+        let rest =
+            probed.text.rsplit_once(PROBE).map(|(_, rest)| rest).filter(|rest| self.rendered.text.ends_with(rest));
+        rest.map(|rest| self.rendered.text.len() - rest.len()).ok_or_else(|| self.defeat(index))
+    }
+
+    fn marked_answers(
+        &self,
+        marked: &[(Option<usize>, Range<usize>)],
+        wanted: &[usize],
+    ) -> Result<Vec<Range<usize>>, Fault> {
+        let answers: Vec<usize> =
+            (0..self.messages.len()).filter(|&index| self.messages[index].is_assistant()).collect();
+        let mut ranges = Vec::new();
+        for (position, (message, range)) in marked.iter().enumerate() {
+            let is_wanted = match message.or_else(|| (marked.len() == answers.len()).then(|| answers[position])) {
+                _ if wanted == answers => true,
+                // A mark in another role's turn closes the answer before it.
+                Some(index) => answers[..answers.partition_point(|&answer| answer <= index)]
+                    .last()
+                    .is_some_and(|answer| wanted.binary_search(answer).is_ok()),
+                None => return Err(self.defeat(wanted.first().copied().unwrap_or(0))),
+            };
+            ranges.extend(is_wanted.then(|| range.clone()));
+        }
+        Ok(ranges)
+    }
+
+    fn holds_content(&self, index: usize) -> bool {
+        let (turn, message) = (&self.rendered.text[self.rendered.turns[index].clone()], self.messages[index]);
+        let last_word = message.content.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
+        let may_be_left_out = !message.extra.is_empty() || message.content.contains("</think>");
+        !turn.is_empty() && (may_be_left_out || turn.rfind(last_word.unwrap_or_default()).is_some())
+    }
+
+    /// What is written for the turn at `index` before the model has its say.
+    fn header(&self, index: usize) -> Result<String, Fault> {
+        let start = self.rendered.turns[index].start;
+        if index == 0 || !self.template.mentions("add_generation_prompt") {
+            let probed = self.render_with(index, PROBE.into(), index + 1)?;
+            let header = probed.text[probed.turns[index].clone()].split_once(PROBE).map(|(header, _)| header);
+            // A lone space, as in Llama 2, is the model's to write.
+            return Ok(header.filter(|header| !header.trim().is_empty()).unwrap_or_default().into());
+        }
+        let prompt = self.render(index, true)?;
+        match prompt.strip_prefix(&self.rendered.text[..start]) {
+            Some(header) => Ok(header.into()),
+            None => Ok(prompt[common_prefix(&prompt, &self.render(index, false)?)..].into()),
+        }
+    }
+
+    fn end(&self, index: usize, start: usize) -> Result<usize, Fault> {
+        let (text, turns, message) = (&self.rendered.text, &self.rendered.turns, self.messages[index]);
+        let mut end = turns[index].end;
+        let next_is_inlined = self.messages.get(index + 1).is_some_and(|next| {
+            next.role == "tool" && turns[index + 1].is_empty() && message.extra.contains_key("tool_calls")
+        });
+        if next_is_inlined {
+            let alone = self.template.render(&self.messages[..=index], self.chat, false)?;
+            end = turns[index].start
+                + common_prefix(&text[turns[index].clone()], &alone.text[alone.turns[index].clone()]);
+        }
+        let (body, content) = (text[start..end.max(start)].trim_end(), message.content.trim());
+        let closer = body.find(content).filter(|_| message.extra.is_empty()).map(|at| &body[at + content.len()..]);
+        let eos = self.tokenizer.settings.token("eos_token").filter(|eos| !eos.is_empty());
+        Ok(match closer {
+            // The turn has no closer of its own, so the token that opens the next one ends it.
+            Some("") => match self.tokenizer.find_special(&text[end..text.ceil_char_boundary(end + 64)]) {
+                Some(next) if text[end..end + next.start].trim().is_empty() => end + next.end,
+                _ => end,
+            },
+            // What follows EOS opens the next turn.
+            Some(closer) if let Some((_, rest)) = eos.and_then(|eos| closer.split_once(eos)) => {
+                start + body.len() - rest.len()
+            }
+            _ => start + body.len(),
+        })
+    }
+
+    /// For a template that writes its turns by way of a variable or a macro. It costs two renderings for each turn.
+    fn by_prefixes(&self, index: usize) -> Result<Range<usize>, Fault> {
+        let (text, through) = (&self.rendered.text, self.render(index + 1, false)?);
+        let before = if index == 0 { String::new() } else { self.render(index, true)? };
+        let (start, end) = (opening(text, &before), through.trim_end().len());
+        let is_sound = text.starts_with(through.trim_end()) && start < end && (index == 0 || start > 0);
+        is_sound.then_some(start..end).ok_or_else(|| self.defeat(index))
+    }
+
+    fn render(&self, count: usize, generation_prompt: bool) -> Result<String, Fault> {
+        Ok(self.template.render(&self.messages[..count], self.chat, generation_prompt)?.text)
+    }
+
+    /// Renders the first `count` messages, with other content at `index`.
+    fn render_with(&self, index: usize, content: String, count: usize) -> Result<Rendered, Fault> {
+        let (changed, mut messages) =
+            (Message::new(&self.messages[index].role, content), self.messages[..count].to_vec());
+        messages[index] = &changed;
+        self.template.render(&messages, self.chat, false)
+    }
+
+    fn defeat(&self, index: usize) -> Fault {
+        let remedy = match self.messages[index].role.as_str() {
+            ASSISTANT => "Put `{% generation %}` marks around the answers in a copy of it, or pass `--train-on all`",
+            _ => "Name another with `--chat-template`",
+        };
+        Fault::new(format!("message {index} cannot be found in what {} writes. {remedy}", self.template.name))
+    }
+}
+
+fn common_prefix(a: &str, b: &str) -> usize {
+    a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
+}
+
+/// How much of `header` the turn opens with, in whole words and tags: `<b>` shares nothing with `<think>`.
+fn opening(turn: &str, header: &str) -> usize {
+    let is_border = |&at: &usize| {
+        let (before, after) = header.split_at(at);
+        let is_in_tag = before.rfind('<') > before.rfind('>');
+        let is_in_word = before.ends_with(char::is_alphanumeric) && after.starts_with(char::is_alphanumeric);
+        after.is_empty() || !is_in_tag && !is_in_word
+    };
+    let shared = common_prefix(turn, header);
+    (shared.saturating_sub(64)..=shared)
+        .rev()
+        .filter(|&at| header.is_char_boundary(at))
+        .find(is_border)
+        .unwrap_or(shared)
+}

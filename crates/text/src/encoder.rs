@@ -1,0 +1,219 @@
+//! From a record to its texts, and from a text to its tokens.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use chrono::{Local, NaiveDateTime};
+use tokenmill_data::{Chat, Fault, Message, Record, Rejection, USER};
+
+use crate::answers::Conversation;
+use crate::{Bos, Error, Offsets, Result, Template, TextOptions, Tokenizer, Tokens, TrainOn, Warning, Warnings};
+
+/// What the model reads, before it is tokenized.
+#[derive(Clone, Debug, Default)]
+pub struct Text {
+    pub text: String,
+    /// The bytes to learn, in order. `None` is everything, with any tokens that are added.
+    pub learned: Option<Vec<Range<usize>>>,
+    /// Whether the tokenizer adds its BOS, as it does where no template has written one.
+    pub is_plain: bool,
+    pub ends_with_eos: bool,
+}
+
+pub struct Encoder {
+    pub tokenizer: Arc<Tokenizer>,
+    pub template: Option<Template>,
+    options: TextOptions,
+}
+
+impl Encoder {
+    pub fn new(tokenizer: Arc<Tokenizer>, template: Option<Template>, options: &TextOptions) -> Self {
+        let mut encoder = Self { tokenizer, template, options: options.clone() };
+        encoder.set_time(Local::now().naive_local());
+        encoder
+    }
+
+    /// Fixes what a template takes for now, unless the options give a date.
+    pub fn set_time(&mut self, started: NaiveDateTime) {
+        let now = self.options.date.map_or(started, NaiveDateTime::from);
+        self.template.iter_mut().for_each(|template| template.set_time(now));
+    }
+
+    /// Whether the model has no template, and the user has not said to do without.
+    pub fn lacks_template(&self) -> bool {
+        self.template.is_none() && self.options.chat_template.is_none()
+    }
+
+    pub fn missing_template(&self) -> Error {
+        Error::Usage(format!(
+            "{} has no chat template. Name one with `--chat-template`: a file, `chatml`, or `none` to join the texts",
+            self.tokenizer.name
+        ))
+    }
+
+    /// Gives a chat the system prompt of the options.
+    pub fn complete(&self, mut record: Record) -> Record {
+        if let (Record::Chat(chat), Some(system)) = (&mut record, &self.options.system) {
+            chat.default_system(system);
+        }
+        record
+    }
+
+    /// The record's K texts, whole.
+    pub fn texts(&self, record: Record, train_on: TrainOn, warnings: &mut Warnings) -> Result<Vec<Text>, Fault> {
+        let plain = |text, learned| Text { text, learned, is_plain: true, ends_with_eos: !self.options.no_eos };
+        let text = match record {
+            Record::Chat(chat) => return self.conversations(&chat, train_on, warnings),
+            Record::Document(text) => plain(text, None),
+            Record::Completion { prompt, completion } => {
+                let answer = prompt.len()..prompt.len() + completion.len();
+                plain(prompt + &completion, (train_on != TrainOn::All).then(|| Vec::from_iter([answer])))
+            }
+        };
+        self.note_special_text([text.text.as_str()], warnings);
+        Ok(vec![text])
+    }
+
+    pub fn conversations(&self, chat: &Chat, train_on: TrainOn, warnings: &mut Warnings) -> Result<Vec<Text>, Fault> {
+        let messages = chat.prompt.iter().chain(chat.responses.iter().flatten());
+        self.note_special_text(messages.map(|message| message.content.as_str()), warnings);
+        chat.conversations().map(|messages| self.conversation(&messages, chat, train_on, warnings)).collect()
+    }
+
+    /// The messages before the responses, up to where the model would begin its answer.
+    pub fn prompt(&self, chat: &Chat, warnings: &mut Warnings) -> Result<Text, Rejection> {
+        let messages: Vec<&Message> = chat.prompt.iter().collect();
+        if messages.is_empty() {
+            return Err(Rejection::Dropped("no prompt"));
+        }
+        let all = chat.prompt.iter().chain(chat.responses.iter().flatten());
+        self.note_special_text(all.map(|message| message.content.as_str()), warnings);
+        let Some(template) = self.template()? else {
+            return Ok(Text { ends_with_eos: false, ..self.joined(&messages, None) });
+        };
+        let text = template.render(&messages, chat, true)?.text;
+        warnings.add_omissions(&messages, &chat.tools, &text);
+        Ok(Text { text, learned: None, is_plain: template.is_bare, ends_with_eos: false })
+    }
+
+    /// The position of the first template token after the last user message. With no template, of that message's last.
+    pub fn gating_position(&self, messages: &[&Message], chat: &Chat, offsets: &Offsets) -> Result<usize, Rejection> {
+        let user =
+            messages.iter().rposition(|message| message.role == USER).ok_or(Rejection::Dropped("no user message"))?;
+        let first_from = |byte: usize| offsets.partition_point(|token| token.start < byte);
+        let position = match self.template()? {
+            None => first_from(messages[..=user].iter().map(|message| message.content.len()).sum()).saturating_sub(1),
+            Some(template) => {
+                let rendered = &template.render(messages, chat, false)?;
+                first_from(
+                    Conversation { template, tokenizer: &self.tokenizer, chat, messages, rendered }
+                        .after_content(user)?,
+                )
+            }
+        };
+        Some(position)
+            .filter(|&position| position < offsets.len())
+            .ok_or(Rejection::Dropped("no token after the user's message"))
+    }
+
+    pub fn encode(&self, text: &Text) -> Result<Tokens, Fault> {
+        if text.learned.is_some() {
+            return Ok(self.encode_with_offsets(text)?.0);
+        }
+        let mut ids = self.tokenizer.encode(&text.text)?;
+        self.wrap(text, &mut ids)?;
+        Ok(Tokens::all_learned(ids))
+    }
+
+    /// An added token has an empty range, at the start or end of the text.
+    pub fn encode_with_offsets(&self, text: &Text) -> Result<(Tokens, Offsets), Fault> {
+        let ((mut ids, mut offsets), end) = (self.tokenizer.encode_with_offsets(&text.text)?, text.text.len());
+        let (removed, added) = self.wrap(text, &mut ids)?;
+        offsets.splice(..removed, std::iter::repeat_n(0..0, added));
+        let own = offsets.len();
+        offsets.resize(ids.len(), end..end);
+        let Some(answers) = &text.learned else { return Ok((Tokens::all_learned(ids), offsets)) };
+
+        let mut learned: Vec<Range<usize>> = Vec::new();
+        for bytes in answers {
+            // A token that straddles a border belongs to the answer, and so does the EOS that is added after it.
+            let first =
+                if bytes.is_empty() { own } else { offsets[..own].partition_point(|token| token.end <= bytes.start) };
+            let last =
+                if bytes.end == end { ids.len() } else { offsets.partition_point(|token| token.start < bytes.end) };
+            let first = first.max(learned.last().map_or(0, |before| before.end));
+            learned.extend((first < last).then_some(first..last));
+        }
+        Ok((Tokens { ids, learned }, offsets))
+    }
+
+    fn template(&self) -> Result<Option<&Template>, Fault> {
+        if self.lacks_template() { Err(Fault::new(self.missing_template())) } else { Ok(self.template.as_ref()) }
+    }
+
+    fn conversation(
+        &self,
+        messages: &[&Message],
+        chat: &Chat,
+        train_on: TrainOn,
+        warnings: &mut Warnings,
+    ) -> Result<Text, Fault> {
+        let mut wanted: Vec<usize> = (0..messages.len()).filter(|&index| messages[index].is_assistant()).collect();
+        if train_on == TrainOn::Last {
+            wanted.drain(..wanted.len().saturating_sub(1));
+        }
+        wanted.retain(|&index| messages[index].learned);
+        let wanted = (train_on != TrainOn::All).then_some(&wanted[..]);
+        let Some(template) = self.template()? else { return Ok(self.joined(messages, wanted)) };
+
+        let rendered = template.render(messages, chat, false)?;
+        warnings.add_omissions(messages, &chat.tools, &rendered.text);
+        let conversation = Conversation { template, tokenizer: &self.tokenizer, chat, messages, rendered: &rendered };
+        let learned = wanted.map(|wanted| conversation.answers(wanted)).transpose()?;
+        Ok(Text { text: rendered.text, learned, is_plain: template.is_bare, ends_with_eos: false })
+    }
+
+    fn joined(&self, messages: &[&Message], wanted: Option<&[usize]>) -> Text {
+        let (mut text, mut ends) = (String::new(), vec![0]);
+        for message in messages {
+            text += &message.content;
+            ends.push(text.len());
+        }
+        let learned = wanted.map(|wanted| wanted.iter().map(|&index| ends[index]..ends[index + 1]).collect());
+        Text { text, learned, is_plain: true, ends_with_eos: !self.options.no_eos }
+    }
+
+    fn note_special_text<'a>(&self, contents: impl IntoIterator<Item = &'a str>, warnings: &mut Warnings) {
+        if contents.into_iter().any(|content| self.tokenizer.find_special(content).is_some()) {
+            warnings.add(Warning::SpecialText);
+        }
+    }
+
+    /// Settles BOS and EOS, and returns how many tokens it has removed from the start and added to it.
+    fn wrap(&self, text: &Text, ids: &mut Vec<u32>) -> Result<(usize, usize), Fault> {
+        let (tokenizer, prefix) = (&self.tokenizer, &self.tokenizer.prefix[..]);
+        let (removed, added) = match self.options.bos {
+            Bos::Auto if text.is_plain && !ids.starts_with(prefix) => (0, prefix),
+            Bos::Auto => (0, &[][..]),
+            Bos::Add => (0, prefix),
+            Bos::None => {
+                // Some models call the token that opens every turn their BOS. That one stays.
+                let is_written =
+                    !prefix.is_empty() || self.template.as_ref().is_some_and(|template| template.mentions("bos_token"));
+                (usize::from(is_written && tokenizer.bos.is_some_and(|bos| ids.first() == Some(&bos))), &[][..])
+            }
+        };
+        let own = ids.len() - removed;
+        ids.splice(..removed, added.iter().copied());
+        if text.ends_with_eos {
+            let eos = tokenizer
+                .eos
+                .ok_or_else(|| Fault::new(format!("{} names no EOS token. Pass `--no-eos`", tokenizer.name)))?;
+            ids.extend(tokenizer.suffix.iter().filter(|&&id| id != eos));
+            if own == 0 || ids.last() != Some(&eos) {
+                ids.push(eos);
+            }
+        }
+        Ok((removed, added.len()))
+    }
+}

@@ -1,0 +1,195 @@
+//! Packing sequences into rows of one length.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{IGNORE, Tokens};
+
+/// Set in the id of a token that is not learned, so that one number carries both.
+const MASKED: u32 = 1 << 31;
+
+/// Sequences end to end.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequences {
+    /// Ids, each with its label folded in.
+    pub tokens: Vec<u32>,
+    pub lengths: Vec<u32>,
+}
+
+impl Sequences {
+    pub fn push(&mut self, sequence: &Tokens) {
+        let mut done = 0;
+        for range in &sequence.learned {
+            self.tokens.extend(sequence.ids[done..range.start].iter().map(|id| id | MASKED));
+            self.tokens.extend(&sequence.ids[range.clone()]);
+            done = range.end;
+        }
+        self.tokens.extend(sequence.ids[done..].iter().map(|id| id | MASKED));
+        self.lengths.push(sequence.ids.len() as u32);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u32]> {
+        let mut rest = &self.tokens[..];
+        self.lengths.iter().map(move |&length| rest.split_off(..length as usize).expect("the lengths add up"))
+    }
+}
+
+/// Packed rows, as flat columns.
+#[derive(Debug, Default)]
+pub struct Rows {
+    pub ids: Vec<i32>,
+    pub mask: Vec<i8>,
+    pub labels: Vec<i32>,
+    pub widths: Vec<usize>,
+    pub seq_lengths: Vec<i32>,
+    /// How many sequences each row holds.
+    pub counts: Vec<usize>,
+    /// Where the open row starts, in `ids` and in `seq_lengths`.
+    open: (usize, usize),
+}
+
+impl Rows {
+    pub fn with_capacity(tokens: usize) -> Self {
+        Self {
+            ids: Vec::with_capacity(tokens),
+            mask: Vec::with_capacity(tokens),
+            labels: Vec::with_capacity(tokens),
+            ..Self::default()
+        }
+    }
+
+    /// Adds a sequence to the open row. Its first token is not learned, since another sequence precedes it.
+    pub fn push(&mut self, sequence: &[u32]) {
+        let start = self.ids.len();
+        self.ids.extend(sequence.iter().map(|&token| (token & !MASKED) as i32));
+        self.labels.extend(sequence.iter().map(|&token| if token & MASKED == 0 { token as i32 } else { IGNORE }));
+        self.labels[start] = IGNORE;
+        self.seq_lengths.push(sequence.len() as i32);
+    }
+
+    /// Ends the open row, padded to a length with an id if those are given.
+    pub fn close(&mut self, padding: Option<(usize, u32)>) {
+        self.mask.resize(self.ids.len(), 1);
+        if let Some((length, pad)) = padding {
+            let end = self.open.0 + length;
+            self.ids.resize(end, pad as i32);
+            self.labels.resize(end, IGNORE);
+            self.mask.resize(end, 0);
+        }
+        self.widths.push(self.ids.len() - self.open.0);
+        self.counts.push(self.seq_lengths.len() - self.open.1);
+        self.open = (self.ids.len(), self.seq_lengths.len());
+    }
+}
+
+/// Cuts the stream of sequences every `length` tokens. `carry` holds what has not yet filled a row.
+///
+/// Returns the full rows, and how many times a sequence was split.
+pub fn wrap(carry: &mut Sequences, next: &Sequences, length: usize) -> (Rows, u64) {
+    let total = carry.tokens.len() + next.tokens.len();
+    let (mut rows, mut splits) = (Rows::with_capacity(total / length * length), 0);
+    if total < length {
+        carry.tokens.extend(&next.tokens);
+        carry.lengths.extend(&next.lengths);
+        return (rows, splits);
+    }
+    let (before, mut placed) = (std::mem::take(carry), 0);
+    for mut sequence in before.iter().chain(next.iter()) {
+        while !sequence.is_empty() {
+            let piece = sequence.split_off(..sequence.len().min(length - placed % length)).expect("it is that long");
+            splits += u64::from(!sequence.is_empty());
+            placed += piece.len();
+            if placed > total / length * length {
+                carry.tokens.extend(piece);
+                carry.lengths.push(piece.len() as u32);
+                continue;
+            }
+            rows.push(piece);
+            if placed % length == 0 {
+                rows.close(None);
+            }
+        }
+    }
+    (rows, splits)
+}
+
+/// Best fit, longest first. Of the rows with the least room that suffices, the first to come to that room is taken.
+///
+/// Returns the pieces' indices, row by row in the order that the rows were opened, and where each row ends among them.
+pub fn best_fit(lengths: &[u32], capacity: u32) -> (Vec<u32>, Vec<u32>) {
+    let mut order: Vec<u32> = (0..lengths.len() as u32).collect();
+    order.sort_unstable_by_key(|&piece| (std::cmp::Reverse(lengths[piece as usize]), piece));
+    let mut by_room: BTreeMap<u32, VecDeque<u32>> = BTreeMap::new();
+    let (mut row_of, mut ends) = (vec![0; lengths.len()], Vec::new());
+    for &piece in &order {
+        let length = lengths[piece as usize];
+        let tightest =
+            by_room.range_mut(length..).next().map(|(&room, rows)| (room, rows.pop_front(), rows.is_empty()));
+        let (room, row) = match tightest {
+            Some((room, Some(row), is_last)) => {
+                if is_last {
+                    by_room.remove(&room);
+                }
+                (room, row)
+            }
+            _ => {
+                ends.push(0);
+                (capacity, ends.len() as u32 - 1)
+            }
+        };
+        row_of[piece as usize] = row;
+        ends[row as usize] += 1;
+        if room > length {
+            by_room.entry(room - length).or_default().push_back(row);
+        }
+    }
+    order.sort_by_key(|&piece| row_of[piece as usize]);
+    (1..ends.len()).for_each(|row| ends[row] += ends[row - 1]);
+    (order, ends)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrapping_loses_no_token_however_the_stream_is_chunked() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..300 {
+            let (length, mut carry, mut next_id, mut written) =
+                (random.usize(1..12), Sequences::default(), 0, Vec::new());
+            for _ in 0..random.usize(1..8) {
+                let mut chunk = Sequences::default();
+                for _ in 0..random.usize(0..4) {
+                    let count = random.u32(1..20);
+                    chunk.push(&Tokens::all_learned((next_id..next_id + count).collect()));
+                    next_id += count;
+                }
+                let (rows, _) = wrap(&mut carry, &chunk, length);
+                assert!(rows.widths.iter().all(|&width| width == length));
+                assert_eq!(rows.seq_lengths.iter().sum::<i32>() as usize, rows.ids.len());
+                assert_eq!(rows.labels.iter().filter(|&&label| label == IGNORE).count(), rows.seq_lengths.len());
+                written.extend(rows.ids.iter().map(|&id| id as u32));
+            }
+            assert!(carry.tokens.len() < length);
+            assert_eq!([written, carry.tokens].concat(), Vec::from_iter(0..next_id));
+        }
+    }
+
+    #[test]
+    fn best_fit_places_each_piece_once_and_leaves_at_most_one_row_half_empty() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..300 {
+            let lengths: Vec<u32> = (0..random.usize(1..60)).map(|_| random.u32(1..=32)).collect();
+            let (mut order, ends) = best_fit(&lengths, 32);
+            let starts = [0].into_iter().chain(ends.clone());
+            let fill =
+                |(start, end)| order[start as usize..end as usize].iter().map(|&piece| lengths[piece as usize]).sum();
+            let fills: Vec<u32> = starts.zip(ends).map(fill).collect();
+            assert!(fills.iter().all(|&fill| fill <= 32) && fills.iter().filter(|&&fill| fill <= 16).count() <= 1);
+            order.sort_unstable();
+            assert_eq!(order, Vec::from_iter(0..lengths.len() as u32));
+        }
+    }
+}

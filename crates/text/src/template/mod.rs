@@ -1,0 +1,201 @@
+//! Chat templates, rendered byte for byte as transformers renders them.
+
+mod marks;
+mod python;
+mod rewrite;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use chrono::NaiveDateTime;
+pub(crate) use marks::Rendered;
+use marks::{Recorder, Turn};
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, Value};
+pub use python::strip;
+use serde_json::{Map, Value as Json};
+use tokenmill_data::{Chat, Fault, Message, quoted};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Error, Result, TextOptions, Tokenizer};
+
+const BUILT_IN: [(&str, &str); 4] = [
+    ("chatml", include_str!("builtin/chatml.jinja")),
+    ("starling-llama", include_str!("builtin/starling-llama.jinja")),
+    ("starling-yi", include_str!("builtin/starling-yi.jinja")),
+    ("starling-qwen", include_str!("builtin/starling-qwen.jinja")),
+];
+const PROMPTER: &str = include_str!("builtin/prompter.jinja");
+/// The tokens that [`Template::prompter`] writes.
+pub const PROMPTER_TOKENS: [&str; 2] = ["<|prompter|>", "<|assistant|>"];
+pub(crate) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+const MAX_STEPS: u64 = 20_000_000;
+/// A rendering may be this long, and this many times as long again as the messages.
+const MAX_OUTPUT: (usize, usize) = (16 << 20, 8);
+
+pub struct Template {
+    pub name: String,
+    environment: Environment<'static>,
+    /// `default`, and `tool_use` where the model has one for conversations with tools.
+    sources: BTreeMap<&'static str, String>,
+    /// The special tokens and the user's arguments.
+    variables: BTreeMap<String, Value>,
+    /// Whether it leaves BOS to the tokenizer.
+    pub(crate) is_bare: bool,
+}
+
+impl Template {
+    /// The template that the options name, or else the model's own. `None` where it has none, or under `none`.
+    pub fn choose(tokenizer: &Tokenizer, options: &TextOptions) -> Result<Option<Self>> {
+        let own = &tokenizer.settings.templates;
+        let choices = || quoted(own.keys().map(String::as_str).chain(BUILT_IN.map(|(name, _)| name)).chain(["none"]));
+        let (name, source) = match options.chat_template.as_deref() {
+            Some("none") => return Ok(None),
+            None if own.is_empty() => return Ok(None),
+            None if !own.contains_key("default") => {
+                return Err(Error::Usage(format!(
+                    "{} has no default template. `--chat-template` takes {}",
+                    tokenizer.name,
+                    choices()
+                )));
+            }
+            None => {
+                let sources =
+                    ["default", "tool_use"].into_iter().filter_map(|name| Some((name, own.get(name)?.clone())));
+                return Self::new(
+                    format!("the chat template of {}", tokenizer.name),
+                    sources.collect(),
+                    tokenizer,
+                    options,
+                )
+                .map(Some);
+            }
+            Some(name) => match (own.get(name), BUILT_IN.iter().find(|(other, _)| *other == name)) {
+                (Some(source), _) => (name, source.clone()),
+                (None, Some((_, source))) => (name, (*source).into()),
+                (None, None) => {
+                    let refusal = |error| {
+                        Error::Usage(format!("`--chat-template {name}`: {error}. It takes a file, or {}", choices()))
+                    };
+                    (name, std::fs::read_to_string(name).map_err(refusal)?.trim_start_matches('\u{feff}').into())
+                }
+            },
+        };
+        Self::new(format!("the template {name}"), [("default", source)].into(), tokenizer, options).map(Some)
+    }
+
+    /// `<|prompter|>` prompt `<|assistant|>`, for a tokenizer that has been given [`PROMPTER_TOKENS`].
+    pub fn prompter(tokenizer: &Tokenizer, options: &TextOptions) -> Result<Self> {
+        let template = Self::new(PROMPTER_TOKENS.join("…"), [("default", PROMPTER.into())].into(), tokenizer, options)?;
+        Ok(Self { is_bare: true, ..template })
+    }
+
+    fn new(
+        name: String,
+        sources: BTreeMap<&'static str, String>,
+        tokenizer: &Tokenizer,
+        options: &TextOptions,
+    ) -> Result<Self> {
+        let mut environment = python::environment();
+        environment.set_fuel(Some(MAX_STEPS));
+        environment.add_filter(rewrite::GENERATION, Recorder::generation);
+        for (&variant, source) in &sources {
+            environment
+                .add_template_owned(variant, rewrite::instrument(source))
+                .map_err(|error| Error::file(&name, explain(&error)))?;
+        }
+        let tokens = tokenizer.settings.tokens.iter().map(|(name, token)| (name.clone(), Value::from(token.as_str())));
+        let arguments = options.template_arg.iter().map(|(name, text)| {
+            let json = if ["True", "False"].contains(&text.as_str()) { text.to_lowercase() } else { text.clone() };
+            (
+                name.clone(),
+                serde_json::from_str(&json).map_or_else(|_| text.as_str().into(), |json: Json| Serde(json).into()),
+            )
+        });
+        Ok(Self { name, environment, sources, variables: tokens.chain(arguments).collect(), is_bare: false })
+    }
+
+    /// Fixes what `strftime_now` takes for now.
+    pub(crate) fn set_time(&mut self, now: NaiveDateTime) {
+        self.environment.add_function("strftime_now", move |format: &str| python::strftime(now, format));
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.sources.values().any(|source| source.contains(word))
+    }
+
+    pub fn fingerprint(&self) -> u64 {
+        xxh3_64(format!("{:?}", self.sources).as_bytes())
+    }
+
+    /// Renders `messages`, with the tools and arguments of `chat`.
+    pub(crate) fn render(
+        &self,
+        messages: &[&Message],
+        chat: &Chat,
+        generation_prompt: bool,
+    ) -> Result<Rendered, Fault> {
+        let variant =
+            if !chat.tools.is_empty() && self.sources.contains_key("tool_use") { "tool_use" } else { "default" };
+        let template = self.environment.get_template(variant).expect("every variant is compiled");
+        let size = |message: &&Message| {
+            message.content.len() + message.extra.values().map(|value| value.to_string().len()).sum::<usize>()
+        };
+        let size: usize = messages.iter().map(size).sum();
+        let recorder =
+            Arc::new(Recorder::new(messages.len(), size + 64 * messages.len(), MAX_OUTPUT.0 + MAX_OUTPUT.1 * size));
+
+        let turns = messages
+            .iter()
+            .enumerate()
+            .map(|(index, message)| Value::from_object(Turn { index, fields: fields(message) }));
+        let tools = if chat.tools.is_empty() { Value::from(()) } else { Serde(&chat.tools).into() };
+        let mut context = BTreeMap::from([("documents", Value::from(()))]);
+        context.extend(self.variables.iter().map(|(name, value)| (name.as_str(), value.clone())));
+        context.extend(present(&chat.template_args).map(|(name, value)| (name.as_str(), Serde(value).into())));
+        context.extend([
+            ("messages", turns.collect::<Vec<_>>().into()),
+            ("add_generation_prompt", generation_prompt.into()),
+            (rewrite::RECORDER, Value::from_dyn_object(recorder.clone())),
+        ]);
+        if !tools.is_none() || !context.contains_key("tools") {
+            context.insert("tools", tools);
+        }
+        match template.render_captured_to(Value::from(context), &*recorder) {
+            Ok(_) => Ok(recorder.finish(rewrite::has_generation(template.source()))),
+            Err(error) => Err(Fault::new(format!("{}: {}", self.name, explain(&error)))),
+        }
+    }
+}
+
+fn present(fields: &Map<String, Json>) -> impl Iterator<Item = (&String, &Json)> {
+    fields.iter().filter(|(_, value)| !value.is_null())
+}
+
+/// A message as transformers hands it over, with its reasoning under both names that templates look for.
+fn fields(message: &Message) -> Vec<(Value, Value)> {
+    let mut fields =
+        vec![("role".into(), message.role.as_str().into()), ("content".into(), message.content.as_str().into())];
+    fields.extend(present(&message.extra).map(|(key, value)| (key.as_str().into(), Serde(value).into())));
+    if let Some(reasoning) = REASONING_KEYS.iter().find_map(|key| message.extra.get(*key)?.as_str()) {
+        let missing = REASONING_KEYS[..2].iter().filter(|key| !message.extra.contains_key(**key));
+        fields.extend(missing.map(|&key| (key.into(), reasoning.into())));
+    }
+    fields
+}
+
+fn explain(error: &minijinja::Error) -> String {
+    let line = error.line().map(|line| format!(" (its line {line})")).unwrap_or_default();
+    match error.kind() {
+        ErrorKind::OutOfFuel => format!("it is over the limit of {MAX_STEPS} steps for one conversation"),
+        ErrorKind::WriteFailure => {
+            format!(
+                "its output is over the limit of {} MiB and {} times the conversation",
+                MAX_OUTPUT.0 >> 20,
+                MAX_OUTPUT.1
+            )
+        }
+        kind => format!("{}{line}", error.detail().map_or_else(|| kind.to_string(), str::to_owned)),
+    }
+}

@@ -1,0 +1,70 @@
+//! The bytes that each token stands for, from which offsets follow wherever the normalizer changes nothing.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use serde_json::Value;
+
+use super::{Offsets, added_tokens, id_count, vocabulary};
+
+const MAX_IDS: u32 = 1 << 24;
+
+pub(super) struct Spellings {
+    bytes: Vec<u8>,
+    of_id: Vec<Range<u32>>,
+}
+
+/// The character that a byte-level vocabulary writes for each byte.
+pub(super) fn byte_characters() -> impl Iterator<Item = char> {
+    let mut stand_ins = '\u{100}'..;
+    (0..=255u8).map(move |byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
+        _ => stand_ins.next().expect("there are characters enough"),
+    })
+}
+
+pub(super) fn is_byte_level(json: &Value) -> bool {
+    let splitter = &json["pre_tokenizer"];
+    let steps = splitter["pretokenizers"].as_array().into_iter().flatten();
+    steps.chain([splitter]).any(|step| step["type"] == "ByteLevel")
+}
+
+impl Spellings {
+    pub fn new(json: &Value) -> Option<Self> {
+        let count = Some(id_count(json)).filter(|count| (1..=MAX_IDS).contains(count))?;
+        let (mut bytes, mut of_id) = (Vec::new(), vec![0..0; count as usize]);
+        let byte_of: Option<HashMap<char, u8>> = is_byte_level(json).then(|| byte_characters().zip(0..=255).collect());
+        for (token, id) in vocabulary(json) {
+            let start = bytes.len() as u32;
+            let fallback =
+                token.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+            match (&byte_of, fallback) {
+                (Some(byte_of), _) => bytes.extend(token.chars().filter_map(|character| byte_of.get(&character))),
+                (None, Some(byte)) => bytes.push(byte),
+                (None, None) => bytes.extend(token.replace('▁', " ").bytes()),
+            }
+            of_id[id as usize] = start..bytes.len() as u32;
+        }
+        for token in added_tokens(json) {
+            of_id[token.id as usize] = bytes.len() as u32..(bytes.len() + token.text.len()) as u32;
+            bytes.extend(token.text.bytes());
+        }
+        Some(Self { bytes, of_id })
+    }
+
+    pub fn get(&self, id: u32) -> Option<&[u8]> {
+        self.of_id.get(id as usize).map(|range| &self.bytes[range.start as usize..range.end as usize])
+    }
+
+    /// `None` where the tokens do not spell the text. As in 0.23, a token that holds part of a character covers all of it.
+    pub fn offsets(&self, text: &str, ids: &[u32]) -> Option<Offsets> {
+        // From the right, so that a space that the tokenizer puts before a text is the one left over.
+        let (mut offsets, mut rest) = (vec![0..0; ids.len()], text.as_bytes());
+        for (offset, &id) in offsets.iter_mut().zip(ids).rev() {
+            let (spelling, end) = (self.get(id)?, rest.len());
+            rest = rest.strip_suffix(spelling).or_else(|| rest.strip_suffix(spelling.strip_prefix(b" ")?))?;
+            *offset = text.floor_char_boundary(rest.len())..text.ceil_char_boundary(end.max(rest.len() + 1));
+        }
+        rest.is_empty().then_some(offsets)
+    }
+}
