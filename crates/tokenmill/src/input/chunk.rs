@@ -1,0 +1,67 @@
+//! What became of each row, and of a run of rows.
+
+use serde_json::Value;
+use tokenmill_text::Warnings;
+
+use super::Worked;
+use crate::DroppedRow;
+use crate::tally::Ledger;
+
+pub(crate) struct Outcome<T> {
+    pub row: u64,
+    pub digest: u64,
+    pub warnings: Warnings,
+    /// The values of the source columns that are carried along.
+    pub kept: Vec<Option<Value>>,
+    pub result: Result<T, DroppedRow>,
+}
+
+impl<T> Outcome<T> {
+    /// Takes the row a step further, where it may yet be dropped for a reason.
+    pub fn and_then<U>(self, step: impl FnOnce(T) -> Result<U, &'static str>) -> Outcome<U> {
+        let Self { row, digest, warnings, kept, result } = self;
+        let dropped = |reason: &str| DroppedRow { row, reason: reason.into(), detail: String::new() };
+        Outcome { row, digest, warnings, kept, result: result.and_then(|value| step(value).map_err(dropped)) }
+    }
+}
+
+/// The rows that were not dropped, and the account of them all.
+pub(crate) struct Chunk<T> {
+    pub ledger: Ledger,
+    pub rows: Vec<i64>,
+    pub values: Vec<T>,
+    pub kept: Vec<Vec<Option<Value>>>,
+}
+
+impl<T> FromIterator<Outcome<T>> for Chunk<T> {
+    fn from_iter<I: IntoIterator<Item = Outcome<T>>>(outcomes: I) -> Self {
+        let mut chunk = Self { ledger: Ledger::default(), rows: Vec::new(), values: Vec::new(), kept: Vec::new() };
+        for Outcome { row, digest, warnings, kept, result } in outcomes {
+            let tally = &mut chunk.ledger.tally;
+            tally.rows_read += 1;
+            tally.digest = tally.digest.wrapping_add(digest);
+            match result {
+                Ok(value) => {
+                    tally.kept_digest = tally.kept_digest.wrapping_add(digest);
+                    warnings.messages().for_each(|message| *tally.warnings.entry(message.into()).or_default() += 1);
+                    chunk.rows.push(row as i64);
+                    chunk.values.push(value);
+                    chunk.kept.push(kept);
+                }
+                Err(dropped) => {
+                    *tally.dropped.entry(dropped.reason.clone()).or_default() += 1;
+                    chunk.ledger.dropped.push(dropped);
+                }
+            }
+        }
+        chunk
+    }
+}
+
+impl<T: Send> Worked for Chunk<T> {
+    fn tokens(&self) -> u64 {
+        self.ledger.tally.tokens()
+    }
+}
+
+impl<T: Send> Worked for Vec<Outcome<T>> {}

@@ -1,0 +1,184 @@
+//! The first half of every job: rows are read, parsed and worked on by all threads, and come out in order.
+
+mod chunk;
+mod columns;
+
+pub(crate) use chunk::{Chunk, Outcome};
+pub(crate) use columns::JsonColumns;
+pub use columns::KeepOptions;
+use serde_json::{Value, json};
+use tokenmill_data::{self as data, Dataset, Fields, InputOptions, Layout, Reader, Rejection, Row, Rows, digest};
+use tokenmill_text::Warnings;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Context, DroppedRow, Error, Progress, Result, ordered};
+
+const CHUNK_ROWS: usize = 2048;
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub(crate) const MALFORMED: &str = "malformed";
+
+pub(crate) struct Input<'a> {
+    pub dataset: Dataset,
+    pub options: &'a InputOptions,
+    pub context: &'a Context,
+    pub layout: Option<Layout>,
+    pub notes: Vec<String>,
+}
+
+/// How one pass goes over the rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    pub stage: &'static str,
+    /// The rows that an earlier run has done.
+    pub skip: u64,
+    /// The source columns that outcomes carry.
+    pub keep: Option<&'a JsonColumns>,
+    pub lists_bad_rows: bool,
+    /// Whether a chunk is full, from the rows so far, its own rows and its bytes.
+    pub is_full: &'a (dyn Fn(u64, usize, usize) -> bool + Sync),
+}
+
+pub(crate) fn is_full(_: u64, rows: usize, bytes: usize) -> bool {
+    rows >= CHUNK_ROWS || bytes >= CHUNK_BYTES
+}
+
+/// What a chunk of rows has come to, as far as the progress bar cares.
+pub(crate) trait Worked: Send {
+    fn tokens(&self) -> u64 {
+        0
+    }
+}
+
+impl<'a> Input<'a> {
+    pub fn open(options: &'a InputOptions, context: &'a Context) -> Result<Self> {
+        let dataset = Dataset::open(options, context.rows.clone(), &context.hub)?;
+        Ok(Self { notes: dataset.source.notes.clone(), dataset, options, context, layout: None })
+    }
+
+    /// Settles the layout, among those that the job can use.
+    pub fn reader(&mut self, accepted: &[Layout]) -> Result<Reader> {
+        let reader = Reader::detect(&self.dataset.source.name, &self.dataset.sample, self.options, accepted)?;
+        let rivals = reader
+            .also_fits
+            .iter()
+            .map(|other| format!("the columns also fit `{other}`, which `--layout {other}` would choose"));
+        self.notes.extend(rivals);
+        self.layout = Some(reader.layout);
+        Ok(reader)
+    }
+
+    /// The dataset's own spelling of a column that `flag` names.
+    pub fn column_key(&self, flag: &str, name: &str) -> Result<String> {
+        let keys = || self.dataset.sample.iter().flat_map(Fields::keys);
+        data::column_key(keys(), name).cloned().ok_or_else(|| {
+            let found = data::quoted(std::collections::BTreeSet::from_iter(keys()));
+            data::Error::input(
+                &self.dataset.source.name,
+                format!("`{flag} {name}`: there is no such column. Found: {found}"),
+            )
+            .into()
+        })
+    }
+
+    pub fn pass(&self, stage: &'static str) -> Pass<'static> {
+        Pass { stage, skip: 0, keep: None, lists_bad_rows: self.options.skip_bad_rows, is_full: &is_full }
+    }
+
+    /// Runs `row` on each selected row and `chunk` on each run of outcomes, and gives `consume` the results in order.
+    pub fn process<T, U: Worked>(
+        &self,
+        pass: Pass,
+        row: impl Fn(Fields, &mut Warnings) -> Result<T, Rejection> + Sync,
+        chunk: impl Fn(Vec<Outcome<T>>) -> Result<U> + Sync,
+        consume: impl FnMut(U) -> Result<()> + Send,
+    ) -> Result<()> {
+        self.process_rows(self.dataset.rows(), pass, row, chunk, consume)
+    }
+
+    pub fn process_rows<T, U: Worked>(
+        &self,
+        rows: Rows,
+        pass: Pass,
+        row: impl Fn(Fields, &mut Warnings) -> Result<T, Rejection> + Sync,
+        chunk: impl Fn(Vec<Outcome<T>>) -> Result<U> + Sync,
+        mut consume: impl FnMut(U) -> Result<()> + Send,
+    ) -> Result<()> {
+        let work = |rows: Vec<data::Result<Row>>| {
+            self.context.check_stop()?;
+            let outcomes: Vec<_> = rows.into_iter().map(|each| outcome(each?, pass, &row)).collect::<Result<_>>()?;
+            Ok((outcomes.len() as u64, chunk(outcomes)?))
+        };
+        let mut progress = Progress { stage: pass.stage, ..Progress::default() };
+        ordered::map(self.context.threads(), chunks(rows, pass), work, |(rows, worked)| {
+            (progress.rows, progress.tokens) = (progress.rows + rows, progress.tokens + worked.tokens());
+            let share = self.dataset.selection.most_rows().map(|most| (pass.skip + progress.rows) as f64 / most as f64);
+            progress.share = share.unwrap_or_else(|| self.dataset.source.progress());
+            if !pass.stage.is_empty() {
+                self.context.report(progress);
+            }
+            consume(worked)
+        })?;
+        if pass.skip + progress.rows == 0 { Err(Dataset::no_rows(&self.dataset.source).into()) } else { Ok(()) }
+    }
+
+    /// The sum of the digests of some rows, and how many there are.
+    pub fn digest(&self, rows: Rows) -> Result<(u64, u64)> {
+        let (pass, mut total) =
+            (Pass { lists_bad_rows: true, ..self.pass("checking") }, crate::tally::Tally::default());
+        let add = |chunk: Chunk<()>| {
+            total.add(chunk.ledger.tally);
+            Ok(())
+        };
+        self.process_rows(rows, pass, |_, _| Ok(()), |outcomes| Ok(Chunk::from_iter(outcomes)), add)?;
+        Ok((total.digest, total.rows_read))
+    }
+
+    /// What decides which rows are read. It is the same for every shard, and wherever the files lie.
+    pub fn settings(&self) -> Result<Value> {
+        let mut settings = json!(InputOptions { data: Vec::new(), indices: None, shard: None, ..self.options.clone() });
+        settings["data"] = json!(self.dataset.source.fingerprint()?);
+        if let Some(path) = &self.options.indices {
+            settings["indices"] = json!(xxh3_64(&std::fs::read(path).map_err(Error::io(path))?));
+        }
+        Ok(settings)
+    }
+}
+
+fn chunks(mut rows: Rows, pass: Pass) -> impl Iterator<Item = Vec<data::Result<Row>>> + Send {
+    let (mut position, mut has_failed) = (0, false);
+    std::iter::from_fn(move || {
+        let (mut chunk, mut bytes) = (Vec::new(), 0);
+        while !has_failed && let Some(row) = rows.next() {
+            (position, has_failed) = (position + 1, row.is_err());
+            if position > pass.skip || has_failed {
+                bytes += row.as_ref().map_or(0, Row::bytes);
+                chunk.push(row);
+                if (pass.is_full)(position, chunk.len(), bytes) {
+                    break;
+                }
+            }
+        }
+        (!chunk.is_empty()).then_some(chunk)
+    })
+}
+
+fn outcome<T>(
+    row: Row,
+    pass: Pass,
+    work: impl Fn(Fields, &mut Warnings) -> Result<T, Rejection>,
+) -> Result<Outcome<T>> {
+    let (fields, mut warnings) = (row.parse(), Warnings::default());
+    let digest = fields.as_ref().map_or(0, |fields| digest(row.index, fields));
+    let kept = pass.keep.zip(fields.as_ref().ok()).map(|(keep, fields)| keep.copy(fields)).unwrap_or_default();
+    let dropped = |reason: &str, detail| Err(DroppedRow { row: row.index, reason: reason.into(), detail });
+    let result = match fields.map_err(Rejection::Malformed).and_then(|fields| work(fields, &mut warnings)) {
+        Ok(value) => Ok(value),
+        Err(Rejection::Dropped(reason)) => dropped(reason, row.place.to_string()),
+        Err(Rejection::Malformed(fault)) if pass.lists_bad_rows => {
+            dropped(MALFORMED, format!("{}: {fault}", row.place))
+        }
+        Err(Rejection::Malformed(fault)) => return Err(data::Error::Row { place: row.place, fault }.into()),
+    };
+    Ok(Outcome { row: row.index, digest, warnings, kept, result })
+}

@@ -1,0 +1,149 @@
+//! Claiming a result's name, and deciding what becomes of earlier work on it.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde_json::json;
+use tokenmill_data::sink::{Format, Marks, Staging};
+use tokenmill_data::{Shard, quoted};
+
+use super::state::{Found, State, WorkFolder};
+use super::{OutputOptions, Plan, differences, publish};
+use crate::input::Input;
+use crate::statistics::counted;
+use crate::{Error, Result};
+
+pub(crate) struct Destination {
+    /// `None` for a result that is handed back in memory.
+    pub path: Option<PathBuf>,
+    pub format: Format,
+    overwrite: bool,
+    pub(super) work: WorkFolder,
+    earlier: Found,
+    pub(super) claimed: Instant,
+}
+
+impl Destination {
+    /// It comes first in a job, so that a wrong name is refused before any other work.
+    pub fn claim(options: &OutputOptions, shard: Option<Shard>) -> Result<Self> {
+        let (claimed, overwrite) = (Instant::now(), options.overwrite);
+        let Some(out) = &options.out else {
+            let work = WorkFolder::lock(tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?.keep())?;
+            return Ok(Self { path: None, format: Format::Memory, overwrite, work, earlier: Found::Nothing, claimed });
+        };
+        if out.file_name().is_none() || out.as_os_str() == "-" {
+            return Err(Error::Usage(format!("`--out {}`: a result needs a name of its own", out.display())));
+        }
+        let format = Format::of(out)?;
+        let path = shard_path(&out.components().collect::<PathBuf>(), format, shard);
+        let work = WorkFolder::lock(beside(&path, "partial"))?;
+        let earlier = State::load(&work)?;
+        let destination = Self { path: Some(path), format, overwrite, work, earlier, claimed };
+        if !matches!(&destination.earlier, Found::State(state) if state.ready.is_some()) {
+            destination.check_free()?;
+        }
+        Ok(destination)
+    }
+
+    fn check_free(&self) -> Result<()> {
+        let Some(path) = self.path.as_ref().filter(|path| path.exists()) else { return Ok(()) };
+        let is_empty_folder = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let is_ours =
+            if self.format == Format::Folder { path.join("dataset_info.json").exists() } else { path.is_file() };
+        match (is_ours, self.overwrite) {
+            _ if is_empty_folder => Ok(()),
+            (true, true) => Ok(()),
+            (true, false) => Err(Error::Usage(format!("{} exists. `--overwrite` replaces it", path.display()))),
+            (false, _) => Err(Error::Usage(format!(
+                "{} exists and is no result of this format, so it is not replaced",
+                path.display()
+            ))),
+        }
+    }
+
+    pub(super) fn resume(&mut self, plan: &mut Plan, input: Option<&Input>) -> Result<(State, Staging)> {
+        if let Some(path) = &self.path {
+            refuse_inputs(path, &plan.reads)?;
+        }
+        let mut settings = plan.settings.clone();
+        settings.insert("shard".into(), json!(plan.shard()));
+        let damaged = "the work of an earlier run was damaged, so the job started afresh";
+        match std::mem::replace(&mut self.earlier, Found::Nothing) {
+            Found::Nothing => {}
+            Found::Damaged => plan.notes.push(damaged.into()),
+            Found::State(state) => {
+                let mut changed = differences(&state.settings, &settings);
+                if let Some(input) = input.filter(|_| changed.is_empty() && state.tally.rows_read > 0) {
+                    let done = input.dataset.rows().take(state.tally.rows_read as usize);
+                    changed.extend(
+                        (input.digest(Box::new(done))? != (state.tally.digest, state.tally.rows_read))
+                            .then(|| "data".into()),
+                    );
+                }
+                if changed.is_empty() {
+                    if let Some(staging) = self.restore(&state)? {
+                        plan.notes.push(format!("resumed after {}", counted(state.tally.rows_read, "row")));
+                        return Ok((*state, staging));
+                    }
+                    plan.notes.push(damaged.into());
+                } else if !self.overwrite {
+                    return Err(Error::Failed(format!(
+                        "{} holds unfinished work, and since then these have changed: {}. \
+                         Run the earlier command to finish it, or pass `--overwrite` to start afresh",
+                        self.work.path.display(),
+                        quoted(changed)
+                    )));
+                }
+            }
+        }
+        self.check_free()?;
+        self.work.clear()?;
+        let staging = Staging::restore(&self.work.files(), &Marks::new())?.expect("no marks can fail to match");
+        Ok((State::new(settings), staging))
+    }
+
+    fn restore(&self, state: &State) -> Result<Option<Staging>> {
+        if state.ready.is_some() && publish::has_begun(&self.work) {
+            return Ok(Staging::restore(&self.work.path.join("spare"), &Marks::new())?);
+        }
+        Ok(Staging::restore(&self.work.files(), &state.marks)?)
+    }
+}
+
+/// `path` with `.suffix` after it.
+pub(crate) fn beside(path: &Path, suffix: &str) -> PathBuf {
+    path.components().as_path().with_added_extension(suffix)
+}
+
+pub(crate) fn shard_path(path: &Path, format: Format, shard: Option<impl std::fmt::Display>) -> PathBuf {
+    let Some(shard) = shard else { return path.into() };
+    let (stem, extension) =
+        if format == Format::Folder { (path.file_name(), None) } else { (path.file_stem(), path.extension()) };
+    let mut name = OsString::from(stem.unwrap_or_default());
+    name.push(format!("-{shard}"));
+    path.with_file_name(name).with_added_extension(extension.unwrap_or_default())
+}
+
+pub(crate) fn refuse_inputs(result: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let Ok(real) = result.canonicalize() else { return Ok(()) };
+    match inputs.iter().find(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&real))) {
+        Some(input) => Err(Error::Usage(format!("{} is an input, and an input is never replaced", input.display()))),
+        None => Ok(()),
+    }
+}
+
+/// Writes a small file that appears whole or not at all.
+pub(crate) fn write_whole(path: &Path, content: &str) -> Result<()> {
+    let mut work = WorkFolder::lock(beside(path, "partial"))?;
+    work.is_worth_keeping = false;
+    let staged = work.files();
+    let write = || {
+        let mut file = std::fs::File::create(&staged)?;
+        file.write_all(content.as_bytes())?;
+        file.sync_data()?;
+        std::fs::rename(&staged, path)
+    };
+    write().map_err(Error::io(path))
+}

@@ -1,0 +1,192 @@
+//! The second half of every job: results stream into a work folder, and appear at their name only when whole.
+
+mod destination;
+mod meta;
+mod publish;
+mod state;
+mod table;
+
+use std::io::{BufReader, Read};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use arrow_array::RecordBatch;
+use chrono::NaiveDateTime;
+pub(crate) use destination::{Destination, beside, refuse_inputs, shard_path, write_whole};
+pub(crate) use meta::{DROPPED, META, Meta, Plan, differences, read_dropped};
+use state::State;
+pub(crate) use table::{Part, ResultTable};
+use tokenmill_data::sink::{Appender, Collected, Encoded, Sink, Staging, Table, spreadsheet_text};
+use tokenmill_text::pack::Sequences;
+
+use crate::input::Input;
+use crate::tally::Tally;
+use crate::{DroppedRow, Error, Result, Statistics, Summary};
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(15);
+const MEASURE: &str = "measure-";
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputOptions {
+    /// The result: .parquet, .jsonl, .csv, .safetensors, .pt, .bin, or no extension for a `datasets` folder
+    #[arg(long, short, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Replace a result that exists, or unfinished work with other settings
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Finished {
+    pub summary: Summary,
+    /// What a command that writes no file has to show, with ANSI colours.
+    pub text: Option<String>,
+    /// The result of a job that was given no `out`. There is at least one batch.
+    pub batches: Vec<RecordBatch>,
+    /// The rows that such a job dropped.
+    pub dropped: Vec<DroppedRow>,
+}
+
+pub(crate) struct Output {
+    destination: Destination,
+    plan: Plan,
+    state: State,
+    table: Table,
+    sink: Box<dyn Sink>,
+    staging: Staging,
+    collected: Collected,
+    interval: Duration,
+    last_checkpoint: Instant,
+}
+
+impl Output {
+    /// Carries on from the work of an earlier run if there is any. `input` is checked against what that run read.
+    pub fn begin(mut destination: Destination, mut plan: Plan, table: &Table, input: Option<&Input>) -> Result<Self> {
+        let collected = Collected::default();
+        let sink = table.sink(&collected)?;
+        let (state, staging) = destination.resume(&mut plan, input)?;
+        let milliseconds = std::env::var("TOKENMILL_CHECKPOINT_MS").ok().and_then(|text| text.parse().ok());
+        let interval = milliseconds.map_or(CHECKPOINT_INTERVAL, Duration::from_millis);
+        Ok(Self {
+            destination,
+            plan,
+            state,
+            table: table.clone(),
+            sink,
+            staging,
+            collected,
+            interval,
+            last_checkpoint: Instant::now(),
+        })
+    }
+
+    /// When the job's first run began.
+    pub fn started(&self) -> NaiveDateTime {
+        self.state.started
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.state.tally
+    }
+
+    /// The tokens that have not yet filled a packed row.
+    pub fn carry(&mut self) -> &mut Sequences {
+        &mut self.state.carry
+    }
+
+    /// A file of the job's own, which is resumed with the result.
+    pub fn scratch(&mut self, name: &str) -> Appender {
+        self.staging.file(name)
+    }
+
+    pub fn read_scratch(&mut self, name: &str) -> Result<std::fs::File> {
+        Ok(self.staging.read(name)?)
+    }
+
+    pub fn read_numbers<T: bytemuck::Pod>(&mut self, name: &str) -> Result<Vec<T>> {
+        let mut numbers = vec![T::zeroed(); self.staging.file(name).length() as usize / size_of::<T>()];
+        self.staging
+            .read(name)?
+            .read_exact(bytemuck::cast_slice_mut(&mut numbers))
+            .map_err(Error::io(&self.staging.path(name)))?;
+        Ok(numbers)
+    }
+
+    /// Writes rows whose account a later [`Output::write`] brings. No checkpoint falls before that.
+    pub fn write_unsettled(&mut self, rows: Encoded) -> Result<()> {
+        Ok(self.sink.write(&mut self.staging, rows)?)
+    }
+
+    pub fn write(&mut self, Part { ledger, rows }: Part) -> Result<()> {
+        rows.map_or(Ok(()), |rows| self.write_unsettled(rows))?;
+        self.list_dropped(&ledger.dropped)?;
+        for (name, values) in ledger.measures {
+            self.staging.file(&format!("{MEASURE}{name}")).append(bytemuck::cast_slice(&values))?;
+        }
+        self.state.tally.add(ledger.tally);
+        if self.last_checkpoint.elapsed() >= self.interval { self.checkpoint() } else { Ok(()) }
+    }
+
+    /// Has `work` write every row that is still to be written, and publishes the result.
+    pub fn fill(mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Finished> {
+        let outcome = if self.state.ready.is_some() { Ok(()) } else { work(&mut self).and_then(|()| self.seal()) };
+        match &outcome {
+            Err(Error::Interrupted) if self.state.tally.rows_read > 0 => self.checkpoint()?,
+            Err(error) if error.is_lasting() => self.destination.work.is_worth_keeping = false,
+            _ => {}
+        }
+        outcome?;
+        let (pieces, mut summary) = self.state.ready.take().expect("the result is sealed");
+        summary.seconds = self.destination.claimed.elapsed().as_secs_f64();
+        let Some(path) = &self.destination.path else {
+            let mut batches = std::mem::take(&mut *self.collected.lock().expect("no writer has panicked"));
+            batches.extend(batches.is_empty().then(|| RecordBatch::new_empty(self.table.schema.clone())));
+            let dropped = meta::dropped_rows(BufReader::new(self.staging.read(DROPPED)?), &self.staging.path(DROPPED))
+                .collect::<Result<_>>()?;
+            return Ok(Finished { summary, text: None, batches, dropped });
+        };
+        publish::publish(&self.destination.work, &pieces, path)?;
+        self.destination.work.is_worth_keeping = false;
+        Ok(Finished { summary, ..Finished::default() })
+    }
+
+    fn list_dropped(&mut self, rows: &[DroppedRow]) -> Result<()> {
+        let (mut file, mut lines) = (self.staging.file(DROPPED), csv::Writer::from_writer(Vec::new()));
+        let header = (file.length() == 0).then(|| ["row", "reason", "detail"].map(String::from));
+        let cells = |row: &DroppedRow| [row.row.to_string(), row.reason.clone(), spreadsheet_text(&row.detail).into()];
+        header
+            .into_iter()
+            .chain(rows.iter().map(cells))
+            .for_each(|line| lines.write_record(line).expect("memory takes it"));
+        Ok(file.append(&lines.into_inner().expect("memory takes it"))?)
+    }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        if self.destination.path.is_some() {
+            self.sink.pause()?;
+            self.state.marks = self.staging.commit()?;
+            self.state.save(&self.destination.work)?;
+            self.destination.work.is_worth_keeping = true;
+        }
+        self.last_checkpoint = Instant::now();
+        Ok(())
+    }
+
+    /// Completes every file in the work folder, so that only renames are left.
+    fn seal(&mut self) -> Result<()> {
+        self.list_dropped(&[])?;
+        let pieces = self.sink.finish(&mut self.staging, self.state.tally.result_rows)?;
+        let mut summary = self.plan.summary(&self.state.tally, self.destination.path.clone());
+        for file in self.staging.names(MEASURE) {
+            let statistics = Statistics::of(&mut self.read_numbers(&file)?);
+            summary.statistics.extend(statistics.map(|statistics| (file[MEASURE.len()..].into(), statistics)));
+        }
+        summary.seconds = self.destination.claimed.elapsed().as_secs_f64();
+        let meta = Meta::new(&self.plan, &self.state, &self.table, summary.clone());
+        self.staging.file(META).append(format!("{:#}\n", serde_json::json!(meta)).as_bytes())?;
+        self.state.ready = Some((pieces, summary));
+        self.checkpoint()
+    }
+}

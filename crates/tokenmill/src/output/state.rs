@@ -1,0 +1,130 @@
+//! The work folder, `OUT.partial`, and the state in it from which a job resumes.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use chrono::{Local, NaiveDateTime};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokenmill_data::sink::{Marks, Piece};
+use tokenmill_text::pack::Sequences;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::tally::Tally;
+use crate::{Error, Result, Summary};
+
+const VERSION: u64 = 1;
+const STATE: &str = "checkpoint";
+const LOCK: &str = "lock";
+
+/// Held by one run at a time, and removed with its holder unless it is worth keeping.
+pub(super) struct WorkFolder {
+    pub path: PathBuf,
+    pub is_worth_keeping: bool,
+    _lock: File,
+}
+
+impl WorkFolder {
+    pub fn lock(path: PathBuf) -> Result<Self> {
+        let lock_path = path.join(LOCK);
+        if fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_some()) && !lock_path.exists() {
+            return Err(Error::at(
+                &path,
+                "tokenmill keeps its unfinished work under this name, but something else lies there",
+            ));
+        }
+        fs::create_dir_all(&path).map_err(Error::io(&path))?;
+        let lock = File::create(&lock_path).map_err(Error::io(&lock_path))?;
+        // A run that has just ended may have removed the file that we opened.
+        let is_current =
+            || fs::metadata(&lock_path).ok().zip(lock.metadata().ok()).is_some_and(|(a, b)| a.ino() == b.ino());
+        match lock.try_lock() {
+            Ok(()) if is_current() => Ok(Self { is_worth_keeping: path.join(STATE).exists(), path, _lock: lock }),
+            Ok(()) | Err(TryLockError::WouldBlock) => Err(Error::at(&path, "another run is writing this result")),
+            Err(TryLockError::Error(error)) => Err(Error::io(&lock_path)(error)),
+        }
+    }
+
+    pub fn files(&self) -> PathBuf {
+        self.path.join("files")
+    }
+
+    /// Forgets all work. The state goes first and the lock stays, so a kill on the way leaves nothing that misleads.
+    pub fn clear(&mut self) -> Result<()> {
+        self.is_worth_keeping = false;
+        remove(&self.path.join(STATE))?;
+        let entries = fs::read_dir(&self.path).map_err(Error::io(&self.path))?.flatten();
+        entries.filter(|entry| entry.file_name() != LOCK).try_for_each(|entry| remove(&entry.path()))
+    }
+}
+
+impl Drop for WorkFolder {
+    fn drop(&mut self) {
+        if !self.is_worth_keeping {
+            _ = self.clear().and_then(|()| remove(&self.path));
+        }
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    removed.or_else(|error| if path.exists() { Err(Error::io(path)(error)) } else { Ok(()) })
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct State {
+    version: u64,
+    pub settings: Map<String, Value>,
+    pub started: NaiveDateTime,
+    pub tally: Tally,
+    pub marks: Marks,
+    pub carry: Sequences,
+    /// Set once every file is complete.
+    pub ready: Option<(Vec<Piece>, Summary)>,
+}
+
+pub(super) enum Found {
+    Nothing,
+    Damaged,
+    State(Box<State>),
+}
+
+impl State {
+    pub fn new(settings: Map<String, Value>) -> Self {
+        let (tally, marks, carry) = Default::default();
+        Self { version: VERSION, settings, started: Local::now().naive_local(), tally, marks, carry, ready: None }
+    }
+
+    pub fn load(work: &WorkFolder) -> Result<Found> {
+        let path = work.path.join(STATE);
+        if !path.exists() {
+            return Ok(Found::Nothing);
+        }
+        let bytes = fs::read(&path).map_err(Error::io(&path))?;
+        let sound = bytes.split_at_checked(17).filter(|(hash, json)| *hash == seal(json).as_bytes());
+        match sound.and_then(|(_, json)| serde_json::from_slice::<Value>(json).ok()) {
+            Some(json) if json["version"].as_u64() > Some(VERSION) => {
+                Err(Error::at(&work.path, "a later tokenmill began this work"))
+            }
+            json => Ok(json.and_then(|json| serde_json::from_value(json).ok()).map_or(Found::Damaged, Found::State)),
+        }
+    }
+
+    /// A line with a hash, then JSON. It replaces the old state in one step.
+    pub fn save(&self, work: &WorkFolder) -> Result<()> {
+        let (json, next) = (json!(self).to_string(), work.path.join("next"));
+        let write = || {
+            let mut file = File::create(&next)?;
+            file.write_all((seal(json.as_bytes()) + &json).as_bytes())?;
+            file.sync_data()?;
+            fs::rename(&next, work.path.join(STATE))
+        };
+        write().map_err(Error::io(&next))
+    }
+}
+
+fn seal(json: &[u8]) -> String {
+    format!("{:016x}\n", xxh3_64(json))
+}

@@ -1,0 +1,144 @@
+//! `report`: one self-contained page about a result. It has no script, and its template escapes every value.
+
+mod charts;
+mod scores;
+mod source;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use charts::{Chart, Histogram};
+use minijinja::value::Serde;
+use scores::Scores;
+use serde::Serialize;
+use serde_json::json;
+use source::SourceRows;
+
+use crate::output::{META, Meta, read_dropped, refuse_inputs, write_whole};
+use crate::statistics::{grouped, short};
+use crate::{Context, DroppedRow, Error, Finished, Result, Statistics};
+
+const DROPPED_SHOWN: usize = 5;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Report {
+    /// What a job wrote
+    pub result: PathBuf,
+    /// The page [default: RESULT.html]
+    #[arg(long, short, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Replace a page that exists
+    #[arg(long)]
+    pub overwrite: bool,
+    /// The job's input, if it has moved. The page takes texts and lengths from it
+    #[arg(long, value_name = "DATA", num_args = 1..)]
+    pub data: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Section {
+    title: String,
+    about: &'static str,
+    quantiles: Vec<(&'static str, String)>,
+    charts: Vec<Chart>,
+}
+
+impl Section {
+    fn new(title: &str, about: &'static str, statistics: &Statistics, histogram: Histogram) -> Self {
+        let quantiles = statistics.labelled().map(|(label, value)| (label, short(value))).into();
+        Self { title: title.into(), about, quantiles, charts: vec![histogram.chart(statistics.median)] }
+    }
+
+    fn of_values(title: &str, about: &'static str, unit: &'static str, mut values: Vec<f64>) -> Option<Self> {
+        let statistics = Statistics::of(&mut values)?;
+        Some(Self::new(
+            title,
+            about,
+            &statistics,
+            Histogram::new(title, unit, &values.into_iter().map(|value| (value, 1)).collect::<Vec<_>>()),
+        ))
+    }
+
+    fn of_counts(
+        title: &str,
+        about: &'static str,
+        (axis, unit): (&str, &'static str),
+        counts: &BTreeMap<u32, u64>,
+    ) -> Option<Self> {
+        let weighted: Vec<_> = counts.iter().map(|(&value, &count)| (value.into(), count)).collect();
+        Some(Self::new(title, about, &Statistics::of_counts(counts)?, Histogram::new(axis, unit, &weighted)))
+    }
+}
+
+impl Report {
+    pub fn run(&self, context: &Context) -> Result<Finished> {
+        let started = std::time::Instant::now();
+        let out = self.out.clone().unwrap_or_else(|| crate::output::beside(&self.result, "html"));
+        if !out.extension().is_some_and(|extension| extension == "html" || extension == "htm") {
+            return Err(Error::Usage(format!("{}: a report's name ends in .html", out.display())));
+        }
+        refuse_inputs(&out, std::slice::from_ref(&self.result))?;
+        if out.exists() && !self.overwrite {
+            return Err(Error::Usage(format!("{} exists. `--overwrite` replaces it", out.display())));
+        }
+        let meta = Meta::read(&self.result)?
+            .ok_or_else(|| Error::at(&self.result, format!("no .{META} lies beside it, so it is no result")))?;
+        let (scores, mut summary) = (Scores::read(&self.result, &meta)?, meta.summary.clone());
+        let source = match SourceRows::read(self, &meta, &scores, context) {
+            Err(error) if self.data.is_empty() && !matches!(error, Error::Interrupted) => {
+                summary.notes.push(format!("the page shows no texts, and `--data` would name their source: {error}"));
+                SourceRows::default()
+            }
+            source => source?,
+        };
+        let mut sections = scores.sections(&source);
+        sections.extend(Section::of_counts(
+            "Token lengths",
+            "The tokens in each text, without padding.",
+            ("tokens", "texts"),
+            &meta.tally.lengths,
+        ));
+        sections.extend(Section::of_counts(
+            "Packing fill",
+            "The share of each row that is not padding.",
+            ("percent full", "rows"),
+            &meta.tally.fills,
+        ));
+
+        let page = json!({
+            "name": self.result.file_name().map(|name| name.to_string_lossy()),
+            "meta": {"command": meta.plan.command, "started": meta.started.date(), "version": meta.tokenmill_version},
+            "model": meta.plan.model.get("name").or(meta.plan.model.get("tokenizer")),
+            "data": meta.plan.input.iter().flat_map(|input| &input.data).map(|name| name.rsplit('/').next()).take(3).collect::<Vec<_>>(),
+            "facts": summary.lines().into_iter().take(200).map(|(heading, line)| (heading, format!("{line:.600}"))).collect::<Vec<_>>(),
+            "sections": sections,
+            "galleries": scores.galleries(&source),
+            "dropped": self.dropped(&meta)?,
+        });
+        let environment = minijinja::Environment::new();
+        let html = environment
+            .render_named_str("page.html", include_str!("page.html"), Serde(page))
+            .expect("the page's template is sound");
+        write_whole(&out, &html)?;
+        (summary.output, summary.seconds) = (Some(out), started.elapsed().as_secs_f64());
+        Ok(Finished { summary, ..Finished::default() })
+    }
+
+    /// Each reason, with its count and its first rows.
+    fn dropped(&self, meta: &Meta) -> Result<Vec<(String, String, Vec<DroppedRow>)>> {
+        let mut examples: BTreeMap<String, Vec<DroppedRow>> = BTreeMap::new();
+        for row in read_dropped(&self.result)? {
+            let row = row?;
+            let shown = examples.entry(row.reason.clone()).or_default();
+            shown.extend(
+                (shown.len() < DROPPED_SHOWN).then(|| DroppedRow { detail: format!("{:.400}", row.detail), ..row }),
+            );
+        }
+        Ok(meta
+            .tally
+            .dropped
+            .iter()
+            .map(|(reason, &rows)| (reason.clone(), grouped(rows), examples.remove(reason).unwrap_or_default()))
+            .collect())
+    }
+}

@@ -1,0 +1,139 @@
+//! A result's scores, and what the page makes of them.
+
+use std::path::Path;
+
+use serde::Serialize;
+use tokenmill_data::sink::reread_rows;
+
+use super::Section;
+use super::charts::scatter;
+use super::source::{SourceRows, Texts};
+use crate::jobs::select::{numbers, row_index};
+use crate::output::Meta;
+use crate::statistics::short;
+use crate::tally::margins;
+use crate::{Error, Result};
+
+const PAIRS_SHOWN: usize = 5;
+
+/// The names that a column may have, and what it means. The first that a result has orders its galleries.
+const KNOWN: [(&[&str], &str); 6] = [
+    (
+        &["ln_ches", "ln_ches_scores"],
+        "CHES over the responses' lengths. The higher it is, the likelier DPO is to lower the chosen response's probability.",
+    ),
+    (&["ches", "ches_scores"], "Centered hidden embedding similarity. It grows with the responses' lengths."),
+    (
+        &["last_hidden_inner_product", "last_hidden_embedding_inner_prods"],
+        "The inner product of the two texts' last hidden states.",
+    ),
+    (
+        &["edit_distance", "minus_normalized_edit_distances"],
+        "The token edits between the responses, over the longer one's length.",
+    ),
+    (&["scores"], "The reward of each response."),
+    (&["logprobs"], "The summed log-probability of each response."),
+];
+
+#[derive(Default)]
+pub(super) struct Scores {
+    pub rows: Vec<u64>,
+    columns: Vec<Column>,
+}
+
+struct Column {
+    name: &'static str,
+    about: &'static str,
+    /// One for each row, or one for each response.
+    values: Vec<Vec<f64>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Gallery<'a> {
+    title: &'static str,
+    cards: Vec<Card<'a>>,
+}
+
+#[derive(Serialize)]
+struct Card<'a> {
+    row: u64,
+    caption: String,
+    texts: &'a Texts,
+}
+
+impl Scores {
+    pub fn read(result: &Path, meta: &Meta) -> Result<Self> {
+        if !["similarity", "score", "logprobs"].contains(&meta.plan.command.as_str()) {
+            return Ok(Self::default());
+        }
+        let column = |(names, about): (&[&'static str], _)| {
+            Some(Column {
+                name: names.iter().find(|name| meta.columns.iter().any(|column| column == *name))?,
+                about,
+                values: Vec::new(),
+            })
+        };
+        let mut scores = Self { rows: Vec::new(), columns: KNOWN.into_iter().filter_map(column).collect() };
+        reread_rows(result, meta.format, |fields| {
+            scores.rows.push(row_index(&fields).ok_or_else(|| Error::at(result, "it has no column `row`"))?);
+            for column in &mut scores.columns {
+                column.values.push(fields.get(column.name).and_then(numbers).unwrap_or_default());
+            }
+            Ok::<_, Error>(())
+        })?;
+        Ok(scores)
+    }
+
+    pub fn sections(&self, source: &SourceRows) -> Vec<Section> {
+        let mut sections = Vec::new();
+        for Column { name, about, values } in &self.columns {
+            let is_per_response = values.iter().any(|values| values.len() > 1);
+            let Some(mut section) =
+                Section::of_values(name, about, if is_per_response { "responses" } else { "rows" }, values.concat())
+            else {
+                continue;
+            };
+            let facts =
+                || self.rows.iter().zip(values).filter_map(|(row, values)| Some((source.facts.get(row)?, values)));
+            let points = facts().flat_map(|(facts, values)| {
+                facts.characters.iter().map(|&length| length as f64).zip(values.iter().copied())
+            });
+            let axis = if is_per_response { "characters in the response" } else { "characters in the chosen response" };
+            section.charts.extend(scatter(axis, name, &points.collect::<Vec<_>>()));
+            sections.push(section);
+            let margins = facts().flat_map(|(facts, values)| margins(&facts.ranks, values)).collect();
+            let about = "The preferred response's value less the other's. Above 0, the model agrees with the label.";
+            sections.extend(Section::of_values(&format!("margin of {name}"), about, "pairs", margins));
+        }
+        sections
+    }
+
+    /// The rows at each end of the leading column, with the values that put them there.
+    pub fn extremes(&self) -> [Vec<(u64, &[f64])>; 2] {
+        let key = |values: &[f64]| values[0] - values.get(1).unwrap_or(&0.0);
+        let values = self.columns.first().into_iter().flat_map(|column| column.values.iter().map(Vec::as_slice));
+        let mut rows: Vec<_> =
+            self.rows.iter().copied().zip(values).filter(|(_, values)| (1..=2).contains(&values.len())).collect();
+        rows.sort_by(|a, b| key(b.1).total_cmp(&key(a.1)));
+        let shown = PAIRS_SHOWN.min(rows.len().div_ceil(2));
+        [rows[..shown].into(), rows[shown..].iter().rev().take(shown).copied().collect()]
+    }
+
+    pub fn galleries<'a>(&self, source: &'a SourceRows) -> Vec<Gallery<'a>> {
+        let Some(Column { name, .. }) = self.columns.first() else { return Vec::new() };
+        let titles = match name.starts_with("ln_ches") {
+            true => ["The most similar pairs", "The least similar pairs"],
+            false => ["The first response's largest leads", "The first response's smallest leads"],
+        };
+        let card = |(row, values): (u64, &[f64])| {
+            let caption =
+                format!("{name} {}", values.iter().map(|&value| short(value)).collect::<Vec<_>>().join(" against "));
+            Some(Card { row, caption, texts: source.texts.get(&row)? })
+        };
+        let galleries = titles
+            .into_iter()
+            .zip(self.extremes())
+            .map(|(title, rows)| Gallery { title, cards: rows.into_iter().filter_map(card).collect() });
+        galleries.filter(|gallery| !gallery.cards.is_empty()).collect()
+    }
+}

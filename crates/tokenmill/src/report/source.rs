@@ -1,0 +1,99 @@
+//! What the page needs from a result's input: lengths, labels and a few texts.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+use tokenmill_data::{InputOptions, Layout, Message, Record, Selection};
+
+use super::{Report, Scores};
+use crate::input::{Input, Pass};
+use crate::jobs::select::check_origin;
+use crate::output::Meta;
+use crate::{Context, Error, Result};
+
+const SHOWN_CHARACTERS: usize = 3000;
+
+#[derive(Default)]
+pub(super) struct SourceRows {
+    pub facts: HashMap<u64, Facts>,
+    pub texts: HashMap<u64, Texts>,
+}
+
+pub(super) struct Facts {
+    pub characters: Vec<usize>,
+    pub ranks: Vec<Option<f64>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Texts {
+    prompt: String,
+    responses: Vec<(&'static str, String)>,
+}
+
+impl SourceRows {
+    pub fn read(report: &Report, meta: &Meta, scores: &Scores, context: &Context) -> Result<Self> {
+        let Some(theirs) = meta.plan.input.as_ref().filter(|_| !scores.rows.is_empty()) else {
+            return Ok(Self::default());
+        };
+        let options =
+            InputOptions::new(if report.data.is_empty() { &theirs.data } else { &report.data }).read_like(theirs);
+        if report.data.is_empty() && theirs.data.iter().any(|name| name == "-") {
+            return Err(Error::Failed("the rows came from standard input or from a program".into()));
+        }
+        let mut input = Input::open(&options, context)?;
+        check_origin(&input, &report.result, meta, scores.rows.clone())?;
+        let reader = input.reader(meta.plan.layout.as_slice())?;
+        let mut rows = scores.rows.clone();
+        rows.sort_unstable();
+        rows.dedup();
+        input.dataset.selection = Selection::of_rows(&input.dataset.source, rows)?;
+
+        let (shown, mut source) = (scores.extremes().concat(), Self::default());
+        let names = if Layout::PAIRS.contains(&reader.layout) { ["chosen", "rejected"] } else { ["first", "second"] };
+        input.process(
+            Pass { lists_bad_rows: true, ..input.pass("reading") },
+            |fields, _| reader.read(fields),
+            Ok,
+            |outcomes| {
+                for (row, record) in
+                    outcomes.into_iter().filter_map(|outcome| Some((outcome.row, outcome.result.ok()?)))
+                {
+                    let (prompt, responses, ranks) = match record {
+                        Record::Document(text) => (String::new(), vec![text], Vec::new()),
+                        Record::Completion { prompt, completion } => (prompt, vec![completion], Vec::new()),
+                        Record::Chat(chat) => (
+                            transcript(&chat.prompt),
+                            chat.responses.iter().map(|response| transcript(response)).collect(),
+                            chat.ranks,
+                        ),
+                    };
+                    source.facts.insert(
+                        row,
+                        Facts { characters: responses.iter().map(|text| text.chars().count()).collect(), ranks },
+                    );
+                    if responses.len() == 2 && shown.iter().any(|(other, _)| *other == row) {
+                        let responses = names.into_iter().zip(responses.iter().map(|text| shortened(text))).collect();
+                        source.texts.insert(row, Texts { prompt: shortened(&prompt), responses });
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        Ok(source)
+    }
+}
+
+fn transcript(messages: &[Message]) -> String {
+    match messages {
+        [only] => only.content.clone(),
+        _ => messages
+            .iter()
+            .map(|message| format!("{}: {}", message.role, message.content))
+            .collect::<Vec<_>>()
+            .join("\n\n"),
+    }
+}
+
+fn shortened(text: &str) -> String {
+    text.char_indices().nth(SHOWN_CHARACTERS).map_or_else(|| text.into(), |(end, _)| format!("{} […]", &text[..end]))
+}
