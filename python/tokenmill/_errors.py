@@ -1,0 +1,6 @@
+class Error(Exception):
+    """A job failed. The message is the command line's."""
+
+
+class UsageError(Error, ValueError):
+    """The call is wrong, whatever the data."""

@@ -1,0 +1,1 @@
+"""The dataset functions of two research scripts, under their own names."""

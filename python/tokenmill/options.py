@@ -1,0 +1,125 @@
+"""The keywords of each job. Each is the flag of its name, which `tokenmill COMMAND --help` explains."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+from os import PathLike
+from typing import Literal, TypedDict
+
+Path = str | PathLike[str]
+Overflow = Literal["drop", "right", "left"]
+
+
+class Running(TypedDict, total=False):
+    threads: int
+    progress: bool
+
+
+class Input(Running, total=False):
+    config: str
+    split: str
+    revision: str
+    layout: Literal["text", "chat", "completion", "instruction", "pair", "alpaca-farm", "ranked"]
+    column: Mapping[str, str]
+    where: Mapping[str, object]
+    indices: Path | Sequence[int]
+    sample: int
+    seed: int
+    limit: int
+    shard: str
+    skip_bad_rows: bool
+    max_row_bytes: int
+
+
+class Output(Running, total=False):
+    out: Path
+    overwrite: bool
+
+
+class Keep(Output, total=False):
+    keep: str | Sequence[str]
+
+
+class Text(TypedDict, total=False):
+    model_revision: str
+    tokenizer: Path
+    chat_template: Path
+    template_arg: Mapping[str, object]
+    system: str
+    bos: Literal["auto", "add", "none"]
+    no_eos: bool
+    date: date | str
+
+
+class Model(Text, Running, total=False):
+    model_config: Path
+    dtype: Literal["auto", "f32", "bf16"]
+    device: str
+
+
+class Labels(Input, Text, total=False):
+    train_on: Literal["assistant", "last", "all"]
+    overflow: Overflow
+
+
+class Similarity(Input, Model, Keep, total=False):
+    max_length: int
+    exclude_last_token: bool
+
+
+class Logprobs(Input, Model, Keep, total=False):
+    max_length: int
+    overflow: Overflow
+
+
+class Embed(Logprobs, total=False):
+    labels: Sequence[str]
+
+
+class Score(Logprobs, total=False):
+    layers: Literal["last", "all"]
+    group_by: str
+
+
+class Preview(Labels, total=False):
+    max_length: int
+
+
+class Tokenize(Preview, Keep, total=False):
+    pad: bool
+    pad_token: str
+    with_text: bool
+
+
+class Pack(Labels, Output, total=False):
+    strategy: Literal["wrapped", "bfd"]
+    no_pad: bool
+    pad_token: str
+
+
+class Select(Input, Keep, total=False):
+    by: str
+    lowest: int | str
+    highest: int | str
+    around: float
+    count: int | str
+    min: float
+    max: float
+    min_margin: float
+
+
+class Inspect(Input, Text, total=False):
+    pass
+
+
+class Convert(Input, Keep, total=False):
+    system: str
+
+
+class Report(Output, total=False):
+    data: Path
+
+
+class Modules(Running, total=False):
+    model_revision: str
+    model_config: Path
+    format: Literal["table", "kronfluence"]
