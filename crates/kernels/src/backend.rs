@@ -121,9 +121,6 @@ pub enum Branch {
 
 /// A device that holds weights and one batch's residual stream, a row for each node.
 pub trait Backend: Send {
-    /// The device and kernel, as a result's metadata records them.
-    fn describe(&self) -> String;
-
     /// How many nodes make a good batch.
     fn batch_nodes(&self) -> usize;
 

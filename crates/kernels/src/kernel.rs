@@ -69,7 +69,7 @@ impl Kernel {
 
     /// A back end that works on the threads of the rayon pool that each call is made in.
     pub fn backend(&self, geometry: Geometry, precision: Precision) -> Box<dyn Backend> {
-        self.isa.backend(self.name, geometry, precision)
+        self.isa.backend(geometry, precision)
     }
 
     /// Measures the floating-point operations a second that the current pool reaches with no memory traffic.
@@ -85,15 +85,15 @@ impl Kernel {
 
 /// [`Isa`] with its types erased.
 trait Dispatch: Sync {
-    fn backend(&self, name: &'static str, geometry: Geometry, precision: Precision) -> Box<dyn Backend>;
+    fn backend(&self, geometry: Geometry, precision: Precision) -> Box<dyn Backend>;
     fn spin(&self, precision: Precision, steps: usize) -> usize;
 }
 
 impl<S: Isa> Dispatch for S {
-    fn backend(&self, name: &'static str, geometry: Geometry, precision: Precision) -> Box<dyn Backend> {
+    fn backend(&self, geometry: Geometry, precision: Precision) -> Box<dyn Backend> {
         match precision {
-            Precision::F32 => Box::new(cpu::Cpu::<S, f32>::new(*self, name, geometry)),
-            Precision::Bf16 => Box::new(cpu::Cpu::<S, bf16>::new(*self, name, geometry)),
+            Precision::F32 => Box::new(cpu::Cpu::<S, f32>::new(*self, geometry)),
+            Precision::Bf16 => Box::new(cpu::Cpu::<S, bf16>::new(*self, geometry)),
         }
     }
 

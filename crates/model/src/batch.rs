@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use tokenmill_kernels::{Path, Trie};
 
+use crate::Result;
+use crate::embedding::Embedding;
+
 /// Something to read from a sequence's final hidden states.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Read {
@@ -57,8 +60,24 @@ pub fn count_nodes(sequences: &[Sequence]) -> usize {
     sorted.iter().map(|tokens| tokens.len()).sum::<usize>() - shared
 }
 
-/// The trie over all the sequences, and each one's path in it.
-pub(crate) fn build_trie(sequences: &[&Sequence]) -> (Trie, Vec<usize>) {
+/// Sequences that are ready for a device.
+pub struct Batch<'a> {
+    pub(crate) sequences: Vec<&'a Sequence>,
+    pub(crate) trie: Trie,
+    /// Each sequence's path in the trie.
+    pub(crate) path_of: Vec<usize>,
+    /// `[nodes, hidden]`
+    pub(crate) embedded: Vec<f32>,
+}
+
+impl<'a> Batch<'a> {
+    pub(crate) fn new(sequences: Vec<&'a Sequence>, embedding: &Embedding) -> Result<Self> {
+        let (trie, path_of) = build_trie(&sequences);
+        Ok(Self { embedded: embedding.look_up(&trie.tokens)?, sequences, trie, path_of })
+    }
+}
+
+fn build_trie(sequences: &[&Sequence]) -> (Trie, Vec<usize>) {
     let mut order: Vec<usize> = (0..sequences.len()).collect();
     // Once sorted, a sequence shares no more with any earlier one than with the one just before it.
     order.sort_unstable_by_key(|&index| sequences[index].needed());

@@ -4,9 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_kernels::{Backend, Branch, MatrixId, NormId, Projected, Trie};
 
-use crate::batch::{Read, Sequence, build_trie};
+use crate::batch::{Batch, Read, Sequence};
 use crate::config::Wiring;
-use crate::embedding::Embedding;
 use crate::layer::{Layer, Loader};
 use crate::profile::{Profile, Work};
 use crate::{Checkpoint, Config, Error, Result};
@@ -17,12 +16,10 @@ pub type Readings = Vec<Vec<Vec<f64>>>;
 pub(crate) struct Decoder {
     config: Config,
     pub backend: Box<dyn Backend>,
-    pub embedding: Embedding,
     layers: Vec<Layer>,
     final_norm: NormId,
     vocabulary_head: Option<MatrixId>,
     rotations: Vec<f32>,
-    embedded: Vec<f32>,
 }
 
 /// One read of one sequence, with the nodes whose states it takes.
@@ -34,15 +31,18 @@ struct Request<'a> {
 }
 
 impl Decoder {
-    pub fn load(checkpoint: &Checkpoint, mut backend: Box<dyn Backend>, stop: &AtomicBool) -> Result<Self> {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        mut backend: Box<dyn Backend>,
+        layers: usize,
+        stop: &AtomicBool,
+    ) -> Result<Self> {
         let config = checkpoint.config.clone();
         let mut loader = Loader { checkpoint, backend: &mut *backend };
-        let layers = (0..config.layers()).map(|index| check(stop).and_then(|()| loader.layer(index)));
+        let layers = (0..layers).map(|index| check(stop).and_then(|()| loader.layer(index)));
         let layers = layers.collect::<Result<_>>()?;
         let final_norm = loader.norm(checkpoint.body.final_norm.as_ref())?;
-        let embedding = Embedding::new(checkpoint.weight(&checkpoint.body.embedding)?, config.embedding_scale);
-        let (rotations, embedded) = Default::default();
-        Ok(Self { config, backend, embedding, layers, final_norm, vocabulary_head: None, rotations, embedded })
+        Ok(Self { config, backend, layers, final_norm, vocabulary_head: None, rotations: Vec::new() })
     }
 
     pub fn load_vocabulary_head(&mut self, checkpoint: &Checkpoint) -> Result<()> {
@@ -53,10 +53,11 @@ impl Decoder {
         Ok(())
     }
 
-    pub fn run(&mut self, sequences: &[&Sequence], stop: &AtomicBool) -> Result<(Readings, Profile)> {
-        let (trie, path_of) = build_trie(sequences);
+    /// Runs the first `layers` layers, or all if there are fewer.
+    pub fn run(&mut self, batch: &Batch, layers: usize, stop: &AtomicBool) -> Result<(Readings, Profile)> {
+        let (Batch { sequences, trie, path_of, embedded }, layers) = (batch, layers.min(self.layers.len()));
         let mut requests = Vec::new();
-        for (&sequence, &path) in sequences.iter().zip(&path_of) {
+        for (&sequence, &path) in sequences.iter().zip(path_of) {
             let nodes = |read: &Read| &trie.paths[path].nodes[read.positions()];
             requests.extend(sequence.reads.iter().map(|read| Request {
                 sequence,
@@ -68,14 +69,14 @@ impl Decoder {
         let mut kept: Vec<u32> = requests.iter().flat_map(|request| request.nodes).copied().collect();
         kept.sort_unstable();
         kept.dedup();
-        let mut profile = Profile::new(&self.config, sequences, &trie, &kept);
+        let mut profile = Profile::new(&self.config, sequences, trie, &kept);
 
-        profile.time(Work::Embedding, || self.begin(&trie))?;
-        for index in 0..self.layers.len() {
+        profile.time(Work::Embedding, || self.begin(trie, embedded))?;
+        for index in 0..layers {
             check(stop)?;
             let is_layered = |read: &Read| matches!(read, Read::EveryLayer(_));
             profile.time(Work::ReadOut, || self.read_sums(&mut requests, is_layered, |node| node))?;
-            let is_last = index + 1 == self.layers.len();
+            let is_last = index + 1 == layers;
             self.run_layer(index, is_last.then_some(&kept), &mut profile)?;
         }
 
@@ -87,11 +88,10 @@ impl Decoder {
         Ok((sequences.iter().map(|sequence| values.by_ref().take(sequence.reads.len()).collect()).collect(), profile))
     }
 
-    fn begin(&mut self, trie: &Trie) -> Result<()> {
+    fn begin(&mut self, trie: &Trie, embedded: &[f32]) -> Result<()> {
         let depth = trie.paths.iter().map(|path| path.nodes.len()).max().unwrap_or(0);
         self.config.rope.extend(&mut self.rotations, depth);
-        self.embedding.look_up(&trie.tokens, &mut self.embedded)?;
-        Ok(self.backend.begin(trie, &self.embedded, &self.rotations[..depth * self.config.geometry.rotary_dim])?)
+        Ok(self.backend.begin(trie, embedded, &self.rotations[..depth * self.config.geometry.rotary_dim])?)
     }
 
     /// Where `kept` is given, the other nodes give only their keys and values.

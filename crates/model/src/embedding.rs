@@ -1,6 +1,5 @@
 //! The embedding table, which stays in its file: a batch reads the rows that it needs.
 
-use rayon::prelude::*;
 use tokenmill_kernels::Rows;
 
 use crate::storage::Tensor;
@@ -33,18 +32,18 @@ impl Embedding {
         Ok(())
     }
 
-    pub fn look_up(&self, tokens: &[u32], states: &mut Vec<f32>) -> Result<()> {
+    pub fn look_up(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         let (vocabulary, width) = (self.table.rows(), self.table.columns());
-        states.resize(tokens.len() * width, 0.0);
-        states.par_chunks_mut(width).zip(tokens).try_for_each(|(state, &token)| {
+        let mut states = vec![0.0; tokens.len() * width];
+        for (state, &token) in states.chunks_mut(width).zip(tokens) {
             match token as usize {
                 row if row < vocabulary => self.read(row, state)?,
                 _ if self.added.contains(&token) => state.copy_from_slice(&self.mean),
                 _ => return Err(Error::Token { token, vocabulary }),
             }
             state.iter_mut().for_each(|value| *value *= self.scale);
-            Ok(())
-        })
+        }
+        Ok(states)
     }
 
     fn read(&self, row: usize, values: &mut [f32]) -> Result<()> {

@@ -1,128 +1,46 @@
 //! A checkpoint loaded onto its devices.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, MutexGuard};
 
-use serde::{Deserialize, Serialize};
-use tokenmill_kernels::{Float, Kernel, Precision};
+use tokenmill_kernels::Precision;
 
 use crate::decoder::{Decoder, Readings};
-use crate::{Checkpoint, Error, Profile, Result, Sequence};
+use crate::embedding::Embedding;
+use crate::{Batch, Checkpoint, Error, Placement, Profile, Read, Result, Sequence};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Dtype {
-    /// bf16 where the hardware has it and the weights are bf16, else f32
-    #[default]
-    Auto,
-    F32,
-    Bf16,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Device {
-    /// The first GPU if there is one, else the CPU.
-    #[default]
-    Auto,
-    Cpu,
-    Cuda(usize),
-    /// A copy of the model on each GPU.
-    CudaAll,
-}
-
-impl std::str::FromStr for Device {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Ok(match text {
-            "auto" => Self::Auto,
-            "cpu" => Self::Cpu,
-            "cuda" => Self::Cuda(0),
-            "cuda:all" => Self::CudaAll,
-            _ => Self::Cuda(
-                text.strip_prefix("cuda:")
-                    .and_then(|n| n.parse().ok())
-                    .ok_or("expected auto, cpu, cuda, cuda:N or cuda:all")?,
-            ),
-        })
-    }
-}
-
-/// Where and in what type a checkpoint will run, settled before any weights are loaded.
-#[derive(Clone)]
-pub struct Placement {
-    kernel: Kernel,
-    pub precision: Precision,
-}
-
-impl Placement {
-    pub fn choose(checkpoint: &Checkpoint, _device: Device, dtype: Dtype) -> Result<Self> {
-        let kernel = Kernel::chosen()?;
-        let precision = match dtype {
-            Dtype::Auto if kernel.has_bf16() && checkpoint.float() == Float::Bf16 => Precision::Bf16,
-            Dtype::Auto | Dtype::F32 => Precision::F32,
-            Dtype::Bf16 => Precision::Bf16,
-        };
-        Ok(Self { kernel, precision })
-    }
-
-    pub fn device(&self) -> String {
-        format!("cpu ({})", self.kernel.name())
-    }
-
-    pub fn dtype(&self) -> &'static str {
-        if self.precision == Precision::Bf16 { "bf16" } else { "f32" }
-    }
-
-    /// Refuses a model that would not fit, before it is downloaded.
-    pub fn check_memory(&self, checkpoint: &Checkpoint, with_vocabulary_head: bool) -> Result<()> {
-        let is_narrow = self.precision == Precision::Bf16 || checkpoint.float() == Float::Bf16;
-        let head = with_vocabulary_head.then(|| checkpoint.vocabulary_head()).transpose()?;
-        let parameters: u64 =
-            checkpoint.body.layers.iter().flatten().chain(&head).map(|module| module.parameters()).sum();
-        let (needed, free) = (parameters * if is_narrow { 2 } else { 4 }, free_memory());
-        if needed <= free {
-            return Ok(());
-        }
-        let remedy = if is_narrow { "Use a larger machine or a smaller model" } else { "`--dtype bf16` halves that" };
-        Err(Error::Memory {
-            model: checkpoint.name().into(),
-            precision: self.dtype(),
-            needed,
-            free,
-            place: "memory".into(),
-            remedy,
-        })
-    }
-}
-
-fn free_memory() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    // A container's page cache counts as used, but gives way, so only its resident memory is taken off.
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(container)
-}
+/// The layers that a GPU and the CPU both run before the GPU is trusted. The last layer of a pass differs from the rest.
+const PROOF_LAYERS: usize = 2;
 
 /// One decoder for each device. Every call works on the threads of the rayon pool that it is made in.
 pub struct Engine {
+    placement: Placement,
+    embedding: Embedding,
     decoders: Vec<Mutex<Decoder>>,
+    /// Whether the GPUs have agreed with the CPU, and if so whether on log-probabilities too.
+    proven: Option<bool>,
 }
 
 impl Engine {
     pub fn load(checkpoint: &Checkpoint, placement: &Placement, stop: &AtomicBool) -> Result<Self> {
-        let backend = placement.kernel.backend(checkpoint.config.geometry, placement.precision);
-        Ok(Self { decoders: vec![Mutex::new(Decoder::load(checkpoint, backend, stop)?)] })
+        let config = &checkpoint.config;
+        let on_cards = placement.cards.iter().map(|card| card.backend(config.geometry, placement.precision));
+        let backends = on_cards.chain(placement.cards.is_empty().then(|| Ok(placement.cpu(config.geometry))));
+        let decoders =
+            backends.map(|backend| Decoder::load(checkpoint, backend?, config.layers(), stop).map(Mutex::new));
+        let embedding = Embedding::new(checkpoint.weight(&checkpoint.body.embedding)?, config.embedding_scale);
+        Ok(Self { placement: placement.clone(), embedding, decoders: decoders.collect::<Result<_>>()?, proven: None })
     }
 
     /// Readies the engine for a job's reads and tokens. What is loaded already stays.
     pub fn prepare(&mut self, checkpoint: &Checkpoint, with_vocabulary_head: bool, added_tokens: &[u32]) -> Result<()> {
-        for decoder in &mut self.decoders {
-            let decoder = decoder.get_mut().expect("no run has panicked");
-            decoder.embedding.set_added_tokens(added_tokens)?;
-            if with_vocabulary_head {
-                decoder.load_vocabulary_head(checkpoint)?;
-            }
+        self.embedding.set_added_tokens(added_tokens)?;
+        if with_vocabulary_head {
+            (0..self.lanes()).try_for_each(|lane| self.decoder(lane).load_vocabulary_head(checkpoint))?;
+        }
+        if !self.placement.cards.is_empty() && self.proven < Some(with_vocabulary_head) {
+            self.prove(checkpoint, with_vocabulary_head)?;
+            self.proven = Some(with_vocabulary_head);
         }
         Ok(())
     }
@@ -134,19 +52,55 @@ impl Engine {
 
     /// How many distinct tokens make a good batch.
     pub fn batch_nodes(&self) -> usize {
-        let of = |decoder: &Mutex<Decoder>| decoder.lock().expect("no run has panicked").backend.batch_nodes();
-        self.decoders.iter().map(of).min().expect("there is a device")
+        (0..self.lanes()).map(|lane| self.decoder(lane).backend.batch_nodes()).min().expect("there is a device")
     }
 
-    /// Runs one batch on one of the [`Engine::lanes`]. Setting `stop` ends it at the next layer.
-    pub fn run(&self, lane: usize, sequences: &[&Sequence], stop: &AtomicBool) -> Result<(Readings, Profile)> {
-        if sequences.is_empty() {
-            return Ok(Default::default());
+    /// Does the part of a batch's work that needs no device, on the calling thread alone.
+    pub fn stage<'a>(&self, sequences: Vec<&'a Sequence>) -> Result<Batch<'a>> {
+        Batch::new(sequences, &self.embedding)
+    }
+
+    /// Runs a batch on one of the [`Engine::lanes`]. Setting `stop` ends it at the next layer.
+    pub fn run(&self, lane: usize, batch: &Batch, stop: &AtomicBool) -> Result<(Readings, Profile)> {
+        if batch.sequences.is_empty() {
+            Ok(Default::default())
+        } else {
+            self.decoder(lane).run(batch, usize::MAX, stop)
         }
-        self.decoders[lane].lock().expect("no run has panicked").run(sequences, stop)
     }
-}
 
-pub fn has_gpu() -> bool {
-    false
+    fn decoder(&self, lane: usize) -> MutexGuard<'_, Decoder> {
+        self.decoders[lane].lock().expect("no run has panicked")
+    }
+
+    /// Refuses a GPU whose first layers do not give what the CPU's do, on two sequences that share a prefix.
+    fn prove(&self, checkpoint: &Checkpoint, with_vocabulary_head: bool) -> Result<()> {
+        let (config, stop) = (&checkpoint.config, AtomicBool::new(false));
+        let sequences = [(90, 5), (70, 11)].map(|(length, turn): (usize, usize)| {
+            let token = |at: usize| ((at * if at < 40 { 7 } else { turn } + 300) % config.vocabulary) as u32;
+            let reads = [Read::state(length - 1), Read::Sum(30..length)].into_iter();
+            let reads = reads.chain(with_vocabulary_head.then_some(Read::LogProb(length - 8..length)));
+            Sequence { tokens: (0..length).map(token).collect(), reads: reads.collect() }
+        });
+        let (batch, layers) = (self.stage(sequences.iter().collect())?, PROOF_LAYERS.min(config.layers()));
+        let mut twin = Decoder::load(checkpoint, self.placement.cpu(config.geometry), layers, &stop)?;
+        if with_vocabulary_head {
+            twin.load_vocabulary_head(checkpoint)?;
+        }
+        let expected = twin.run(&batch, layers, &stop)?.0.concat();
+        let tolerance = if self.placement.precision == Precision::Bf16 { 5e-2 } else { 1e-3 };
+        for (lane, card) in self.placement.cards.iter().enumerate() {
+            for (found, expected) in self.decoder(lane).run(&batch, layers, &stop)?.0.concat().iter().zip(&expected) {
+                let squares = |(off, size): (f64, f64), (found, expected): (&f64, &f64)| {
+                    (off + (found - expected).powi(2), size + expected.powi(2))
+                };
+                let (off, size) = found.iter().zip(expected).fold((0.0, f64::MIN_POSITIVE), squares);
+                let error = (off / size).sqrt();
+                if error > tolerance || error.is_nan() {
+                    return Err(Error::Mismatch { card: card.name.clone(), error });
+                }
+            }
+        }
+        Ok(())
+    }
 }

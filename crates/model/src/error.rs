@@ -15,6 +15,11 @@ pub enum Error {
     Memory { model: String, precision: &'static str, needed: u64, free: u64, place: String, remedy: &'static str },
     #[error("token {token} is outside the model's {vocabulary} embeddings. Does the tokenizer belong to this model?")]
     Token { token: u32, vocabulary: usize },
+    #[error(
+        "the {card} and the CPU disagree on this model's first layers (by {error:.1e}), so the GPU is not used. \
+         Pass `--device cpu`, and please report this"
+    )]
+    Mismatch { card: String, error: f64 },
     #[error("interrupted")]
     Interrupted,
 }

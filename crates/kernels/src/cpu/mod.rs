@@ -29,7 +29,6 @@ use crate::{
 };
 
 pub(crate) struct Cpu<S, A> {
-    name: &'static str,
     geometry: Geometry,
     workers: Workers<S, A>,
     matrices: Vec<Matrix>,
@@ -52,10 +51,9 @@ pub(crate) struct Cpu<S, A> {
 }
 
 impl<S: Isa, A: Element> Cpu<S, A> {
-    pub fn new(isa: S, name: &'static str, geometry: Geometry) -> Self {
+    pub fn new(isa: S, geometry: Geometry) -> Self {
         let head_width = geometry.head_dim.next_multiple_of(PANEL);
         Self {
-            name,
             geometry,
             workers: Workers::new(isa),
             matrices: Vec::new(),
@@ -94,10 +92,6 @@ impl<S: Isa, A: Element> Cpu<S, A> {
 }
 
 impl<S: Isa, A: Element> Backend for Cpu<S, A> {
-    fn describe(&self) -> String {
-        format!("cpu ({})", self.name)
-    }
-
     fn batch_nodes(&self) -> usize {
         // Enough for every thread to have many tasks in each operation, and few enough to finish in seconds.
         (256 * rayon::current_num_threads()).max(if self.geometry.hidden <= 1024 { 4096 } else { 2048 })

@@ -250,6 +250,9 @@ fn read_tokenized(fields: &Fields) -> Result<(Vec<Tokens>, bool), Rejection> {
         let texts: Option<Vec<_>> = texts.iter().map(numbers).collect();
         texts.map(Some).ok_or_else(|| Fault::expected("a list of whole numbers", value).within(name))
     };
+    if fields.get("dropped").is_some_and(Value::is_string) {
+        return Err(Rejection::Dropped("dropped by an earlier stage"));
+    }
     let ids = lists("input_ids")?.ok_or_else(|| Fault::new("it is missing").within("input_ids"))?;
     let [labels, masks] = ["labels", "attention_mask"].map(|name| match lists(name)? {
         Some(other) if !other.iter().map(Vec::len).eq(ids.iter().map(Vec::len)) => {

@@ -118,6 +118,7 @@ impl ModelJob {
         let encoding = Encoding::load(text, needs.may_use_prompter, context)?;
         encoding.require_template(reader.layout)?;
         let placement = Placement::choose(&checkpoint, engine.device, engine.dtype)?;
+        input.notes.extend(placement.note.clone());
         Ok((destination, Setup { input, reader, encoding, checkpoint, placement, needs }))
     }
 }

@@ -80,7 +80,7 @@ impl Setup<'_> {
             checkpoint.name(),
             checkpoint.commit(),
             &checkpoint.config,
-            placement.device(),
+            (placement.device(), &placement.cards),
             placement.dtype(),
             context.threads(),
         );
@@ -114,8 +114,8 @@ impl<R: Readout> Run<'_, R> {
         let (batches, queue) = sync_channel(1);
         std::thread::scope(|scope| {
             let batching = scope.spawn(move || self.send_batches(skip, batches));
-            // One thread more than there are lanes, so that a lane starts on its next batch while the last is written.
-            let work = |batch: Batch<R>| self.part(lanes.with(|lane| self.read(lane, &batch))?, batch);
+            // One thread more than there are lanes, to write the last batch and stage the next while a lane runs.
+            let work = |batch: Batch<R>| self.part(self.read(&lanes, &batch)?, batch);
             let written = ordered::map(self.engine.lanes() + 1, queue.into_iter(), work, |part| {
                 output.write(part).map(|()| report(output.tally()))
             });
@@ -149,11 +149,12 @@ impl<R: Readout> Run<'_, R> {
         send(batch)
     }
 
-    fn read(&self, lane: usize, batch: &Batch<R>) -> Result<(Readings, Profile)> {
+    fn read(&self, lanes: &Lanes, batch: &Batch<R>) -> Result<(Readings, Profile)> {
         let sequences: Vec<&Sequence> =
             batch.iter().flat_map(|outcome| &outcome.result).flat_map(|(sequences, _)| sequences).collect();
         let (engine, stop) = (self.engine, &self.setup.input.context.stop);
-        Ok(self.pool.install(|| engine.run(lane, &sequences, stop))?)
+        let staged = engine.stage(sequences)?;
+        Ok(lanes.with(|lane| self.pool.install(|| engine.run(lane, &staged, stop)))?)
     }
 
     fn part(&self, (readings, profile): (Readings, Profile), batch: Batch<R>) -> Result<Part> {

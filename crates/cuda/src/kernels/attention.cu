@@ -1,0 +1,175 @@
+
+// Causal attention over a trie, with an online softmax. A block of 128 threads takes one task and one key head.
+
+// Up to 64 consecutive queries on one path. Query q is head q % group of its key head, in row q / group.
+struct Task {
+    unsigned first, count;
+    unsigned path_start;  // Where `path_nodes` has the node at each position of the path.
+};
+
+// `queries` and `keys_and_values` are as split_heads leaves them, and `mixed` is [rows, heads, head_dim].
+#define ATTEND                                                                                                        \
+    extern "C" __global__ void __launch_bounds__(128)                                                                 \
+        attend(const Task* tasks, const unsigned* positions, const unsigned* path_nodes,                              \
+               const Value* __restrict__ queries, const Value* __restrict__ keys_and_values,                          \
+               Value* __restrict__ mixed, unsigned heads, unsigned kv_heads, unsigned head_dim, float scale, float cap, \
+               unsigned window)
+
+struct Query {
+    size_t head;  // Counted over all rows.
+    unsigned position;
+
+    // One past the task's end stands for its last, and is not stored.
+    __device__ Query(Task task, unsigned index, const unsigned* positions, unsigned heads, unsigned kv_heads) {
+        const unsigned group = heads / kv_heads, query = task.first + min(index, task.count - 1);
+        head = (size_t)(query / group) * heads + blockIdx.y * group + query % group;
+        position = positions[query / group];
+    }
+
+    __device__ unsigned first_key(unsigned window) const { return position < window ? 0 : position + 1 - window; }
+
+    // A score as a power of two. The difference wraps around for a later key, which the window then hides too.
+    __device__ float exponent(float score, unsigned key, float scale, float cap, unsigned window) const {
+        return position - key < window ? LOG2_E * soft_cap(scale * score, cap) : __uint_as_float(0xff800000);
+    }
+};
+
+#if BF16
+// The keys of one tile. Two tiles must fit the 48 KiB of shared memory that a block has without asking.
+constexpr unsigned KEYS = HEAD > 128 ? 32 : 64;
+// Eight values of padding put the rows that ldmatrix reads together in different banks.
+typedef Value Tile[KEYS][HEAD + 8];
+
+// Positions past `last` repeat it, so that their values, whose weight is zero, are finite.
+__device__ inline void start_tile(Tile& tile, const Value* head, size_t node_stride, const unsigned* nodes, unsigned start,
+                                  unsigned last) {
+    for (unsigned piece = threadIdx.x; piece < KEYS * HEAD / 8; piece += 128) {
+        const unsigned key = piece / (HEAD / 8), column = piece % (HEAD / 8) * 8;
+        start_copy(&tile[key][column], head + nodes[min(start + key, last)] * node_stride + column);
+    }
+}
+
+// Each warp has 16 queries. As mma lays them out, a lane has queries lane / 4 and 8 on, and of every eight keys or
+// columns the two from 2 * (lane % 4).
+ATTEND {
+    __shared__ __align__(16) Tile keys, values;
+    const Task task = tasks[blockIdx.x];
+    const unsigned lane = threadIdx.x % WARP, own = threadIdx.x / WARP * 16 + lane / 4, pair = 2 * (lane % 4);
+    const Query query[2] = {{task, own, positions, heads, kv_heads}, {task, own + 8, positions, heads, kv_heads}};
+    const unsigned first = Query(task, 0, positions, heads, kv_heads).first_key(window) / KEYS * KEYS;
+    const unsigned last = Query(task, task.count, positions, heads, kv_heads).position;
+    const unsigned* nodes = path_nodes + task.path_start;
+    const Value *key_head = keys_and_values + blockIdx.y * HEAD, *value_head = key_head + kv_heads * HEAD;
+    const size_t node_stride = 2 * kv_heads * HEAD;
+    start_tile(keys, key_head, node_stride, nodes, first, last);
+
+    unsigned held[HEAD / 16][4];
+#pragma unroll
+    for (unsigned i = 0; i < HEAD / 4; i++)
+        held[i / 4][i % 4] = *(const unsigned*)(queries + query[i % 2].head * HEAD + i / 2 * 8 + pair);
+    float output[HEAD / 8][4] = {}, most[2] = {LOWEST, LOWEST}, sum[2] = {};
+
+    for (unsigned start = first; start <= last; start += KEYS) {
+        // The values arrive while the keys are multiplied, and the next keys while the values are.
+        await_copies();
+        __syncthreads();
+        start_tile(values, value_head, node_stride, nodes, start, last);
+        float scores[KEYS / 8][4] = {};
+#pragma unroll
+        for (unsigned i = 0; i < KEYS / 16 * (HEAD / 16); i++) {
+            const unsigned key = i % (KEYS / 16), depth = i / (KEYS / 16);
+            unsigned b[4];
+            load_matrices<false>(b, &keys[16 * key + lane / 16 * 8 + lane % 8][16 * depth + lane / 8 % 2 * 8]);
+            multiply_tiles(scores[2 * key], held[depth], b[0], b[1]);
+            multiply_tiles(scores[2 * key + 1], held[depth], b[2], b[3]);
+        }
+        await_copies();
+        __syncthreads();
+        if (start + KEYS <= last) start_tile(keys, key_head, node_stride, nodes, start + KEYS, last);
+
+#pragma unroll
+        for (unsigned side = 0; side < 2; side++) {
+            float raised = most[side];
+#pragma unroll
+            for (unsigned i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * side + i % 2];
+                score = query[side].exponent(score, start + i / 2 * 8 + pair + i % 2, scale, cap, window);
+                raised = fmaxf(raised, score);
+            }
+            raised = across_lanes<4>(raised, Max());
+            const float shrink = exp2f(most[side] - raised);
+            most[side] = raised;
+            sum[side] *= shrink;
+#pragma unroll
+            for (unsigned i = 0; i < HEAD / 4; i++) output[i / 2][2 * side + i % 2] *= shrink;
+#pragma unroll
+            for (unsigned i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * side + i % 2];
+                score = exp2f(score - raised);
+                sum[side] += score;
+            }
+        }
+
+#pragma unroll
+        for (unsigned key = 0; key < KEYS / 16; key++) {
+            const float(&low)[4] = scores[2 * key], (&high)[4] = scores[2 * key + 1];
+            const unsigned weights[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]),
+                                         pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
+#pragma unroll
+            for (unsigned column = 0; column < HEAD / 16; column++) {
+                unsigned b[4];
+                load_matrices<true>(b, &values[16 * key + lane % 16][16 * column + lane / 16 * 8]);
+                multiply_tiles(output[2 * column], weights, b[0], b[1]);
+                multiply_tiles(output[2 * column + 1], weights, b[2], b[3]);
+            }
+        }
+    }
+
+#pragma unroll
+    for (unsigned side = 0; side < 2; side++) {
+        const float share = 1.0f / across_lanes<4>(sum[side], Sum());
+#pragma unroll
+        for (unsigned i = 0; i < HEAD / 4; i++) {
+            const unsigned column = i / 2 * 8 + pair + i % 2;
+            if (own + 8 * side < task.count && column < head_dim)
+                mixed[query[side].head * head_dim + column] = narrow(output[i / 2][2 * side + i % 2] * share);
+        }
+    }
+}
+#else
+// Tensor cores have no f32. A warp takes one query at a time: a lane for each key, and then a lane for each column.
+ATTEND {
+    __shared__ float weights[128];
+    const Task task = tasks[blockIdx.x];
+    const unsigned lane = threadIdx.x % WARP;
+    const auto head_at = [=](unsigned position, unsigned head) {
+        return keys_and_values + ((size_t)path_nodes[task.path_start + position] * 2 * kv_heads + head) * HEAD;
+    };
+    for (unsigned index = threadIdx.x / WARP; index < task.count; index += 128 / WARP) {
+        const Query query(task, index, positions, heads, kv_heads);
+        float output[(HEAD + WARP - 1) / WARP] = {}, most = LOWEST, sum = 0.0f;
+        for (unsigned start = query.first_key(window); start <= query.position; start += WARP) {
+            const float* key = head_at(min(start + lane, query.position), blockIdx.y);
+            float score = 0.0f;
+            for (unsigned i = 0; i < HEAD; i++) score += queries[query.head * HEAD + i] * key[i];
+            score = query.exponent(score, start + lane, scale, cap, window);
+            const float raised = fmaxf(most, across_lanes<WARP>(score, Max())), shrink = exp2f(most - raised);
+            most = raised;
+            weights[threadIdx.x] = exp2f(score - raised);
+            sum = sum * shrink + weights[threadIdx.x];
+            __syncwarp();
+#pragma unroll
+            for (unsigned i = 0; i < (HEAD + WARP - 1) / WARP; i++) {
+                output[i] *= shrink;
+                for (unsigned at = 0; at < WARP && start + at <= query.position && i * WARP + lane < HEAD; at++)
+                    output[i] += weights[threadIdx.x - lane + at] * head_at(start + at, kv_heads + blockIdx.y)[i * WARP + lane];
+            }
+            __syncwarp();
+        }
+        sum = across_lanes<WARP>(sum, Sum());
+#pragma unroll
+        for (unsigned i = 0; i < (HEAD + WARP - 1) / WARP; i++)
+            if (i * WARP + lane < head_dim) mixed[query.head * head_dim + i * WARP + lane] = output[i] / sum;
+    }
+}
+#endif

@@ -1,0 +1,111 @@
+// What the kernels share. It is compiled with HEAD, the head size padded to a multiple of 16, and with BF16, 1 or 0.
+
+constexpr unsigned WARP = 32, ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.44269504f;
+// A running maximum starts finite, so that a masked score less the maximum is never NaN.
+constexpr float LOWEST = -1e30f;
+
+// A build for the host, which the tests run, brings its own forms of the GPU's instructions.
+#ifdef __CUDACC__
+__device__ inline unsigned pack_bf16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+__device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 16 bytes, which has arrived once this thread has called await_copies.
+__device__ inline void start_copy(void* shared, const void* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Loads four 8x8 matrices. Lanes 8i to 8i + 7 name the rows of matrix i.
+template <bool TRANSPOSED> __device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
+    if (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+}
+
+// sums (16x8) += a (16x16) * b (16x8), on the tensor cores.
+__device__ inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+
+// What matrix products take in.
+#if BF16
+typedef unsigned short Value;
+__device__ inline Value narrow(float value) { return (Value)pack_bf16(value, 0.0f); }
+__device__ inline float widen(Value value) { return __uint_as_float((unsigned)value << 16); }
+#else
+typedef float Value;
+__device__ inline Value narrow(float value) { return value; }
+__device__ inline float widen(Value value) { return value; }
+#endif
+
+struct Sum {
+    __device__ float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+    __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Combines the values of each run of LANES lanes, and gives each of them the result.
+template <unsigned LANES, class Combine> __device__ inline float across_lanes(float value, Combine combine) {
+#pragma unroll
+    for (unsigned step = LANES / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+template <class Combine> __device__ inline float across_block(float value, Combine combine) {
+    __shared__ float of_warp[32];
+    value = across_lanes<WARP>(value, combine);
+    __syncthreads();  // An earlier call may still be reading.
+    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, of_warp[warp]);
+    return value;
+}
+
+// A cap of 0 is none.
+__device__ inline float soft_cap(float value, float cap) { return cap > 0.0f ? cap * tanhf(value / cap) : value; }
+
+// RMSNorm or LayerNorm of one row, from its `parameters`: the epsilon, whether it is centered, the weights, the biases.
+struct Norm {
+    const float* parameters;
+    unsigned width;
+    float mean, scale;
+
+    // The threads from `first`, `step` apart, share the row, and `total` sums over them.
+    template <class Row, class Total>
+    __device__ Norm(const float* parameters, unsigned width, Row row, unsigned first, unsigned step, Total total)
+        : parameters(parameters), width(width), mean(0.0f), scale(1.0f) {
+        if (!parameters) return;
+        float sum = 0.0f, squares = 0.0f;
+        if (parameters[1] != 0.0f) {
+            for (unsigned i = first; i < width; i += step) sum += row(i);
+            mean = total(sum) / width;
+        }
+        for (unsigned i = first; i < width; i += step) squares += (row(i) - mean) * (row(i) - mean);
+        scale = 1.0f / sqrtf(total(squares) / width + parameters[0]);
+    }
+
+    __device__ float operator()(float value, unsigned i) const {
+        return parameters ? (value - mean) * scale * parameters[2 + i] + parameters[2 + width + i] : value;
+    }
+};

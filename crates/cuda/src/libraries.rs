@@ -1,0 +1,64 @@
+//! Finding NVIDIA's libraries, also where pip has put them.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use cudarc::{cublaslt, driver, nvrtc};
+use tokenmill_kernels::{Error, Result};
+
+/// Python's `sys.path`, which the Python package passes down.
+const PYTHON_PATH: &str = "TOKENMILL_PYTHON_PATH";
+
+/// Every other call into `cudarc` panics where this is false.
+pub(crate) fn has_driver() -> bool {
+    // SAFETY: loading NVIDIA's driver runs only its own initialisers.
+    unsafe { driver::sys::is_culib_present() }
+}
+
+/// Makes cuBLASLt and NVRTC loadable. `newest` is the latest major version of CUDA that the driver runs.
+pub(crate) fn require_toolkit(newest: i32) -> Result<()> {
+    // SAFETY: as in `has_driver`.
+    let missing = || unsafe {
+        [("cuBLASLt", cublaslt::sys::is_culib_present()), ("NVRTC", nvrtc::sys::is_culib_present())]
+            .into_iter()
+            .find(|(_, found)| !found)
+    };
+    if missing().is_some() {
+        let sites = python_paths();
+        let mut places = (12..=newest).rev().flat_map(|major| sites.iter().map(move |site| (site, major)));
+        places.find(|&(site, major)| {
+            // NVRTC opens its builtins by name, so they come before it.
+            ["cublasLt.so.{}", "nvrtc-builtins.so.{}.*", "nvrtc.so.{}"]
+                .iter()
+                .for_each(|name| preload(site, &name.replace("{}", &major.to_string())));
+            missing().is_none()
+        });
+    }
+    let Some((name, _)) = missing() else { return Ok(()) };
+    let suffix = if newest >= 13 { "" } else { "-cu12" };
+    Err(Error::Device(format!(
+        "NVIDIA's library {name} is not installed. `pip install nvidia-cublas{suffix} nvidia-cuda-nvrtc{suffix}` brings it, \
+         or put its folder in LD_LIBRARY_PATH"
+    )))
+}
+
+fn python_paths() -> Vec<PathBuf> {
+    let ask_python = || {
+        let output = Command::new("python3")
+            .args(["-I", "-c", "import os, sys; print(os.pathsep.join(sys.path), end='')"])
+            .output();
+        String::from_utf8(output.ok()?.stdout).ok().map(Into::into)
+    };
+    std::env::split_paths(&std::env::var_os(PYTHON_PATH).or_else(ask_python).unwrap_or_default())
+        .filter(|path| path.is_absolute())
+        .collect()
+}
+
+/// Once a library is loaded, a search by its name finds it wherever it lies.
+fn preload(site: &std::path::Path, name: &str) {
+    let pattern = format!("{}/nvidia/*/lib/lib{name}", glob::Pattern::escape(&site.to_string_lossy()));
+    if let Some(path) = glob::glob(&pattern).into_iter().flatten().flatten().next() {
+        // SAFETY: as in `has_driver`. It is never unloaded.
+        std::mem::forget(unsafe { libloading::Library::new(&path) });
+    }
+}
