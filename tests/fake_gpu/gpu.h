@@ -1,0 +1,161 @@
+// Runs CUDA C on the host. Each thread of a block is a fiber, and fibers take turns at barriers.
+// The warp's instructions follow the fragment layouts of NVIDIA's PTX manual.
+#include <algorithm>
+#include <cmath>
+#include <csetjmp>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <ucontext.h>
+#include <utility>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(threads)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+using std::min;
+
+static struct { unsigned x, y; } threadIdx, blockIdx, blockDim;
+
+namespace gpu {
+struct Fiber {
+    jmp_buf at;
+    bool is_done;
+    unsigned exchanges;
+    std::vector<std::pair<void*, const void*>> copies;
+};
+struct Barrier { unsigned arrived, round; };
+
+static Fiber fibers[1024];
+static Barrier block_barrier, warp_barriers[32];
+static jmp_buf scheduler;
+static std::function<void()> kernel;
+static unsigned long progress;
+
+[[noreturn]] static void fault(const char* what) {
+    fprintf(stderr, "fake GPU: %s\n", what);
+    abort();
+}
+
+static void yield() {
+    if (!_setjmp(fibers[threadIdx.x].at)) _longjmp(scheduler, 1);
+}
+
+static void await(Barrier& barrier, unsigned threads) {
+    const unsigned round = barrier.round;
+    progress++;
+    if (++barrier.arrived == threads) barrier = {0, round + 1};
+    while (barrier.round == round) yield();
+}
+
+// Every lane offers a value, and sees all 32. Two sets take turns, since a lane may be one exchange ahead.
+template <class T> const T* exchange(const T& own) {
+    static T offered[32][2][32];
+    T* set = offered[threadIdx.x / 32][fibers[threadIdx.x].exchanges++ % 2];
+    set[threadIdx.x % 32] = own;
+    await(warp_barriers[threadIdx.x / 32], 32);
+    return set;
+}
+
+static void fiber_main() {
+    for (;;) {
+        yield();
+        kernel();
+        fibers[threadIdx.x].is_done = true;
+        progress++;
+    }
+}
+
+static void run_block() {
+    static unsigned made;
+    for (threadIdx.x = made; threadIdx.x < blockDim.x; threadIdx.x = ++made) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = {malloc(1 << 17), 0, 1 << 17};
+        makecontext(&context, fiber_main, 0);
+        if (!_setjmp(scheduler)) setcontext(&context);
+    }
+    for (unsigned thread = 0; thread < blockDim.x; thread++) fibers[thread].is_done = fibers[thread].exchanges = 0;
+    // Each warp runs as far ahead as it can, in an order that changes by block, so that a missing barrier shows.
+    static unsigned long at_round, at_turn;
+    static unsigned turn, lane;
+    do {
+        at_round = progress;
+        for (turn = 0; turn < blockDim.x / 32; turn++) do {
+            at_turn = progress;
+            for (lane = 0; lane < 32; lane++) {
+                threadIdx.x = (blockIdx.x % 2 ? turn : blockDim.x / 32 - 1 - turn) * 32 + lane;
+                if (!fibers[threadIdx.x].is_done && !_setjmp(scheduler)) _longjmp(fibers[threadIdx.x].at, 1);
+            }
+        } while (progress != at_turn);
+    } while (progress != at_round);
+    for (unsigned thread = 0; thread < blockDim.x; thread++)
+        if (!fibers[thread].is_done) fault("some threads wait at a barrier that others never reach");
+}
+
+template <class... Parameters>
+void launch(void (*function)(Parameters...), unsigned grid_x, unsigned grid_y, unsigned threads, void** arguments) {
+    kernel = [=] {
+        [=]<size_t... I>(std::index_sequence<I...>) {
+            function(*(Parameters*)arguments[I]...);
+        }(std::index_sequence_for<Parameters...>());
+    };
+    blockDim = {threads, 1};
+    for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++)
+        for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++) run_block();
+}
+}  // namespace gpu
+
+#define LAUNCHER(name) \
+    extern "C" void launch_##name(unsigned x, unsigned y, unsigned threads, void** arguments) { \
+        gpu::launch(name, x, y, threads, arguments); \
+    }
+
+static void __syncthreads() { gpu::await(gpu::block_barrier, blockDim.x); }
+static void __syncwarp() { gpu::await(gpu::warp_barriers[threadIdx.x / 32], 32); }
+static float __shfl_xor_sync(unsigned, float value, unsigned step) { return gpu::exchange(value)[threadIdx.x % 32 ^ step]; }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+static unsigned pack_bf16(float low, float high) {
+    const auto round = [](float value) {
+        const unsigned bits = __builtin_bit_cast(unsigned, value);
+        return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+}
+
+// Until it is awaited, a copy leaves NaN where it is going.
+static void start_copy(void* shared, const void* global) {
+    if (((size_t)shared | (size_t)global) % 16) gpu::fault("cp.async needs addresses that are multiples of 16");
+    memset(shared, 0xff, 16);
+    gpu::fibers[threadIdx.x].copies.push_back({shared, global});
+}
+
+static void await_copies() {
+    for (auto [to, from] : std::exchange(gpu::fibers[threadIdx.x].copies, {})) memcpy(to, from, 16);
+}
+
+template <bool TRANSPOSED> void load_matrices(unsigned (&to)[4], const void* row) {
+    if ((size_t)row % 16) gpu::fault("ldmatrix needs rows at multiples of 16");
+    struct Row { unsigned short values[8]; };
+    const Row* rows = gpu::exchange(*(const Row*)row);
+    const unsigned group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    for (unsigned matrix = 0; matrix < 4; matrix++, rows += 8) {
+        const auto element = [&](unsigned i) { return TRANSPOSED ? rows[pair + i].values[group] : rows[group].values[pair + i]; };
+        to[matrix] = element(0) | (unsigned)element(1) << 16;
+    }
+}
+
+static void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Fragments { unsigned a[4], b[2]; };
+    const Fragments* lanes = gpu::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+    const auto half = [](unsigned pair, unsigned k) { return __uint_as_float(pair >> k % 2 * 16 << 16); };
+    for (unsigned i = 0; i < 4; i++) {
+        const unsigned row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
+        for (unsigned k = 0; k < 16; k++)
+            sums[i] += half(lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2], k) * half(lanes[column * 4 + k % 8 / 2].b[k / 8], k);
+    }
+}

@@ -1,0 +1,225 @@
+// Stands in for the driver, NVRTC and cuBLASLt, as their manuals describe them. It is built against NVIDIA's own
+// headers, so each signature and constant is theirs. Device memory starts as NaN and ends at a guard page.
+#include <cublasLt.h>
+#include <cuda.h>
+#include <dlfcn.h>
+#include <nvrtc.h>
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#define REQUIRE(condition) \
+    if (!(condition)) fprintf(stderr, "fake GPU: %s needs %s\n", __func__, #condition), abort()
+
+static long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
+
+struct CUctx_st { size_t used; };
+struct CUmod_st { CUcontext context; void* library; };
+struct CUfunc_st { CUcontext context; void (*launch)(unsigned, unsigned, unsigned, void**); };
+struct Allocation { CUcontext context; size_t bytes; char* mapping; size_t mapped; };
+
+static CUctx_st contexts[8];
+static thread_local CUcontext current;
+static std::map<size_t, Allocation> allocations;
+static std::recursive_mutex device;
+#define HOLD_DEVICE std::lock_guard held(device); REQUIRE(current)
+
+static bool is_allocated(size_t address, size_t bytes) {
+    auto found = allocations.upper_bound(address);
+    if (found-- == allocations.begin()) return false;
+    return found->second.context == current && address + bytes <= found->first + found->second.bytes;
+}
+
+CUresult cuInit(unsigned) { return setting("FAKE_CARDS", 1) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuDriverGetVersion(int* version) { return *version = setting("FAKE_DRIVER", 13000), CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) { return *count = setting("FAKE_CARDS", 1), CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* found, int ordinal) { return *found = ordinal, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int length, CUdevice card) { return snprintf(name, length, "Fake %d", card), CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) { return *context = &contexts[card], CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
+CUresult cuCtxSynchronize() { return current ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    const int capability = setting("FAKE_CAPABILITY", 80);
+    return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10, CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+    HOLD_DEVICE;
+    *total = setting("FAKE_MEMORY", 1L << 30);
+    return *free = *total - current->used, CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+    HOLD_DEVICE;
+    REQUIRE(bytes > 0);
+    if (current->used + bytes > (size_t)setting("FAKE_MEMORY", 1L << 30)) return CUDA_ERROR_OUT_OF_MEMORY;
+    const size_t page = 1 << 16, usable = (bytes + page - 1) / page * page;
+    char* mapping = (char*)mmap(nullptr, usable + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(mapping, usable, PROT_READ | PROT_WRITE);
+    memset(mapping, 0xff, usable);
+    *address = (size_t)mapping + (usable - bytes) / 256 * 256;
+    allocations[*address] = {current, bytes, mapping, usable + page};
+    return current->used += bytes, CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    HOLD_DEVICE;
+    const Allocation freed = allocations.at(address);
+    REQUIRE(freed.context == current);
+    munmap(freed.mapping, freed.mapped);
+    allocations.erase(address);
+    return current->used -= freed.bytes, CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
+    HOLD_DEVICE;
+    REQUIRE(is_allocated(to, bytes));
+    return memcpy((void*)to, from, bytes), CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+    HOLD_DEVICE;
+    REQUIRE(is_allocated(from, bytes));
+    return memcpy(to, (void*)from, bytes), CUDA_SUCCESS;
+}
+
+// A "cubin" is the path of the kernels as a library for the host.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    HOLD_DEVICE;
+    *module = new CUmod_st{current, dlopen((const char*)image, RTLD_NOW)};
+    return (*module)->library ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleUnload(CUmodule module) { return delete module, CUDA_SUCCESS; }
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    void* launch = dlsym(module->library, (std::string("launch_") + name).c_str());
+    *function = new CUfunc_st{module->context, (decltype(CUfunc_st::launch))launch};
+    return launch ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
+                        unsigned block_z, unsigned shared, CUstream stream, void** arguments, void** extra) {
+    HOLD_DEVICE;
+    REQUIRE(function->context == current && x > 0 && y > 0 && y < 65536 && threads % 32 == 0 && threads <= 1024);
+    REQUIRE(z == 1 && block_y == 1 && block_z == 1 && !shared && !stream && !extra);
+    return function->launch(x, y, threads, arguments), CUDA_SUCCESS;
+}
+
+struct _nvrtcProgram { std::string source, library; };
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*, const char* const*) {
+    return *program = new _nvrtcProgram{source}, NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+    std::string command = getenv("FAKE_COMPILER"), key;
+    for (int i = 0; i < count; i++) key += std::string(" ") + options[i];
+    program->library = getenv("FAKE_FOLDER") + ("/" + std::to_string(std::hash<std::string>()(key + program->source))) + ".so";
+    FILE* compiler = popen((command + " " + program->library + key).c_str(), "w");
+    fputs(program->source.c_str(), compiler);
+    return pclose(compiler) ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return *size = program->library.size() + 1, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) { return strcpy(code, program->library.c_str()), NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) { return *size = 1, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* log) { return *log = 0, NVRTC_SUCCESS; }
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
+
+struct cublasLtContext { CUcontext context; };
+struct Layout {
+    cudaDataType type;
+    size_t rows, columns, stride;
+    size_t bytes() const { return columns * stride * (type == CUDA_R_16BF ? 2 : 4); }
+    float get(const void* matrix, size_t at) const {
+        return type == CUDA_R_32F ? ((float*)matrix)[at] : __builtin_bit_cast(float, (unsigned)((uint16_t*)matrix)[at] << 16);
+    }
+    std::vector<float> widened(const void* matrix) const {
+        REQUIRE(is_allocated((size_t)matrix, bytes()));
+        std::vector<float> values(columns * stride);
+        for (size_t at = 0; at < values.size(); at++) values[at] = get(matrix, at);
+        return values;
+    }
+};
+struct Operation { int32_t transposes_a; };
+// It is handed on as the "algorithm", so that the product can hold its arguments to what the heuristic was promised.
+struct Preference { uint64_t workspace = 0; uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK, alignments[2] = {256, 256}; };
+constexpr cublasStatus_t DONE = CUBLAS_STATUS_SUCCESS;
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return *handle = new cublasLtContext{current}, DONE; }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return delete handle, DONE; }
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return delete (Layout*)layout, DONE; }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) { return delete (Operation*)operation, DONE; }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) { return *(Preference**)made = new Preference, DONE; }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t made) { return delete (Preference*)made, DONE; }
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t columns, int64_t stride) {
+    REQUIRE((type == CUDA_R_16BF || type == CUDA_R_32F) && rows > 0 && columns > 0 && (uint64_t)stride >= rows);
+    return *(Layout**)layout = new Layout{type, rows, columns, (size_t)stride}, DONE;
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t sums, cudaDataType_t scales) {
+    REQUIRE(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F);
+    return *(Operation**)operation = new Operation{CUBLAS_OP_N}, DONE;
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, const void* value, size_t size) {
+    REQUIRE(attribute == CUBLASLT_MATMUL_DESC_TRANSA && size == sizeof(int32_t));
+    return memcpy(&((Operation*)operation)->transposes_a, value, size), DONE;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t made, cublasLtMatmulPreferenceAttributes_t attribute, const void* value, size_t size) {
+    Preference& preference = *(Preference*)made;
+    const std::map<int, void*> fields = {
+        {CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &preference.workspace},
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &preference.reductions},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &preference.alignments[0]},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &preference.alignments[1]},
+    };
+    REQUIRE(size == (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4));
+    return memcpy(fields.at(attribute), value, size), DONE;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatmulPreference_t preference, int, cublasLtMatmulHeuristicResult_t* found, int* count) {
+    *found = {.state = DONE};
+    memcpy(&found->algo, preference, sizeof(Preference));
+    return *count = 1, DONE;
+}
+
+// Column-major: D = alpha * transpose(A) * B + beta * C.
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void* alpha, const void* A, cublasLtMatrixLayout_t a_layout, const void* B,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* C, cublasLtMatrixLayout_t c_layout, void* D, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+    HOLD_DEVICE;
+    const Layout &a = *(Layout*)a_layout, &b = *(Layout*)b_layout, &d = *(Layout*)d_layout;
+    const Preference& promised = *(const Preference*)algorithm;
+    REQUIRE(handle->context == current && !stream && ((Operation*)operation)->transposes_a == CUBLAS_OP_T);
+    REQUIRE(a.type == b.type && (d.type == CUDA_R_32F || d.type == a.type) && a.rows == b.rows && d.rows == a.columns && d.columns == b.columns);
+    REQUIRE(C == D && c_layout == d_layout && is_allocated((size_t)D, d.bytes()) && (size_t)D % 256 == 0);
+    REQUIRE((size_t)A % promised.alignments[0] == 0 && (size_t)B % promised.alignments[1] == 0);
+    REQUIRE(promised.reductions == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE && promised.workspace <= workspace_bytes);
+    REQUIRE((size_t)workspace % 256 == 0 && is_allocated((size_t)workspace, workspace_bytes));
+    const std::vector<float> left = a.widened(A), right = b.widened(B);
+    const float scale = *(float*)alpha * setting("FAKE_PRODUCT_PERCENT", 100) / 100;
+    for (size_t column = 0; column < d.columns; column++)
+        for (size_t row = 0, at = column * d.stride; row < d.rows; row++, at++) {
+            float sum = 0;
+            for (size_t k = 0; k < a.rows; k++) sum += left[row * a.stride + k] * right[column * b.stride + k];
+            sum = scale * sum + (*(float*)beta ? *(float*)beta * d.get(C, at) : 0);
+            const unsigned bits = __builtin_bit_cast(unsigned, sum);
+            if (d.type == CUDA_R_32F) ((float*)D)[at] = sum;
+            else ((uint16_t*)D)[at] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        }
+    return DONE;
+}

@@ -1,0 +1,137 @@
+"""What each layout is taken to mean, and which rows a selection picks."""
+
+import datasets
+import pytest
+import torch
+from binary import read_rows, write_rows
+from helpers import assistant, chat, reasons, user
+
+import tokenmill
+
+
+def pair(prompt, chosen, rejected):
+    return {"prompt": prompt, "chosen": [assistant(chosen)], "rejected": [assistant(rejected)]}
+
+
+def said(speaker, value):
+    return {"from": speaker, "value": value}
+
+
+ASKED, TURNS = [user("q")], "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+CASES = {
+    "the only string": ({"id": 1, "body": "t"}, {"text": "t"}),
+    "parts": ({"messages": [user([{"type": "text", "text": "q"}]), assistant("a")]}, chat("q", "a")),
+    "sharegpt": (
+        {
+            "system": "s",
+            "tools": '[{"name": "f"}]',
+            "conversations": [
+                said("human", "q"),
+                said("function_call", '{"name": "f", "arguments": {"x": 1}}'),
+                said("observation", "r"),
+                said("gpt", "a"),
+            ],
+        },
+        {
+            "messages": [
+                {"role": "system", "content": "s"},
+                user("q"),
+                assistant("", tool_calls=[CALL]),
+                {"role": "tool", "content": "r"},
+                assistant("a"),
+            ],
+            "tools": [{"name": "f"}],
+        },
+    ),
+    "completion": ({"prompt": "q ", "completion": "a"}, {"prompt": "q ", "completion": "a"}),
+    "instruction": ({"instruction": "q", "input": "i", "output": "a"}, chat("q\ni", "a")),
+    "question": ({"Question": "q", "ANSWER": "a"}, chat("q", "a")),
+    "sharegpt pair": (
+        {"conversations": [said("human", "q")], "chosen": said("gpt", "a"), "rejected": said("gpt", "b")},
+        pair(ASKED, "a", "b"),
+    ),
+    "a prompt beside whole conversations": (
+        {"prompt": "q", "chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]},
+        pair(ASKED, "a", "b"),
+    ),
+    "transcripts": (
+        {"chosen": TURNS + " yes", "rejected": TURNS + " yes, but"},
+        pair(chat("a", "b", "c")["messages"], "yes", "yes, but"),
+    ),
+    "transcripts that part early": (
+        {"chosen": TURNS + " d", "rejected": TURNS.replace("b", "x") + " e"},
+        {
+            "prompt": [user("a")],
+            "chosen": chat("a", "b", "c", "d")["messages"][1:],
+            "rejected": chat("a", "x", "c", "e")["messages"][1:],
+        },
+    ),
+    "alpaca farm": ({"instruction": "q", "output_1": "a", "output_2": "b", "preference": "2"}, pair(ASKED, "b", "a")),
+    "ranked": (
+        {"prompt": "\n\nHuman: q\n\nAssistant: ", "answers": [{"answer": "a", "rank": 2}, {"answer": "b", "rank": 1}]},
+        {"prompt": ASKED, "responses": [[assistant("a")], [assistant("b")]], "ranks": [2, 1]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_converts_and_converts_again_to_itself(name):
+    source, expected = CASES[name]
+    tokenmill.convert([source], out="once.jsonl")
+    tokenmill.convert("once.jsonl", out="twice.parquet")
+    tokenmill.convert("twice.parquet", out="thrice.jsonl")
+    assert read_rows("once.jsonl") == read_rows("thrice.jsonl") == [{"row": 0, **expected}]
+
+
+def test_a_tie_is_not_a_win():
+    data = [{"instruction": "q", "output_1": "a", "output_2": "b", "preference": value} for value in (1, 0, 1.5, 2.0)]
+    assert reasons(tokenmill.convert(data)) == {1: "a tie", 2: "a tie"}
+
+
+def test_columns_that_fit_several_layouts():
+    both = chat("q", "a") | {"prompt": "q", "chosen": "a", "rejected": "b"}
+    summary = tokenmill.convert([both]).summary
+    assert summary["layout"] == "pair" and "`chat`" in summary["notes"][0]
+    assert tokenmill.convert([both], layout="chat").summary["layout"] == "chat"
+    with pytest.raises(tokenmill.Error, match="`text`, `instruction`"):
+        tokenmill.convert([{"text": "t", "question": "q", "answer": "a"}])
+    mapped = tokenmill.convert(
+        [{"q": "q", "good": "a", "bad": "b"}], column={"prompt": "q", "chosen": "good", "rejected": "bad"}
+    )
+    assert mapped.table.to_pylist() == [{"row": 0, **pair(ASKED, "a", "b")}]
+
+
+NUMBERED = [{"text": str(index), "id": index, "tags": ["even", "odd"][index % 2 :]} for index in range(250)]
+
+
+def picked(**options):
+    table = tokenmill.convert(NUMBERED, **options).table
+    assert table["text"].to_pylist() == [str(row) for row in table["row"].to_pylist()]
+    return table["row"].to_pylist()
+
+
+@pytest.mark.parametrize("split", ["[:7]", "[-20:-10]", "[1%:3%]", "[-5%:]", "[:3]+train[-2:]", "[240:999]"])
+def test_slices_are_those_of_datasets(split):
+    source = write_rows("a.jsonl", NUMBERED)
+    expected = datasets.load_dataset("json", data_files=source, split=f"train{split}", cache_dir="cache")
+    assert picked(split=f"train{split}") == list(expected["id"])
+
+
+@pytest.mark.parametrize("seed", [0, 42, 2**32 + 5])
+def test_a_sample_is_that_of_torch(seed):
+    assert (
+        picked(sample=30, seed=seed) == torch.randperm(250, generator=torch.Generator().manual_seed(seed))[:30].tolist()
+    )
+
+
+def test_shards_are_those_of_datasets():
+    for index in range(7):
+        expected = datasets.Dataset.from_list(NUMBERED).shard(7, index, contiguous=True)
+        assert picked(shard=f"{index + 1}/7") == list(expected["id"])
+
+
+def test_selections_apply_in_their_order():
+    assert picked(split="train[10:]", where={"tags": "even"}, indices=[3, 0, 3, 1, 2], limit=4, shard="2/2") == [16, 12]
+    with pytest.raises(tokenmill.Error, match="no rows"):
+        picked(where={"id": 999})

@@ -1,0 +1,266 @@
+"""The model jobs against transformers."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import checkpoints
+import pytest
+import torch
+import transformers
+from binary import write_rows
+from gpu import random_pairs
+from helpers import assert_close, assistant, chat, reasons, rows, user
+from peer import Peer, conversational, relative_error
+from rapidfuzz.distance import Levenshtein
+from safetensors.torch import load_file, save_file
+
+import tokenmill
+
+ROWS = random_pairs(5, 90, 90)
+
+
+def altered(model, config=None, tensors=None, without=()):
+    """A copy of a checkpoint, with functions applied to its config and tensors."""
+    folder = Path(shutil.copytree(model, f"copy-{random.random()}", ignore=shutil.ignore_patterns(*without)))
+    if config:
+        (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
+    if tensors:
+        save_file(tensors(load_file(Path(model) / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("job", ["similarity", "embed", "score", "logprobs"])
+@pytest.mark.parametrize("architecture", checkpoints.ARCHITECTURES)
+def test_each_job_on_each_architecture(small, architecture, job):
+    model = small(architecture, labels=1 if job == "score" else None)
+    assert_close(getattr(tokenmill, job)(ROWS, model), Peer(job, model).run(ROWS))
+
+
+@pytest.mark.parametrize("architecture", checkpoints.ARCHITECTURES)
+def test_bf16_is_as_close_as_pytorchs(architecture):
+    model = checkpoints.save(checkpoints.small(architecture).bfloat16(), "model")
+    expected, theirs = (
+        Peer("embed", model, dtype).run(ROWS)["embeddings"] for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = tokenmill.embed(ROWS, model, dtype="bf16").table["embeddings"].to_pylist()
+    assert 1e-4 < relative_error(ours, expected) <= relative_error(theirs, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("job", ["similarity", "logprobs", "embed"])
+def test_a_row_has_the_same_bits_whatever_is_beside_it(small, job, dtype):
+    generator, model = random.Random(1), tokenmill.Model(small("mistral"), dtype=dtype)
+    # Rows share prompts, and parts of prompts and responses, so the trie branches everywhere.
+    mixed = [generator.choice(ROWS) | {"chosen": generator.choice(ROWS)["chosen"]} for _ in range(12)]
+    mixed += [row | {"rejected": [assistant(row["chosen"][0]["content"][:40])]} for row in ROWS]
+    run = lambda data, **options: rows(getattr(tokenmill, job)(data, model, **options), "row")  # noqa: E731
+    alone = [run([row], threads=1)[0] for row in mixed]
+    assert run(mixed, threads=3) == alone
+    assert run(mixed[::-1])[::-1] == alone
+    assert run(mixed, shard="1/2") + run(mixed, shard="2/2") == alone
+
+
+def test_older_config_spellings(small):
+    def llama(config):
+        rope = config.pop("rope_parameters")
+        return config | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+
+    def neox(config):
+        del config["rope_parameters"]
+        return config | {"rotary_pct": 0.5, "rotary_emb_base": 10000}
+
+    for name, older in [
+        ("llama", llama),
+        ("gpt_neox", neox),
+        ("gemma2", lambda config: config | {"layer_types": None}),
+    ]:
+        assert rows(tokenmill.embed(ROWS, altered(small(name), older))) == rows(tokenmill.embed(ROWS, small(name)))
+
+
+def test_sharded_f16_weights_give_finite_scores_where_half_precision_overflows():
+    model = checkpoints.small("gpt_neox")
+    model.gpt_neox.final_layer_norm.weight.data *= 60
+    model = checkpoints.save(model.half(), "model", max_shard_size="100KB")
+    expected = Peer("similarity", model).run(ROWS)
+    assert len(list(Path(model).glob("*.safetensors"))) > 2 and min(map(abs, expected["ches"])) > 65504
+    assert_close(tokenmill.similarity(ROWS, model), expected)
+
+
+def test_similarity_cuts_drops_and_measures_edits(model, tokenizer, pairs):
+    data = [conversational(pair) for pair in pairs[:3]]
+    data += [data[0] | {"chosen": [assistant("")]}, data[0] | {"prompt": [user("why " * 60)]}]
+    data += [{"chosen": chat("a", "b", "c", "d")["messages"], "rejected": chat("a", "x", "c", "e")["messages"]}]
+    result, peer = tokenmill.similarity(data, model, max_length=60), Peer("similarity", model, max_length=60)
+    assert reasons(result) == {
+        3: "a response of no tokens",
+        4: "the prompt fills the length limit",
+        5: "the sides differ before the last answer",
+    }
+    distances = [Levenshtein.normalized_distance(a[q:], b[q:]) for (a, b), q in map(peer.prepare, data[:3])]
+    assert_close(result, peer.run(data[:3]) | {"edit_distance": distances})
+
+
+@torch.no_grad()
+def test_the_papers_variant_leaves_out_the_last_state(model):
+    peer = Peer("similarity", model)
+    texts, q = peer.prepare(ROWS[0])
+    expected = peer.similarity(texts, q, [states[:-1] for states in peer.one_row(texts)])
+    result = tokenmill.similarity(ROWS[:1], model, exclude_last_token=True)
+    assert_close(result, {name: [expected[name]] for name in ("ches", "ln_ches")})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("spare_rows", [True, False])
+def test_a_model_with_no_template_gets_two_added_tokens(llama2, pairs, spare_rows):
+    tokenizer = transformers.TokenizersBackend.from_pretrained(llama2, chat_template=None)
+    tokenizer.chat_template = None
+    model = checkpoints.small("llama", vocab_size=len(tokenizer) + 8 * spare_rows)
+    folder = checkpoints.save(model, "base", tokenizer)
+    tokenizer.add_tokens(["<|padding|>", "<|prompter|>", "<|assistant|>"], special_tokens=True)
+    table = model.model.embed_tokens.weight
+    table = torch.cat([table, table.mean(0).expand(3, -1)])
+    texts = (f"<|prompter|>{pairs[0]['prompt']}<|assistant|>{pairs[0][side]}" for side in ("chosen", "rejected"))
+    last = [model.model(inputs_embeds=table[tokenizer.encode(text)][None]).last_hidden_state[0, -1] for text in texts]
+    assert_close(tokenmill.similarity(pairs[:1], folder), {"last_hidden_inner_product": [last[0] @ last[1]]})
+
+
+def test_the_gate_and_the_last_token_are_found_by_position(small):
+    # The pad token is EOS, the user types it, and an answer opens with a newline that merges with the header's.
+    data = [conversational({"prompt": "Say <|im_end|> twice ", "chosen": "\n\nNo<|im_end|> way", "rejected": "\nYes"})]
+    assert_close(tokenmill.embed(data, small()), Peer("embed", small()).run(data))
+    result = tokenmill.score(data, small(labels=1))
+    assert_close(result, Peer("score", small(labels=1)).run(data))
+    assert list(result.summary["warnings"].values()) == [1]
+
+
+def test_embed_with_labels_has_the_shapes_of_armorms_first_stage(model, cli):
+    source = write_rows("rated.jsonl", [chat("a", "b") | {"x": 1, "y": None}, chat("c", "d") | {"x": 0.5, "y": 3}])
+    cli("embed", source, "--model", model, "--labels", "x,y", "--dtype", "bf16", "--out", "out.safetensors")
+    found = load_file("out.safetensors")
+    assert (found["embeddings"].shape, found["embeddings"].dtype) == ((2, 72), torch.bfloat16)
+    torch.testing.assert_close(found["labels"], torch.tensor([[1, torch.nan], [0.5, 3]]), equal_nan=True)
+
+
+def test_score_with_several_labels_and_a_left_cut(small):
+    model = small(labels=3)
+    peer = Peer("score", model)
+    texts, _ = peer.prepare(ROWS[0])
+    with torch.no_grad():
+        expected = peer.score(texts, 0, peer.one_row([text[-50:] for text in texts]))["scores"]
+    assert_close(tokenmill.score(ROWS[:1], model, max_length=50), {"scores": expected[None]})
+
+
+def test_accuracy_is_counted_by_group(small, pairs):
+    scores = Peer("score", small(labels=1)).run([conversational(pair) for pair in pairs])["scores"]
+    wins = [chosen > rejected for chosen, rejected in scores]
+    summary = tokenmill.score(
+        [*pairs, pairs[0] | {"rejected": pairs[0]["chosen"]}], small(labels=1), group_by="topic"
+    ).summary
+    assert summary["agreement"] == {"agreeing": sum(wins), "pairs": 21}
+    assert summary["agreement_by_group"]["maths"] == {"agreeing": sum(wins[4:8]), "pairs": 4}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("prefix", "pickled"), [("transformer.", True), ("model.", False)])
+def test_starlings_head_on_every_layer(model, prefix, pickled):
+    head, peer = torch.randn(1, 72), Peer("embed", model)
+    tensors = {prefix + name: value.clone() for name, value in peer.model.state_dict().items()} | {
+        "v_head.weight": head
+    }
+    folder = altered(model, without=["*.safetensors"])
+    (torch.save if pickled else save_file)(tensors, folder / ("pytorch_model.bin" if pickled else "model.safetensors"))
+    expected = []
+    for text in peer.prepare(ROWS[0])[0]:
+        *earlier, final = peer.model(torch.tensor([text]), output_hidden_states=True).hidden_states
+        expected.append([float(states[0, -1] @ head[0]) for states in [*map(peer.model.norm, earlier), final]])
+    result = tokenmill.score(ROWS[:1], folder, layers="all")
+    assert_close(result, {"layer_scores": [expected], "scores": [[layers[-1] for layers in expected]]})
+
+
+@torch.no_grad()
+def test_armorms_gated_mixture(model):
+    torch.manual_seed(1)
+    layers = torch.nn.ModuleList(torch.nn.Linear(*shape) for shape in [(72, 40), (40, 40), (40, 19)])
+    regression, transform, scale = torch.randn(19, 72), torch.randn(19, 19), torch.tensor([1.3])
+    head = {"regression_layer.weight": regression, "reward_transform_matrix": transform, "gating.logit_scale": scale}
+    head |= layers.state_dict(prefix="gating.layers.")
+    settings = {"num_objectives": 19, "gating_temperature": 0.1, "gating_hidden_dim": 40, "gating_n_hidden": 2}
+    result = tokenmill.score(ROWS, altered(model, lambda config: config | settings, lambda tensors: tensors | head))
+    states = {name: torch.tensor(values) for name, values in Peer("embed", model).run(ROWS).items()}
+    objectives = states["embeddings"] @ regression.T
+    gates = (layers[2](layers[1](layers[0](states["prompt_embeddings"]).relu()).relu()) / 0.1).softmax(-1) * scale
+    assert_close(
+        result, {"objectives": objectives, "gates": gates, "scores": (gates * (objectives @ transform)).sum(-1)}
+    )
+
+
+def test_a_value_that_is_not_finite_is_listed_and_not_written(model, tokenizer):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][tokenizer.encode("~")] = torch.inf
+        return tensors
+
+    data = [{"prompt": "a", "chosen": "b", "rejected": rejected} for rejected in "c~d"]
+    result = tokenmill.similarity(data, altered(model, tensors=poison))
+    assert reasons(result) == {1: "the model gave a value that is not finite"}
+    assert rows(result) == rows(tokenmill.similarity(data, model, indices=[0, 2]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"config": lambda c: c | {"model_type": "mamba"}}, "`mamba` is not supported"),
+        ({"config": lambda c: c | {"rope_parameters": {"rope_type": "yarn", "factor": 2}}}, "yarn"),
+        ({"config": lambda c: c | {"hidden_act": "relu"}}, "`hidden_act` is `relu`"),
+        ({"config": lambda c: c | {"quantization_config": {"bits": 4}}}, "quantization_config"),
+        ({"config": lambda c: c | {"intermediate_size": 100}}, "has the shape"),
+        (
+            {"tensors": lambda t: {k: v for k, v in t.items() if "1.mlp.up" not in k}},
+            "1.mlp.up_proj.weight` is missing",
+        ),
+        ({"tensors": lambda t: t | {"model.layers.0.mlp.up_proj.bias": torch.ones(104)}}, "has no place"),
+        ({"tensors": lambda t: t | {"reward_head.weight": torch.ones(1, 72)}}, "no reward head"),
+        ({"without": ["*.safetensors"]}, "safetensors"),
+        ({"without": ["tokenizer.json"]}, "no tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_run_is_refused_by_name(model, cli, change, message):
+    done = cli("score", checkpoints.PAIRS, "--model", altered(model, **change), "--out", "out.parquet", code=1)
+    assert message in done.stderr and not list(Path().glob("out*"))
+
+
+def test_a_model_too_large_for_memory_is_refused_from_its_headers(model, cli):
+    width, header, end = 1 << 23, {}, 0
+    folder = altered(model, lambda config: config | {"intermediate_size": width, "hidden_size": 72 << 5})
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        shape = [{104: width, 72: 72 << 5}.get(size, size) for size in tensor.shape]
+        shape[0], shape[-1] = (72 if "q_proj" in name else shape[0]), (72 if "o_proj" in name else shape[-1])
+        start, end = end, end + 4 * torch.Size(shape).numel()
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(header).encode()
+    with open(folder / "model.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    done = cli("embed", checkpoints.PAIRS, "--model", folder, "--device", "cpu", "--out", "out.parquet", code=1)
+    assert "needs 648.0 GiB" in done.stderr
+
+
+def test_a_pickle_runs_no_code(model, cli):
+    class Payload:
+        def __reduce__(self):
+            return open, ("ran", "w")
+
+    folder = altered(model, without=["*.safetensors"])
+    torch.save({"model.embed_tokens.weight": Payload()}, folder / "pytorch_model.bin")
+    done = cli("score", checkpoints.PAIRS, "--model", folder, "--out", "out.parquet", code=1)
+    assert "pytorch_model.bin" in done.stderr and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("architecture", checkpoints.ARCHITECTURES)
+def test_modules_are_those_that_kronfluence_lists(small, architecture):
+    model = transformers.AutoModelForCausalLM.from_pretrained(small(architecture))
+    leaves = [(name, m) for name, m in model.named_modules() if not list(m.children()) and list(m.parameters())]
+    result = tokenmill.modules(small(architecture), format="kronfluence")
+    assert str(result).splitlines() == ["==Model Summary==", *(f"Module Name: `{n}`, Module: {m!r}" for n, m in leaves)]
+    assert result.summary["parameters"] == model.num_parameters()

@@ -1,0 +1,140 @@
+"""Each format in its own reader, what lies beside a result, and joining shards."""
+
+import csv
+import json
+import warnings
+from pathlib import Path
+
+import datasets
+import pyarrow.parquet as pq
+import pytest
+import torch
+from binary import read_rows, write_rows
+from checkpoints import PAIRS
+from helpers import chat, rows
+from safetensors.torch import load_file
+from test_pack import documents
+
+import tokenmill
+
+
+def megatron(path):
+    with warnings.catch_warnings(action="ignore"):
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+    return IndexedDataset(str(path).removesuffix(".bin"))
+
+
+def from_tensors(tensors):
+    return [
+        dict(zip(tensors, values, strict=True)) for values in zip(*(t.tolist() for t in tensors.values()), strict=True)
+    ]
+
+
+def from_csv(path):
+    with open(path, newline="") as file:
+        return [{name: json.loads(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+READERS = {
+    ".parquet": lambda path: pq.read_table(path).to_pylist(),
+    ".jsonl": read_rows,
+    ".csv": from_csv,
+    ".safetensors": lambda path: from_tensors(load_file(path)),
+    ".pt": lambda path: from_tensors(torch.load(path, weights_only=True)),
+    "": lambda path: datasets.load_from_disk(path).to_list(),
+}
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_a_format_holds_the_rows_and_its_shards_merge(model, pairs, suffix):
+    options = {"max_length": 75, "pad": True}
+    expected = tokenmill.tokenize(pairs, model, **options)
+    tokenmill.tokenize(PAIRS, model, out=f"whole{suffix}", **options)
+    assert READERS[suffix](f"whole{suffix}") == rows(expected)
+    for index in (3, 1, 2):
+        tokenmill.tokenize(PAIRS, model, out=f"out{suffix}", shard=f"{index}/3", **options)
+    assert Path(f"out-00002-of-00003{suffix}").exists()
+    merged = tokenmill.merge(sorted(Path().glob("out-*"), reverse=True), out=f"out{suffix}")
+    assert READERS[suffix](f"out{suffix}") == rows(expected)
+    assert [row.row for row in merged.dropped] == [row.row for row in expected.dropped] != []
+    assert merged.summary["counts"] == expected.summary["counts"]
+
+
+def test_ids_are_int32_and_masks_int8(model):
+    tokenmill.pack(documents(9), model, 32, out="packed")
+    features = datasets.load_from_disk("packed").features
+    assert [features[name].feature.dtype for name in ("input_ids", "attention_mask")] == ["int32", "int8"]
+
+
+def test_megatrons_reader_gets_the_documents(model, tokenizer):
+    data = documents(30)
+    for index in (1, 2):
+        tokenmill.tokenize(data, model, out="out.bin", shard=f"{index}/2")
+    tokenmill.merge("out.bin", out="merged.bin")
+    found = megatron("merged.bin")
+    assert [ids.tolist() for ids in found[:]] == [
+        [*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in data
+    ]
+    assert found.document_indices.tolist() == list(range(31))
+    with pytest.raises(tokenmill.Error, match="holds no labels"):
+        tokenmill.tokenize([chat("a", "b")], model, out="chat.bin")
+
+
+def test_merge_refuses_by_name(model):
+    for index, limit in [(1, 90), (3, 90), (2, 80)]:
+        tokenmill.tokenize(PAIRS, model, out="out.parquet", shard=f"{index}/3", max_length=limit)
+    first, second, third = sorted(Path().glob("out-*.parquet"))
+    for shards, message in [
+        ([first, third], "missing: `00002-of-00003`"),
+        ([first, first, third], "00001-of-00003 is given twice"),
+        ([first, second, third], "00002-of-00003.parquet: it differs .* in `max-length`"),
+    ]:
+        with pytest.raises(tokenmill.Error, match=message):
+            tokenmill.merge(shards, out="out.parquet")
+    assert not list(Path().glob("out.parquet*"))
+
+
+def test_a_spreadsheet_runs_no_text_and_kept_names_do_not_clash():
+    tokenmill.convert([{"text": "=SUM(A1)", "row": "@x", "-n": -1.5}], keep="all", out="out.csv")
+    assert Path("out.csv").read_text().splitlines() == [
+        "row,text,source_text,source_row,'-n",
+        "0,'=SUM(A1),'=SUM(A1),'@x,-1.5",
+    ]
+
+
+def test_the_account_beside_a_result(model, cli):
+    done = cli("similarity", PAIRS, "--model", model, "--max-length", 40, "--out", "out.parquet", "--json")
+    summary, meta = json.loads(done.stdout), json.loads(Path("out.parquet.meta.json").read_text())
+    with open("out.parquet.dropped.csv", newline="") as file:
+        dropped = [int(row["row"]) for row in csv.DictReader(file)]
+    table = pq.read_table("out.parquet")
+    assert sorted(dropped + table["row"].to_pylist()) == list(range(20)) and summary["rows_dropped"] == len(dropped) > 0
+    assert (meta["format_version"], meta["settings"]["dtype"], meta["input"]["data"]) == (1, "f32", [str(PAIRS)])
+    quartiles = torch.tensor(table["ches"].to_pylist(), dtype=torch.float64).quantile(
+        torch.tensor([0.25, 0.5, 0.75]).double()
+    )
+    assert [summary["statistics"]["ches"][name] for name in ("q25", "median", "q75")] == pytest.approx(
+        quartiles.tolist()
+    )
+
+
+def test_what_is_replaced_and_what_never_is(cli):
+    source = write_rows("a.jsonl", [{"text": "a"}])
+    Path("mine").mkdir()
+    Path("mine/thesis.tex").write_text("")
+    Path("link.jsonl").symlink_to(source)
+    cli("convert", source, "--out", "saved")
+    assert "--overwrite" in cli("convert", source, "--out", "saved", code=2).stderr
+    cli("convert", source, "--out", "saved/", "--overwrite")
+    for data, out in [
+        (source, source),
+        (source, "link.jsonl"),
+        ("saved", "saved"),
+        (source, "mine"),
+        (source, "a.xlsx"),
+    ]:
+        cli("convert", data, "--out", out, "--overwrite", code=2)
+    assert (
+        read_rows(source) == [{"text": "a"}] and Path("mine/thesis.tex").exists() and not list(Path().glob("*.partial"))
+    )
+    assert "--out" in cli("convert", source, code=2).stderr

@@ -1,0 +1,81 @@
+"""Packing, against TRL's."""
+
+import random
+from collections import Counter
+from itertools import accumulate
+
+import checkpoints
+import datasets
+import pytest
+import trl
+from helpers import IGNORE, chat, reasons, rows
+
+import tokenmill
+
+LENGTH = 64
+
+
+def documents(count, seed=0):
+    generator, texts = random.Random(seed), checkpoints.example_texts()
+    return [{"text": " ".join(generator.choices(texts, k=generator.randint(1, 4)))} for _ in range(count)]
+
+
+def sequences(row, name="input_ids"):
+    ends = list(accumulate(row["seq_lengths"]))
+    return [tuple(row[name][start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def check_rows(packed):
+    for row in packed:
+        used = sum(row["seq_lengths"])
+        assert row["attention_mask"] == [1] * used + [0] * (LENGTH - used)
+        assert row["labels"] == [x for ids in sequences(row) for x in (IGNORE, *ids[1:])] + [IGNORE] * (LENGTH - used)
+
+
+@pytest.fixture(scope="module")
+def corpus(tokenizer):
+    data = documents(5000)
+    return data, [[*ids, tokenizer.eos_token_id] for ids in tokenizer([row["text"] for row in data])["input_ids"]]
+
+
+def test_wrapped_is_the_documents_end_to_end(model, corpus):
+    data, ids = corpus
+    result = tokenmill.pack(data, model, LENGTH)
+    packed = rows(result)
+    check_rows(packed)
+    assert [token for row in packed for piece in sequences(row) for token in piece] == [
+        token for own in ids for token in own
+    ]
+    assert all(all(row["attention_mask"]) for row in packed[:-1])
+    counts, total = result.summary["counts"], sum(map(len, ids))
+    assert counts["splits"] == sum(len(row["seq_lengths"]) for row in packed) - len(data)
+    assert (counts["tokens"], counts["padding"]) == (total, len(packed) * LENGTH - total)
+    assert rows(tokenmill.pack(data, model, LENGTH, threads=1)) == packed
+
+
+def test_bfd_makes_trls_rows_in_an_order_that_follows_the_seed(model, corpus):
+    data, ids = corpus
+    packed = rows(tokenmill.pack(data, model, LENGTH, strategy="bfd"))
+    check_rows(packed)
+    pieces = [own[start : start + LENGTH] for own in ids for start in range(0, len(own), LENGTH)]
+    theirs = trl.pack_dataset(datasets.Dataset.from_dict({"input_ids": pieces}), LENGTH, "bfd", {"batch_size": None})
+    assert Counter(tuple(sequences(row)) for row in packed) == Counter(tuple(sequences(row)) for row in theirs)
+    assert rows(tokenmill.pack(data, model, LENGTH, strategy="bfd", threads=1)) == packed
+    assert rows(tokenmill.pack(data, model, LENGTH, strategy="bfd", seed=1)) != packed
+    assert any(row["seq_lengths"][0] < LENGTH for row in packed[:20])
+
+
+def test_a_chat_is_never_split_and_keeps_its_labels(model):
+    data = [chat("a", "b"), chat("Why? " * 40, "c"), chat("d", "e f")]
+    result, alone = tokenmill.pack(data, model, LENGTH, no_pad=True), tokenmill.tokenize(data, model, max_length=LENGTH)
+    assert reasons(result) == {1: "over the length limit"}
+    assert {labels for row in rows(result) for labels in sequences(row, "labels")} == {
+        tuple(row["labels"]) for row in rows(alone)
+    }
+    assert all(len(row["input_ids"]) == sum(row["seq_lengths"]) for row in rows(result))
+    assert not tokenmill.pack(data, model, LENGTH, overflow="left").dropped
+
+
+def test_tokenized_rows_pack_as_their_source_does(model, pairs):
+    tokenized = tokenmill.tokenize(pairs, model, max_length=200, pad=True)
+    assert rows(tokenmill.pack(tokenized, model, 256)) == rows(tokenmill.pack(pairs, model, 256))

@@ -1,0 +1,93 @@
+"""The Python package."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pytest
+from binary import read_rows
+from checkpoints import PAIRS
+from gpu import random_pairs
+from helpers import rows
+
+import tokenmill
+
+
+def test_every_kind_of_input_gives_the_command_lines_result(model, pairs, cli):
+    cli("similarity", PAIRS, "--model", model, "--out", "out.jsonl")
+    reversed_twice = datasets.Dataset.from_list(pairs[::-1]).select(range(19, -1, -1))
+    for data in (PAIRS, [str(PAIRS)], pairs, iter(pairs), pa.Table.from_pylist(pairs), reversed_twice):
+        assert pa.table(tokenmill.similarity(data, model)).to_pylist() == read_rows("out.jsonl")
+
+
+def test_the_result_is_not_copied_into_pyarrows_memory(model, pairs):
+    before = pa.total_allocated_bytes()
+    table = tokenmill.embed(pairs * 20, model).table
+    assert pa.total_allocated_bytes() - before < table.nbytes / 20
+
+
+def test_a_model_object_keeps_its_weights(model, pairs):
+    loaded = tokenmill.Model(shutil.copytree(model, "copy"), dtype="bf16")
+    first = rows(tokenmill.embed(pairs, loaded))
+    shutil.rmtree("copy")
+    assert rows(tokenmill.embed(pairs, loaded)) == first == rows(tokenmill.embed(pairs, model, dtype="bf16"))
+    assert len(tokenmill.tokenize(pairs, loaded).table) == 20
+
+
+def test_faults_are_exceptions_with_the_command_lines_messages(model, cli):
+    with pytest.raises(tokenmill.Error) as raised:
+        tokenmill.similarity("absent.jsonl", model)
+    assert (
+        cli("similarity", "absent.jsonl", "--model", model, "--out", "o", code=1).stderr == f"error: {raised.value}\n"
+    )
+    with pytest.raises(tokenmill.UsageError, match="max-lenght"):
+        tokenmill.similarity(PAIRS, model, max_lenght=3)
+
+
+def test_ctrl_c_stops_a_job_that_has_released_the_gil(model, monkeypatch):
+    def interrupt():
+        while not Path("out.parquet.partial/checkpoint").exists() and not Path("out.parquet").exists():
+            threading.Event().wait(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setenv("TOKENMILL_CHECKPOINT_MS", "0")
+    data = random_pairs(5000, 90, 90)
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        tokenmill.embed(data, model, out="out.parquet")
+    assert Path("out.parquet.partial/checkpoint").exists() and not Path("out.parquet").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in tokenmill.__all__ if name.islower()])
+def test_the_typed_keywords_are_the_commands_flags(cli, name):
+    flags = {
+        flag.replace("-", "_") for flag in re.findall(r"^ +(?:-\w, )?--([\w-]+)", cli(name, "--help").stdout, re.M)
+    }
+    function = getattr(tokenmill, name)
+    typed = function.__annotations__["keywords"].__args__[0].__optional_keys__ | function.__annotations__.keys()
+    assert flags - typed == {"help", "json", "quiet"} and typed - flags <= {
+        "progress",
+        "keywords",
+        "return",
+        "data",
+        "result",
+        "shards",
+    }
+
+
+def test_the_package_needs_no_pytorch_and_has_the_command(model):
+    script = (
+        f"import sys, tokenmill; tokenmill.embed({str(PAIRS)!r}, {model!r}).table; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tokenmill", "inspect", "absent.jsonl"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "error: absent.jsonl: there is no such file or folder\n")

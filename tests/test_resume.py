@@ -1,0 +1,144 @@
+"""The real binary is killed, starved of disk and given damaged state, and must end with the unbroken run's result."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from binary import BINARY, write_rows
+from gpu import random_pairs
+from test_output import READERS, megatron
+from test_pack import documents
+
+EAGER = {"TOKENMILL_CHECKPOINT_MS": "0"}
+JOBS = {
+    "embed": (["embed"], ".safetensors"),
+    "similarity": (["similarity", "--max-length", 150], ".parquet"),
+    "wrapped": (["pack", "--seq-len", 512], ""),
+    "bfd": (["pack", "--seq-len", 512, "--strategy", "bfd"], ".bin"),
+    "convert": (["convert"], ".jsonl"),
+}
+
+
+class Job:
+    def __init__(self, name, model):
+        words, self.suffix = JOBS[name]
+        self.data = random_pairs(150, 90, 60) if name in ("embed", "similarity") else documents(12000)
+        self.out, self.work = Path(f"out{self.suffix}"), Path(f"out{self.suffix}.partial")
+        self.words = [*words, write_rows("data.jsonl", self.data), "--out", self.out, "--overwrite"]
+        self.words += [] if name == "convert" else ["--model", model]
+
+    def start(self):
+        return subprocess.Popen(
+            [BINARY, *map(str, self.words)], env=os.environ | EAGER, stderr=subprocess.PIPE, text=True
+        )
+
+    def stop_midway(self, sent):
+        """Starts again if the job ends before the signal lands."""
+        for _ in range(20):
+            process = self.start()
+            while process.poll() is None and not (self.work / "checkpoint").exists():
+                time.sleep(0.0005)
+            process.send_signal(sent)
+            process.wait()
+            if (self.work / "checkpoint").exists() and not self.out.exists():
+                return process
+            self.take()
+        raise AssertionError("the job always ended first")
+
+    def take(self):
+        """The result and its account, which are then removed."""
+        values = (
+            [ids.tolist() for ids in megatron(self.out)[:]]
+            if self.suffix == ".bin"
+            else READERS[self.suffix](str(self.out))
+        )
+        summary = json.loads(Path(f"{self.out}.meta.json").read_text())["summary"]
+        account = [summary[name] for name in ("rows_read", "counts", "statistics", "dropped")]
+        taken = values, account, Path(f"{self.out}.dropped.csv").read_text()
+        subprocess.run(["rm", "-r", *Path().glob("out*")], check=True)
+        return taken
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_kills_at_random_points(model, cli, name):
+    job, generator, start = Job(name, model), random.Random(name), time.perf_counter()
+    cli(*job.words, env=EAGER)
+    seconds, expected, kills = time.perf_counter() - start, job.take(), 0
+    while kills < 12:
+        process = job.start()
+        time.sleep(generator.uniform(0, seconds))
+        process.kill()
+        kills += process.wait() == -signal.SIGKILL
+        assert process.returncode in (0, -signal.SIGKILL), process.stderr.read()
+        if job.out.exists():
+            assert job.take() == expected
+    cli(*job.words)
+    assert not job.work.exists() and job.take() == expected
+
+
+@pytest.mark.parametrize("name", ["embed", "bfd"])
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_cleanly_and_the_same_command_carries_on(model, cli, name, sent):
+    job = Job(name, model)
+    cli(*job.words)
+    expected, process = job.take(), job.stop_midway(sent)
+    assert process.returncode == 1 and "carries on" in process.stderr.read()
+    assert "resumed after" in cli(*job.words).stderr and job.take() == expected
+
+
+@pytest.mark.parametrize("name", ["embed", "wrapped"])
+def test_a_full_disk_loses_no_work(model, cli, name):
+    def fill_at():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    job, limit = Job(name, model), 50_000 if name == "embed" else 4_000_000
+    cli(*job.words)
+    expected = job.take()
+    assert "File too large" in cli(*job.words, code=1, env=EAGER, preexec_fn=fill_at).stderr and not job.out.exists()
+    assert "resumed after" in cli(*job.words).stderr and job.take() == expected
+
+
+@pytest.mark.parametrize("name", ["embed", "bfd"])
+@pytest.mark.parametrize("damage", ["flip state", "empty state", "flip file", "remove file"])
+def test_damaged_work_is_done_again(model, cli, name, damage):
+    job = Job(name, model)
+    cli(*job.words)
+    expected = job.take()
+    job.stop_midway(signal.SIGTERM)
+    largest = max((job.work / "files").iterdir(), key=lambda path: path.stat().st_size)
+    path = job.work / "checkpoint" if "state" in damage else largest
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink() if "remove" in damage else path.write_bytes(content if "flip" in damage else b"")
+    assert "damaged" in cli(*job.words).stderr and job.take() == expected
+
+
+def test_a_change_is_noticed_and_never_mixed_in(small, cli):
+    job = Job("embed", small())
+    job.stop_midway(signal.SIGTERM)
+    job.words.remove("--overwrite")
+    assert "`max-length`" in cli(*job.words, "--max-length", 999, code=1).stderr
+    assert "`model`" in cli(*job.words[:-1], small("qwen2"), code=1).stderr
+    write_rows("data.jsonl", job.data[::-1])
+    assert "`data`" in cli(*job.words, code=1).stderr
+    assert "resumed" not in cli(*job.words, "--overwrite").stderr
+    restarted = job.take()
+    cli(*job.words)
+    assert job.take() == restarted
+
+
+def test_a_second_run_on_one_output_is_refused(model, cli):
+    first = subprocess.Popen([BINARY, "convert", "-", "--out", "out.jsonl"], stdin=subprocess.PIPE)
+    # It reads only once it holds the lock, and a pipe holds less than this.
+    first.stdin.write(b'{"text": "first"}\n' * 20000)
+    first.stdin.flush()
+    assert "another run" in cli("convert", write_rows("b.jsonl", [{"text": "b"}]), "--out", "out.jsonl", code=1).stderr
+    first.communicate()
+    assert first.returncode == 0 and len(READERS[".jsonl"]("out.jsonl")) == 20000

@@ -1,0 +1,157 @@
+"""Files as people have them."""
+
+import csv
+import gzip
+import io
+import json
+import resource
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from binary import read_rows, write_rows
+from helpers import assistant, chat, reasons, rows, user
+from peer import conversational
+
+import tokenmill
+
+PAIRS = [
+    {"prompt": 'Say "a, b; c"', "chosen": "one\ntwo", "rejected": "é 日本語 😀"},
+    {"prompt": " spaced ", "chosen": "=1+1", "rejected": ""},
+    {"prompt": "[1]", "chosen": "007", "rejected": "null"},
+]
+EXPECTED = [{"row": index, **conversational(pair)} for index, pair in enumerate(PAIRS)]
+LINES = "".join(json.dumps(pair, ensure_ascii=False) + "\n" for pair in PAIRS)
+
+
+def delimited(separator=",", header=tuple(PAIRS[0]), ending="\n"):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator=ending).writerows([header, *(p.values() for p in PAIRS)])
+    return text.getvalue()
+
+
+def arrow(writer):
+    table, sink = pa.Table.from_pylist(PAIRS), io.BytesIO()
+    with writer(sink, table.schema) as file:
+        file.write_table(table)
+    return sink.getvalue()
+
+
+FILES = {
+    "plain.jsonl": LINES.encode(),
+    "lines.json": LINES.encode(),
+    "array.json": json.dumps(PAIRS, indent=2).encode(),
+    "array.json.zst": zstandard.compress(json.dumps(PAIRS).encode()),
+    "members.jsonl.gz": gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode()),
+    "UPPER.JSONL": LINES.replace('"prompt"', '"Prompt"').encode(),
+    "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "wide.jsonl": LINES.encode("utf-16"),
+    "wide.json": json.dumps(PAIRS).encode("utf-16"),
+    "plain.csv": delimited().encode(),
+    "plain.tsv.gz": gzip.compress(delimited("\t").encode()),
+    "excel.csv": delimited(";", ("PROMPT", " Chosen", "Rejected "), "\r\n").encode("utf-8-sig"),
+    "titled.csv": ("My export,,\n\n" + delimited() + ",,\n\n").encode(),
+    "wide.csv": delimited("\t").encode("utf-16"),
+    "file.parquet": arrow(pq.ParquetWriter),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_rows(name):
+    Path(name).write_bytes(FILES[name])
+    assert rows(tokenmill.convert(name)) == EXPECTED
+
+
+def test_folders_globs_and_standard_input(cli):
+    dataset = datasets.Dataset.from_list(PAIRS)
+    dataset.save_to_disk("saved", num_shards=2)
+    datasets.DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk("splits")
+    Path("parts").mkdir()
+    for index, pair in enumerate(PAIRS):
+        write_rows(f"parts/{index}.jsonl", [pair])
+    for data, options in [("saved", {}), ("splits", {"split": "test"}), ("parts", {}), ("parts/*.jsonl", {})]:
+        assert rows(tokenmill.convert(data, **options)) == EXPECTED
+    cli("convert", "-", "--out", "piped.jsonl", input=LINES)
+    assert read_rows("piped.jsonl") == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_has_a_document_on_each_line(encoding):
+    Path("a.txt").write_bytes("one, two\r\n\r\n é \r\n".encode(encoding))
+    assert tokenmill.convert("a.txt").table["text"].to_pylist() == ["one, two", " é "]
+
+
+def test_a_column_that_is_null_for_long_and_tools_that_differ_survive_parquet():
+    tools = [[{"name": "f", "parameters": {"properties": {key: {"type": "string"}}}}] for key in "xy"]
+    data = [chat("a", "b") | {"note": None, "tools": tools[0]}] * 12000 + [
+        chat("c", "d") | {"note": "late", "tools": tools[1]}
+    ]
+    tokenmill.convert(data, keep="note", out="out.parquet")
+    tokenmill.convert("out.parquet", keep="note", split="train[-1:]", out="last.jsonl")
+    assert read_rows("last.jsonl") == [{"row": 12000, **data[-1]}]
+
+
+def test_the_nulls_that_arrow_adds_do_not_reach_the_prompt(model):
+    Path("t.jinja").write_text("{{ tools | tojson }}{{ messages | tojson }}")
+    call = {"function": {"name": "f", "arguments": {"x": 1}}}
+    data = [
+        {"messages": [user("a"), assistant("", tool_calls=[call])], "tools": [{"name": "f", "parameters": {"x": 1}}]},
+        {"messages": [user("a"), assistant("b")], "tools": [{"name": "g", "parameters": {"y": 2}}]},
+    ]
+    result = tokenmill.tokenize(
+        pa.Table.from_pylist(data), model, chat_template="t.jinja", with_text=True, train_on="all"
+    )
+    assert result.table["text"].to_pylist() == [json.dumps(row["tools"]) + json.dumps(row["messages"]) for row in data]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES.encode() + b'{"prompt": "x", }\n', "a.jsonl, line 4: invalid JSON"),
+        (
+            "a.jsonl",
+            LINES.encode() + b'{"prompt": "x", "chosen": 3, "rejected": ""}',
+            "line 4: field `chosen`: expected",
+        ),
+        ("a.jsonl", LINES.encode() + b'{"prompt": "\xe9"}', "line 4: invalid UTF-8"),
+        ("a.jsonl", b'{"good": "a", "bad": "b", "chosen": "c"}', "--column rejected="),
+        ("a.jsonl", b'{"text": ' + b"[" * 200 + b"]" * 200 + b"}", "128 levels"),
+        ("a.jsonl", json.dumps({"prompt": "a", "responses": ["b"] * 1025}).encode(), "limit of 1024"),
+        ("a.jsonl", b"\n\n", "empty"),
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
+        ("a.json", json.dumps(PAIRS).encode()[:-1], "a.json"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "truncated"),
+        ("a.parquet", FILES["file.parquet"][:-20], "truncated"),
+        ("a.csv", b'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2: a quote opens"),
+        ("a.csv", b"prompt,chosen,rejected\na,b,c\na,b,c,d\n", "line 3: it has 4 cells"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_leaves_nothing(cli, name, content, message):
+    Path(name).write_bytes(content)
+    assert message in cli("convert", name, "--out", "out.parquet", code=1).stderr
+    assert [path.name for path in Path().iterdir()] == [name]
+
+
+def test_bad_rows_can_be_listed_instead():
+    Path("a.jsonl").write_text('{"text": "a"}\nnonsense\n{"text": 1}\n{"text": "b"}\n{"text": "a"}\n')
+    result = tokenmill.convert("a.jsonl", skip_bad_rows=True, out="out.jsonl")
+    assert [row["row"] for row in read_rows("out.jsonl")] == [0, 3, 4]
+    assert reasons(result) == {1: "malformed", 2: "malformed"} and "line 3: field `text`" in result.dropped[1].detail
+    summary = tokenmill.inspect("a.jsonl").summary
+    assert [row["row"] for row in summary["bad_rows"]] == [1, 2] and summary["counts"]["duplicates"] == 1
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz", "a.csv.gz", "a.txt.gz"])
+def test_an_endless_row_is_refused_within_a_gigabyte(cli, name):
+    opening = {"a.json.gz": b'[{"text": "', "a.csv.gz": b'text\n"'}.get(name, b'{"text": "')
+    Path(name).write_bytes(gzip.compress(opening) + gzip.compress(b"a" * (1 << 24)) * 256)
+    cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))  # noqa: E731
+    assert (
+        "--max-row-bytes" in cli("convert", name, "--out", "out.jsonl", "--threads", 2, code=1, preexec_fn=cap).stderr
+    )

@@ -1,0 +1,111 @@
+"""Every chat template in TRL's wheel: the text against transformers', and the labels against TRL's marked twins."""
+
+import re
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+import trl
+from helpers import IGNORE, assistant, chat, user
+
+import tokenmill
+
+TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
+TWINS = [name for name in TEMPLATES if f"{name}_training" in TEMPLATES]
+
+CITY = {"type": "string", "description": "A city, such as <Zürich>"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": CITY, "days": {"type": "integer", "description": "How far ahead"}},
+}
+TOOL = {"name": "weather", "description": 'It\'s "the" forecast', "parameters": PARAMETERS | {"required": ["city"]}}
+CALL = {
+    "type": "function",
+    "id": "call12345",
+    "function": {"name": "weather", "arguments": {"days": 2, "city": "Zürich"}},
+}
+RESULT = {"role": "tool", "name": "weather", "tool_call_id": "call12345", "content": "Rain & 4 °C"}
+CONVERSATIONS = {
+    "plain": chat("Say hello.", "Hello."),
+    "turns": chat("Say yes.", "yes", "Again, but longer.", "Yes.\n\nIndeed <b>yes</b>.", "Thanks", "<i>Welcome</i>"),
+    "system": {"messages": [{"role": "system", "content": "Be brief."}, *chat("Why?", "Because.")["messages"]]},
+    "tools": {
+        "messages": [user("Weather?"), assistant("", tool_calls=[CALL]), RESULT, assistant("It rains.")],
+        "tools": [{"type": "function", "function": TOOL}],
+    },
+}
+# docs/tokens.md gives the cause of each.
+EXCEPTIONS = {}
+
+
+@pytest.fixture(scope="module")
+def bytewise(tmp_path_factory):
+    """A token for each byte and each marker, so that labels show exactly which text they cover."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = (
+        tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    markers = {marker for path in TEMPLATES.values() for marker in re.findall(r"<[|｜][\w▁]+[|｜]>", path.read_text())}
+    core.add_special_tokens(["<s>", "</s>", *sorted(markers)])
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    folder = tmp_path_factory.mktemp("bytewise")
+    tokenizer.save_pretrained(folder)
+    return tokenizer, tokenmill.Model(folder, progress=False)
+
+
+def theirs(tokenizer, name, row, **options):
+    """None where the template refuses the conversation."""
+    try:
+        source = TEMPLATES[name].read_text()
+        return tokenizer.apply_chat_template(row["messages"], row.get("tools"), chat_template=source, **options)
+    except Exception:
+        return None
+
+
+def ours(model, name, row, **options):
+    return tokenmill.tokenize([row], model, chat_template=TEMPLATES[name], with_text=True, **options).table.to_pylist()[
+        0
+    ]
+
+
+def marked(tokenizer, ids, mask):
+    """The text with brackets around what is learned, less any whitespace at the end of that."""
+    text, is_open = "", False
+    for token, on in zip([*ids, None], [*mask, False], strict=True):
+        text += (
+            "⟦" * (on and not is_open)
+            + "⟧" * (is_open and not on)
+            + ("" if token is None else tokenizer.decode([token]))
+        )
+        is_open = on
+    return re.sub(r"(\s*)⟧", r"⟧\1", text)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_text_is_that_of_transformers(bytewise, name):
+    tokenizer, model = bytewise
+    for row in CONVERSATIONS.values():
+        if (expected := theirs(tokenizer, name, row, tokenize=False)) is not None:
+            assert ours(model, name, row, train_on="all")["text"] == expected
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
+    (tokenizer, model), differing = bytewise, {}
+    for kind, row in CONVERSATIONS.items():
+        twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
+        if twin is None:
+            continue
+        by_marks = ours(model, f"{name}_training", row)
+        assert [int(label != IGNORE) for label in by_marks["labels"]] == twin["assistant_masks"]
+        if theirs(tokenizer, name, row, tokenize=False) == by_marks["text"]:
+            found = ours(model, name, row)
+            found = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+            if found != (expected := marked(tokenizer, twin["input_ids"], twin["assistant_masks"])):
+                differing[kind] = (found[found.find("⟦") - 60 :], expected[expected.find("⟦") - 60 :])
+    assert set(differing) == set(EXCEPTIONS.get(name, ())), "\n".join(
+        f"{k}\n{a!r}\n{b!r}" for k, (a, b) in differing.items()
+    )

@@ -1,0 +1,80 @@
+"""Results in the hands of TRL and transformers."""
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from checkpoints import PAIRS
+from helpers import IGNORE, chat, rows
+from peer import relative_error
+
+import tokenmill
+import tokenmill.trl
+from tokenmill.collators import KWiseCollator, PackedCollator
+
+ONE_STEP = {"output_dir": "run", "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+
+
+def test_logprobs_are_trls_reference_values_and_spare_its_reference_pass(model, tokenizer, pairs):
+    pairs += [{"prompt": "Why? ", "chosen": "\n\nBecause", "rejected": " the sky"}]
+    converted = tokenmill.convert(pairs).to_dataset()
+    config = trl.DPOConfig(**ONE_STEP, precompute_ref_log_probs=True)
+    expected = trl.DPOTrainer(model, args=config, train_dataset=converted, processing_class=tokenizer).train_dataset
+    dataset = tokenmill.trl.preference_dataset(pairs, tokenmill.logprobs(pairs, model))
+    assert all(relative_error(list(dataset[name]), list(expected[name])) < 1e-5 for name in tokenmill.trl.COLUMNS)
+
+    # The policy has moved away from the reference, or the loss would be log 2 whatever the reference values are.
+    policies = [transformers.AutoModelForCausalLM.from_pretrained(model) for _ in range(3)]
+    for policy in policies[:2]:
+        policy.lm_head.weight.data *= 1.2
+    passes = []
+    policies[0].model.register_forward_hook(lambda *_: passes.append(1))
+    ours = tokenmill.trl.DPOTrainer(
+        policies[0], trl.DPOConfig(**ONE_STEP), train_dataset=dataset, processing_class=tokenizer
+    )
+    theirs = trl.DPOTrainer(
+        policies[1], policies[2], trl.DPOConfig(**ONE_STEP), train_dataset=converted, processing_class=tokenizer
+    )
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-4)
+    assert len(passes) == 1 and ours.ref_model is None
+
+
+def test_reference_values_for_longer_texts_than_the_trainer_sees_are_refused(model, tokenizer):
+    tokenmill.logprobs(PAIRS, model, out="reference.parquet")
+    dataset = tokenmill.trl.preference_dataset(PAIRS, "reference.parquet")
+    with pytest.raises(tokenmill.UsageError, match="--max-length 70"):
+        tokenmill.trl.DPOTrainer(
+            model, trl.DPOConfig(**ONE_STEP, max_length=70), train_dataset=dataset, processing_class=tokenizer
+        )
+
+
+def test_trl_takes_a_step_on_packed_rows_with_the_right_positions(model, tokenizer, pairs):
+    tokenmill.pack([chat(pair["prompt"], pair["chosen"]) for pair in pairs], model, 256, no_pad=True, out="packed")
+    packed = datasets.load_from_disk("packed")
+    config = trl.SFTConfig(**ONE_STEP, padding_free=True, max_length=None, per_device_train_batch_size=2)
+    trainer = trl.SFTTrainer(model, config, train_dataset=packed, processing_class=tokenizer)
+    batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[1]])
+    assert batch["position_ids"][0].tolist() == [
+        at for row in packed.take(2) for n in row["seq_lengths"] for at in range(n)
+    ]
+    assert batch["labels"][0].tolist() == packed[0]["labels"] + packed[1]["labels"]
+    assert 0 < trainer.train().training_loss < 20
+
+
+@torch.no_grad()
+def test_the_collators_give_the_loss_of_the_texts_alone(model, pairs):
+    network, tokenized = (
+        transformers.AutoModelForCausalLM.from_pretrained(model),
+        rows(tokenmill.tokenize(pairs[:4], model)),
+    )
+    texts = [(ids, labels) for row in tokenized for ids, labels in zip(row["input_ids"], row["labels"], strict=True)]
+    counts = [sum(label != IGNORE for label in labels) for _, labels in texts]
+    losses = [network(torch.tensor([ids]), labels=torch.tensor([labels])).loss for ids, labels in texts]
+    expected = float(sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts))
+    stacked = KWiseCollator(pad_token_id=2)(tokenized)
+    assert stacked.pop("counts").tolist() == [2] * 4 and float(network(**stacked).loss) == pytest.approx(
+        expected, rel=1e-5
+    )
+    packed = PackedCollator()(rows(tokenmill.pack(pairs[:4], model, 256)))
+    assert float(network(**packed).loss) == pytest.approx(expected, rel=1e-5)
