@@ -4,6 +4,7 @@ import csv
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pyarrow.parquet as pq
@@ -19,7 +20,8 @@ import tokenmill
 
 
 def megatron(path):
-    with warnings.catch_warnings(action="ignore"):
+    # Other parts of Megatron, which its package imports, use a decorator that PyTorch no longer has.
+    with warnings.catch_warnings(action="ignore"), mock.patch("torch.jit.script", lambda function: function, create=True):
         from megatron.core.datasets.indexed_dataset import IndexedDataset
     return IndexedDataset(str(path).removesuffix(".bin"))
 

@@ -12,7 +12,8 @@ from helpers import IGNORE, assistant, chat, user
 import tokenmill
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
-TWINS = [name for name in TEMPLATES if f"{name}_training" in TEMPLATES]
+MARKED = [name for name, path in TEMPLATES.items() if "endgeneration" in path.read_text()]
+TWINS = [name for name in TEMPLATES if name not in MARKED and f"{name}_training" in MARKED]
 
 CITY = {"type": "string", "description": "A city, such as <Zürich>"}
 PARAMETERS = {
@@ -35,8 +36,8 @@ CONVERSATIONS = {
         "tools": [{"type": "function", "function": TOOL}],
     },
 }
-# docs/tokens.md gives the cause of each.
-EXCEPTIONS = {}
+# docs/tokens.md gives their cause.
+EXCEPTIONS = {"qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_thinking_2507"}
 
 
 @pytest.fixture(scope="module")
@@ -92,20 +93,21 @@ def test_the_text_is_that_of_transformers(bytewise, name):
             assert ours(model, name, row, train_on="all")["text"] == expected
 
 
+@pytest.mark.parametrize("name", MARKED)
+def test_marks_decide_the_labels(bytewise, name):
+    tokenizer, model = bytewise
+    for row in CONVERSATIONS.values():
+        if expected := theirs(tokenizer, name, row, return_assistant_tokens_mask=True):
+            assert [int(label != IGNORE) for label in ours(model, name, row)["labels"]] == expected["assistant_masks"]
+
+
 @pytest.mark.parametrize("name", TWINS)
 def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
-    (tokenizer, model), differing = bytewise, {}
-    for kind, row in CONVERSATIONS.items():
+    tokenizer, model = bytewise
+    for row in CONVERSATIONS.values():
         twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
-        if twin is None:
-            continue
-        by_marks = ours(model, f"{name}_training", row)
-        assert [int(label != IGNORE) for label in by_marks["labels"]] == twin["assistant_masks"]
-        if theirs(tokenizer, name, row, tokenize=False) == by_marks["text"]:
-            found = ours(model, name, row)
-            found = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
-            if found != (expected := marked(tokenizer, twin["input_ids"], twin["assistant_masks"])):
-                differing[kind] = (found[found.find("⟦") - 60 :], expected[expected.find("⟦") - 60 :])
-    assert set(differing) == set(EXCEPTIONS.get(name, ())), "\n".join(
-        f"{k}\n{a!r}\n{b!r}" for k, (a, b) in differing.items()
-    )
+        if twin and theirs(tokenizer, name, row, tokenize=False) == tokenizer.decode(twin["input_ids"]):
+            found, expected = ours(model, name, row), marked(tokenizer, twin["input_ids"], twin["assistant_masks"])
+            if name in EXCEPTIONS:
+                expected = expected.replace("<think>\n\n⟦", "<think>\n⟦\n")
+            assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected

@@ -1,6 +1,8 @@
 """Ids and labels, where other tools get them wrong."""
 
 import json
+import re
+import resource
 import shutil
 from pathlib import Path
 
@@ -91,7 +93,7 @@ def test_templates_with_no_generation_prompt_or_no_direct_output(model, tokenize
     ("source", "message"),
     [
         ("{{ messages | reverse | map(attribute='content') | join }}", "message 1 cannot be found"),
-        ("{{ raise_exception('roles must alternate') }}", "row 1|line 1: .*roles must alternate"),
+        ("{{ raise_exception('roles must alternate') }}", "line 1: .*roles must alternate"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit of 20000000 steps"),
         ("{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "limit of"),
         ("{% set n = namespace(t='xx') %}{% for a in range(60) %}{% set n.t = n.t ~ n.t %}{% endfor %}", "limit of"),
@@ -100,9 +102,6 @@ def test_templates_with_no_generation_prompt_or_no_direct_output(model, tokenize
     ],
 )
 def test_a_template_that_defeats_us_stops_the_job(model, cli, source, message):
-    import re
-    import resource
-
     Path("template.jinja").write_text(source)
     cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))  # noqa: E731
     job = ["tokenize", write_rows("a.jsonl", [chat("a", "b")]), "--model", model, "--chat-template", "template.jinja"]

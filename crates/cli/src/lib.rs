@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub use progress::Bar;
-use tokenmill::{Command, Context, Error, Finished};
+use tokenmill::{Command, Context, Error, Finished, Peak};
 
 const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
@@ -40,6 +40,8 @@ enum Action {
         after_help = "Example:\n  tokenmill completions bash > ~/.local/share/bash-completion/completions/tokenmill"
     )]
     Completions { shell: clap_complete::Shell },
+    /// The CPU kernel in use, and the most operations a second that it can do, as JSON
+    Peak,
 }
 
 fn threads(text: &str) -> Result<NonZeroUsize, &'static str> {
@@ -66,8 +68,10 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
 
 impl Arguments {
     fn run(&self) -> Result<(), Error> {
+        let mut context = Context { threads: self.threads, ..Context::default() };
         let command = match &self.action {
             Action::Job(command) => command,
+            Action::Peak => return print(&format!("{:#}\n", serde_json::json!(Peak::measure(&context)?))),
             Action::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(*shell, &mut Self::command(), "tokenmill", &mut script);
@@ -77,7 +81,6 @@ impl Arguments {
         if command.output().is_some_and(|output| output.out.is_none()) {
             return Err(Error::Usage("`--out` is required".into()));
         }
-        let mut context = Context { threads: self.threads, ..Context::default() };
         let bar = (!self.quiet).then(|| Bar::attach(&mut context));
         let stop = context.stop.clone();
         // A second signal does not wait for the work to be saved.

@@ -40,7 +40,8 @@ impl Conversation<'_> {
             if !headers.contains_key(&before) {
                 headers.insert(before, self.header(index)?);
             }
-            let start = turn.start + opening(&self.rendered.text[turn], &headers[&before]);
+            let openings = headers.values().map(|header| opening(&self.rendered.text[turn.clone()], header));
+            let start = turn.start + openings.max().unwrap_or(0);
             Ok(start..self.end(index, start)?)
         };
         wanted.iter().map(answer).collect()
@@ -87,7 +88,7 @@ impl Conversation<'_> {
     /// What is written for the turn at `index` before the model has its say.
     fn header(&self, index: usize) -> Result<String, Fault> {
         let start = self.rendered.turns[index].start;
-        if index == 0 || !self.template.mentions("add_generation_prompt") {
+        if !self.has_generation_prompt(index) {
             let probed = self.render_with(index, PROBE.into(), index + 1)?;
             let header = probed.text[probed.turns[index].clone()].split_once(PROBE).map(|(header, _)| header);
             // A lone space, as in Llama 2, is the model's to write.
@@ -115,6 +116,8 @@ impl Conversation<'_> {
         let closer = body.find(content).filter(|_| message.extra.is_empty()).map(|at| &body[at + content.len()..]);
         let eos = self.tokenizer.settings.token("eos_token").filter(|eos| !eos.is_empty());
         Ok(match closer {
+            // Some templates close the whole conversation, after its last turn's own closer.
+            _ if index + 1 == turns.len() && eos == Some(text[end..].trim()) => text.trim_end().len(),
             // The turn has no closer of its own, so the token that opens the next one ends it.
             Some("") => match self.tokenizer.find_special(&text[end..text.ceil_char_boundary(end + 64)]) {
                 Some(next) if text[end..end + next.start].trim().is_empty() => end + next.end,
@@ -131,10 +134,17 @@ impl Conversation<'_> {
     /// For a template that writes its turns by way of a variable or a macro. It costs two renderings for each turn.
     fn by_prefixes(&self, index: usize) -> Result<Range<usize>, Fault> {
         let (text, through) = (&self.rendered.text, self.render(index + 1, false)?);
-        let before = if index == 0 { String::new() } else { self.render(index, true)? };
+        let before = match self.has_generation_prompt(index) {
+            true => self.render(index, true)?,
+            false => self.render_with(index, PROBE.into(), index + 1)?.text.split(PROBE).take(1).collect(),
+        };
         let (start, end) = (opening(text, &before), through.trim_end().len());
         let is_sound = text.starts_with(through.trim_end()) && start < end && (index == 0 || start > 0);
         is_sound.then_some(start..end).ok_or_else(|| self.defeat(index))
+    }
+
+    fn has_generation_prompt(&self, index: usize) -> bool {
+        index > 0 && self.template.mentions("add_generation_prompt")
     }
 
     fn render(&self, count: usize, generation_prompt: bool) -> Result<String, Fault> {

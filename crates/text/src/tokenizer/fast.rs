@@ -22,6 +22,10 @@ impl Fast {
             for character in byte_characters() {
                 vocab.entry(character.to_string()).or_insert_with(|| next.next().into());
             }
+            // An added token that is not in the vocabulary would be numbered after the placeholders.
+            for (text, id) in added.iter().filter(|_| next.start > first_placeholder) {
+                vocab.entry(text).or_insert((*id).into());
+            }
         }
         tokenizers::canonicalize_value(&mut json).ok()?;
         let fast = Self { tokenizer: tokenizers::from_json(&json.to_string()).ok()?, first_placeholder };

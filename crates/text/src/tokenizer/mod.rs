@@ -6,6 +6,8 @@
 mod fast;
 mod settings;
 mod spellings;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -167,12 +169,14 @@ struct AddedToken<'a> {
     text: &'a str,
     id: u32,
     is_special: bool,
+    /// Whether it takes in the whitespace beside it.
+    strips: bool,
 }
 
 fn added_tokens(json: &Value) -> impl Iterator<Item = AddedToken<'_>> {
     json["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
         let (text, id) = (token["content"].as_str()?, token["id"].as_u64()? as u32);
-        Some(AddedToken { text, id, is_special: token["special"] == true })
+        Some(AddedToken { text, id, is_special: token["special"] == true, strips: token["lstrip"] == true || token["rstrip"] == true })
     })
 }
 

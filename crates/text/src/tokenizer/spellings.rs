@@ -12,6 +12,8 @@ const MAX_IDS: u32 = 1 << 24;
 pub(super) struct Spellings {
     bytes: Vec<u8>,
     of_id: Vec<Range<u32>>,
+    /// The tokens that may stand for more than they spell.
+    stripping: Vec<u32>,
 }
 
 /// The character that a byte-level vocabulary writes for each byte.
@@ -49,7 +51,7 @@ impl Spellings {
             of_id[token.id as usize] = bytes.len() as u32..(bytes.len() + token.text.len()) as u32;
             bytes.extend(token.text.bytes());
         }
-        Some(Self { bytes, of_id })
+        Some(Self { bytes, of_id, stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect() })
     }
 
     pub fn get(&self, id: u32) -> Option<&[u8]> {
@@ -58,6 +60,9 @@ impl Spellings {
 
     /// `None` where the tokens do not spell the text. As in 0.23, a token that holds part of a character covers all of it.
     pub fn offsets(&self, text: &str, ids: &[u32]) -> Option<Offsets> {
+        if self.stripping.iter().any(|id| ids.contains(id)) {
+            return None;
+        }
         // From the right, so that a space that the tokenizer puts before a text is the one left over.
         let (mut offsets, mut rest) = (vec![0..0; ids.len()], text.as_bytes());
         for (offset, &id) in offsets.iter_mut().zip(ids).rev() {

@@ -44,7 +44,9 @@ impl Modules {
         let width = modules.iter().map(|module| module.name.len()).max().unwrap_or(0);
         let lines = modules.iter().map(|module| match self.format {
             Listing::Kronfluence => {
-                format!("Module Name: `{}`, Module: {}\n", module.name, module.repr(&checkpoint.config))
+                // transformers gives GPT-NeoX's head the usual name as it loads it.
+                let name = if module.name == "embed_out" { "lm_head" } else { &module.name };
+                format!("Module Name: `{name}`, Module: {}\n", module.repr(&checkpoint.config))
             }
             Listing::Table => {
                 let shape = format!("{:?}{}", module.shape, if module.bias { " + bias" } else { "" });

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 use serde::Serialize;
 use serde_json::json;
 use tokenmill_model::{Engine, Profile, Readings, Sequence, count_nodes};
@@ -33,11 +33,7 @@ impl ModelJob {
         table.table.sink(&Default::default())?;
         let total_tokens = setup.check_rows(readout)?;
 
-        let context = setup.input.context;
-        let pool = ThreadPoolBuilder::new()
-            .num_threads(context.threads())
-            .build()
-            .map_err(|error| Error::Failed(error.to_string()))?;
+        let pool = setup.input.context.pool()?;
         let engine = setup.load(&pool)?;
         let engine = &mut *engine.lock().expect("no job has panicked");
         let (checkpoint, added) = (&setup.checkpoint, &setup.encoding.tokenizer.added);

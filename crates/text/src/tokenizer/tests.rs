@@ -1,0 +1,82 @@
+//! Ids and offsets against `tokenizers` 0.23, on vocabularies built as the common families' are.
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use tokenizers_exact::models::TrainerWrapper;
+use tokenizers_exact::models::bpe::BpeTrainer;
+use tokenmill_hub::Repo;
+
+use super::Tokenizer;
+use super::spellings::byte_characters;
+
+const PIECES: [&str; 34] = [
+    "the", "The", "re", "'s", "'LL", "in", "token", "a", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "1", "2024", ".", "?!", "é", "e\u{301}",
+    "日本", "語", "😀", "▁", "\u{a0}", "\u{4}", "\u{0}", "ſ", "<s>", "<|end|>", "<|en", "\u{2028}",
+];
+const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+fn text(random: &mut Rng, pieces: &[&str]) -> String {
+    (0..random.usize(..24)).map(|_| pieces[random.usize(..pieces.len())]).collect()
+}
+
+/// Each family's normalizer and pre-tokenizer, and whether its vocabulary has every byte.
+fn families() -> Vec<(Value, Value, bool)> {
+    let bytes = |prefix: bool, regex: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": regex});
+    let after = |first: Value, regex| json!({"type": "Sequence", "pretokenizers": [first, bytes(false, regex)]});
+    let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
+    vec![
+        (json!({"type": "NFC"}), bytes(false, true), true),
+        (Value::Null, bytes(true, true), true),
+        (Value::Null, after(json!({"type": "Digits", "individual_digits": true}), true), false),
+        (Value::Null, after(split(LLAMA_3), false), true),
+        (json!({"type": "NFC"}), after(split(&LLAMA_3.replace("{1,3}", "")), false), true),
+        (json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}), Value::Null, true),
+        (Value::Null, metaspace, true),
+        (spaces, Value::Null, true),
+    ]
+}
+
+fn train(random: &mut Rng, (normalizer, splitter, has_every_byte): (Value, Value, bool), strips: bool) -> Value {
+    let is_byte_level = splitter.to_string().contains("ByteLevel");
+    let model = json!({"type": "BPE", "vocab": {}, "merges": []});
+    let untrained = json!({"version": "1.0", "added_tokens": [], "normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
+    let mut tokenizer: tokenizers_exact::Tokenizer = untrained.to_string().parse().unwrap();
+    let alphabet = byte_characters().filter(|_| is_byte_level && has_every_byte).collect();
+    let mut trainer = TrainerWrapper::from(BpeTrainer::builder().vocab_size(380).show_progress(false).initial_alphabet(alphabet).build());
+    tokenizer.train(&mut trainer, Vec::from_iter((0..300).map(|_| text(random, &PIECES[..24]))).into_iter()).unwrap();
+
+    let mut json: Value = serde_json::from_str(&tokenizer.to_string(false).unwrap()).unwrap();
+    json["model"]["byte_fallback"] = (!is_byte_level).into();
+    let vocab = json["model"]["vocab"].as_object_mut().unwrap();
+    for byte in (0..=255).filter(|_| !is_byte_level) {
+        vocab.insert(format!("<0x{byte:02X}>"), vocab.len().into());
+    }
+    ["<s>", "<|end|>"].iter().for_each(|token| _ = super::add_token(&mut json, token));
+    json["added_tokens"][1]["rstrip"] = strips.into();
+    json
+}
+
+#[test]
+fn ids_and_offsets_are_those_of_the_exact_library() {
+    let mut random = Rng::with_seed(5);
+    for (family, strips) in families().into_iter().flat_map(|family| [(family.clone(), false), (family, true)]) {
+        let (json, folder) = (train(&mut random, family, strips), tempfile::tempdir().unwrap());
+        std::fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
+        let ours = Tokenizer::load(&Repo::folder(folder.path()).unwrap(), &[]).unwrap();
+        let (exact, mut quick): (tokenizers_exact::Tokenizer, _) = (json.to_string().parse().unwrap(), 0);
+        let about = format!("{} {}", json["normalizer"], json["pre_tokenizer"]);
+        for round in 0..3000 {
+            let text = text(&mut random, if round % 2 == 0 { &PIECES } else { &PIECES[..21] });
+            let (expected, (ids, offsets)) = (exact.encode(&*text, false).unwrap(), ours.encode_with_offsets(&text).unwrap());
+            assert_eq!([&ids, &ours.encode(&text).unwrap()], [expected.get_ids(); 2], "{text:?} under {about}");
+            let offsets: Vec<_> = offsets.iter().map(|range| (range.start, range.end)).collect();
+            assert_eq!(offsets, expected.get_offsets(), "{text:?} under {about}");
+            let fast = ours.fast.as_ref().and_then(|fast| fast.encode(&text, false));
+            quick += usize::from(fast.is_some_and(|ids| ours.spellings.offsets(&text, &ids).is_some()));
+        }
+        // 1.x has no `add_prefix_space`.
+        assert!(quick > 1000 || json["pre_tokenizer"]["add_prefix_space"] == true, "only {quick} texts took the fast path under {about}");
+    }
+}
