@@ -23,7 +23,9 @@ def megatron(path):
     # Other parts of Megatron, which its package imports, use a decorator that PyTorch no longer has.
     with warnings.catch_warnings(action="ignore"), mock.patch("torch.jit.script", lambda function: function, create=True):
         from megatron.core.datasets.indexed_dataset import IndexedDataset
-    return IndexedDataset(str(path).removesuffix(".bin"))
+    dataset = IndexedDataset(str(path).removesuffix(".bin"))
+    assert dataset.document_indices.tolist() == list(range(len(dataset) + 1))
+    return [ids.tolist() for ids in dataset[:]]
 
 
 def from_tensors(tensors):
@@ -73,11 +75,9 @@ def test_megatrons_reader_gets_the_documents(model, tokenizer):
     for index in (1, 2):
         tokenmill.tokenize(data, model, out="out.bin", shard=f"{index}/2")
     tokenmill.merge("out.bin", out="merged.bin")
-    found = megatron("merged.bin")
-    assert [ids.tolist() for ids in found[:]] == [
+    assert megatron("merged.bin") == [
         [*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in data
     ]
-    assert found.document_indices.tolist() == list(range(31))
     with pytest.raises(tokenmill.Error, match="holds no labels"):
         tokenmill.tokenize([chat("a", "b")], model, out="chat.bin")
 

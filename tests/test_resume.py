@@ -54,7 +54,7 @@ class Job:
     def take(self):
         """The result and its account, which are then removed."""
         values = (
-            [ids.tolist() for ids in megatron(self.out)[:]]
+            megatron(self.out)
             if self.suffix == ".bin"
             else READERS[self.suffix](str(self.out))
         )

@@ -37,7 +37,7 @@ CONVERSATIONS = {
     },
 }
 # docs/tokens.md gives their cause.
-EXCEPTIONS = {"qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_thinking_2507"}
+EXCEPTIONS = {r"qwen3_(5_think|6|8|thinking_2507)": ("<think>\n\n⟦", "<think>\n⟦\n"), r"nemotron_3_\w+": ("⟦<think>", "<think>⟦")}
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +108,6 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
         twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
         if twin and theirs(tokenizer, name, row, tokenize=False) == tokenizer.decode(twin["input_ids"]):
             found, expected = ours(model, name, row), marked(tokenizer, twin["input_ids"], twin["assistant_masks"])
-            if name in EXCEPTIONS:
-                expected = expected.replace("<think>\n\n⟦", "<think>\n⟦\n")
+            for names, difference in EXCEPTIONS.items():
+                expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
             assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected

@@ -38,19 +38,25 @@ impl<const LEVEL: u8> Avx512<LEVEL> {
         unsafe { [_mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))] }
     }
 
+    /// It prefetches once in each run of words, `fetch_step` bytes further on. A burst of prefetches would fill the
+    /// queue that its own loads need.
+    ///
     /// # Safety
-    /// `LEVEL` is at least [`BF16`], both types are bf16, and the tile is valid for `ROWS` rows.
+    /// `LEVEL` is at least [`BF16`], both types are bf16, and the tile is valid for [`TILE_ROWS`] rows.
     #[inline(always)]
-    unsafe fn multiply_pairs<A: Element, B: Element, const ROWS: usize>(self, tile: Tile<A, B>) {
-        // SAFETY: every access is to one of `ROWS` rows, below `depth`, within the panel.
+    unsafe fn multiply_pairs<A: Element, B: Element>(self, tile: Tile<A, B>, fetch_step: usize) {
+        // SAFETY: every access is to one of the tile's rows, below `depth`, within the panel.
         unsafe {
-            let mut sums = tile.load_sums::<Self, ROWS, 2>(self, 0);
-            for word in 0..tile.depth / 2 {
-                let words = tile.b.cast::<f32>().add(word * PANEL).cast::<[f32; LANES]>();
-                let b = [self.load(&*words), self.load(&*words.add(1))];
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let a = self.splat(tile.a.add(row * tile.a_stride).cast::<f32>().add(word).read_unaligned());
-                    *sums = [self.dot_pairs(a, b[0], sums[0]), self.dot_pairs(a, b[1], sums[1])];
+            let mut sums = tile.load_sums::<Self, TILE_ROWS, 2>(self, 0);
+            for run in 0..tile.depth / 2 / RUN_WORDS {
+                self.prefetch(tile.upcoming.wrapping_add(run * fetch_step));
+                for word in (0..RUN_WORDS).map(|word| run * RUN_WORDS + word) {
+                    let words = tile.b.cast::<f32>().add(word * PANEL).cast::<[f32; LANES]>();
+                    let b = [self.load(&*words), self.load(&*words.add(1))];
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let a = self.splat(tile.a.add(row * tile.a_stride).cast::<f32>().add(word).read_unaligned());
+                        *sums = [self.dot_pairs(a, b[0], sums[0]), self.dot_pairs(a, b[1], sums[1])];
+                    }
                 }
             }
             tile.store_sums(self, 0, sums);
@@ -70,6 +76,8 @@ fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
 
 /// 16 sums in flight cover the multiplier's latency, and eight rows' addresses fit the integer registers.
 const TILE_ROWS: usize = 8;
+/// The words of one unrolled step, which spreads the cost of its addresses.
+const RUN_WORDS: usize = 4;
 
 impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
     type Vector = [__m512; 1];
@@ -165,8 +173,9 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
                     }
                 }
                 (BF16, 2, 2) => {
+                    let fetch_step = tile.upcoming_bytes(TILE_ROWS).div_ceil(tile.depth / 2 / RUN_WORDS);
                     for _ in 0..rows / TILE_ROWS {
-                        self.multiply_pairs::<A, B, TILE_ROWS>(tile.take(self, TILE_ROWS));
+                        self.multiply_pairs(tile.split(TILE_ROWS), fetch_step);
                     }
                 }
                 _ => tile.multiply_widened::<Self, TILE_ROWS, 2>(self, rows),

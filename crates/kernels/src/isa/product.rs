@@ -43,7 +43,8 @@ impl<A: Element, B: Element> Product<'_, A, B> {
             c: self.c.as_mut_ptr(),
             c_stride: self.c_stride,
             accumulate: self.accumulate,
-            upcoming: self.upcoming.as_ptr().cast(),
+            // A prefetch of an unmapped address walks the page tables each time.
+            upcoming: if self.upcoming.is_empty() { self.b } else { self.upcoming }.as_ptr().cast(),
             lines_per_row: (size_of_val(self.upcoming) / CACHE_LINE).div_ceil(rows),
         };
         // SAFETY: the assertions above cover every row, and callers run within `enter`.
@@ -64,22 +65,34 @@ pub(crate) struct Tile<A, B> {
     pub c: *mut f32,
     pub c_stride: usize,
     pub accumulate: bool,
-    upcoming: *const u8,
+    pub upcoming: *const u8,
+    /// Each row's share of the upcoming panel.
     lines_per_row: usize,
 }
 
 impl<A: Element, B: Element> Tile<A, B> {
-    /// Splits off the next `rows` rows, and fetches their share of the upcoming panel.
+    /// Splits off the next `rows` rows.
     #[inline(always)]
-    pub fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
+    pub fn split(&mut self, rows: usize) -> Self {
         let taken = *self;
-        for _ in 0..rows * self.lines_per_row {
-            isa.prefetch(self.upcoming);
-            self.upcoming = self.upcoming.wrapping_add(CACHE_LINE);
-        }
+        self.upcoming = self.upcoming.wrapping_add(self.upcoming_bytes(rows));
         self.a = self.a.wrapping_add(rows * self.a_stride);
         self.c = self.c.wrapping_add(rows * self.c_stride);
         taken
+    }
+
+    /// Splits off the next `rows` rows, and fetches their share of the upcoming panel.
+    #[inline(always)]
+    pub fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
+        for line in 0..rows * self.lines_per_row {
+            isa.prefetch(self.upcoming.wrapping_add(line * CACHE_LINE));
+        }
+        self.split(rows)
+    }
+
+    #[inline(always)]
+    pub fn upcoming_bytes(&self, rows: usize) -> usize {
+        rows * self.lines_per_row * CACHE_LINE
     }
 
     /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. bf16 is widened in registers.
