@@ -4,11 +4,11 @@ import subprocess
 
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
 
-import checkpoints  # noqa: E402
-import pytest  # noqa: E402
-import tokenizers  # noqa: E402
-import transformers  # noqa: E402
-from binary import BINARY  # noqa: E402
+import checkpoints
+import pytest
+import tokenizers
+import transformers
+from binary import BINARY
 
 LLAMA_2_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"

@@ -9,6 +9,7 @@ from unittest import mock
 import datasets
 import pyarrow.parquet as pq
 import pytest
+import tokenmill
 import torch
 from binary import read_rows, write_rows
 from checkpoints import PAIRS
@@ -16,12 +17,13 @@ from helpers import chat, rows
 from safetensors.torch import load_file
 from test_pack import documents
 
-import tokenmill
-
 
 def megatron(path):
     # Other parts of Megatron, which its package imports, use a decorator that PyTorch no longer has.
-    with warnings.catch_warnings(action="ignore"), mock.patch("torch.jit.script", lambda function: function, create=True):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch("torch.jit.script", lambda function: function, create=True),
+    ):
         from megatron.core.datasets.indexed_dataset import IndexedDataset
     dataset = IndexedDataset(str(path).removesuffix(".bin"))
     assert dataset.document_indices.tolist() == list(range(len(dataset) + 1))
@@ -75,9 +77,7 @@ def test_megatrons_reader_gets_the_documents(model, tokenizer):
     for index in (1, 2):
         tokenmill.tokenize(data, model, out="out.bin", shard=f"{index}/2")
     tokenmill.merge("out.bin", out="merged.bin")
-    assert megatron("merged.bin") == [
-        [*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in data
-    ]
+    assert megatron("merged.bin") == [[*tokenizer.encode(row["text"]), tokenizer.eos_token_id] for row in data]
     with pytest.raises(tokenmill.Error, match="holds no labels"):
         tokenmill.tokenize([chat("a", "b")], model, out="chat.bin")
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 import ray
-from gpu import random_pairs
-from helpers import chat, rows
-
 import tokenmill
 import tokenmill.ray
+from gpu import random_pairs
+from helpers import chat, rows
 from tokenmill.ray import Workers
 
 

@@ -53,11 +53,7 @@ class Job:
 
     def take(self):
         """The result and its account, which are then removed."""
-        values = (
-            megatron(self.out)
-            if self.suffix == ".bin"
-            else READERS[self.suffix](str(self.out))
-        )
+        values = megatron(self.out) if self.suffix == ".bin" else READERS[self.suffix](str(self.out))
         summary = json.loads(Path(f"{self.out}.meta.json").read_text())["summary"]
         account = [summary[name] for name in ("rows_read", "counts", "statistics", "dropped")]
         taken = values, account, Path(f"{self.out}.dropped.csv").read_text()

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import tokenmill
 import transformers
 import trl
 from helpers import IGNORE, assistant, chat, user
-
-import tokenmill
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
 MARKED = [name for name, path in TEMPLATES.items() if "endgeneration" in path.read_text()]
@@ -37,7 +36,10 @@ CONVERSATIONS = {
     },
 }
 # docs/tokens.md gives their cause.
-EXCEPTIONS = {r"qwen3_(5_think|6|8|thinking_2507)": ("<think>\n\n⟦", "<think>\n⟦\n"), r"nemotron_3_\w+": ("⟦<think>", "<think>⟦")}
+EXCEPTIONS = {
+    r"qwen3_(5_think|6|8|thinking_2507)": ("<think>\n\n⟦", "<think>\n⟦\n"),
+    r"nemotron_3_\w+": ("⟦<think>", "<think>⟦"),
+}
 
 
 @pytest.fixture(scope="module")

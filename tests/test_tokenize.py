@@ -7,12 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenmill
 import transformers
 from binary import write_rows
 from helpers import IGNORE, assistant, chat, learned, reasons, rows, user
 from test_templates import CONVERSATIONS, TEMPLATES
-
-import tokenmill
 
 END = "<|im_end|>"
 
@@ -39,7 +38,7 @@ def test_train_on_and_weights(model, tokenizer):
     for template in ("chatml", TEMPLATES["smollm2_training"]):
         answers = lambda **options: [
             text.strip() for text in learned(tokenizer, one(row, model, chat_template=template, **options))
-        ]  # noqa: B023, E731
+        ]
         assert (answers(), answers(train_on="last")) == ([f"b{END}", f"f{END}"], [f"f{END}"])
     found = one(row, model, train_on="all")
     assert found["labels"] == found["input_ids"]

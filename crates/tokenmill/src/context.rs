@@ -70,7 +70,10 @@ impl Context {
 
     /// The threads that a model runs on.
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {
-        rayon::ThreadPoolBuilder::new().num_threads(self.threads()).build().map_err(|error| Error::Failed(error.to_string()))
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(self.threads())
+            .build()
+            .map_err(|error| Error::Failed(error.to_string()))
     }
 
     pub(crate) fn check_stop(&self) -> Result<()> {

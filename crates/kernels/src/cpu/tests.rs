@@ -83,7 +83,9 @@ fn activated(activation: Activation, x: f64) -> f64 {
     let density = |t: f64| (-t * t / 2.0).exp() / std::f64::consts::TAU.sqrt();
     x * match activation {
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
-        Activation::Gelu => 0.5 + (0..200).map(|step| density((f64::from(step) + 0.5) * x / 200.0) * x / 200.0).sum::<f64>(),
+        Activation::Gelu => {
+            0.5 + (0..200).map(|step| density((f64::from(step) + 0.5) * x / 200.0) * x / 200.0).sum::<f64>()
+        }
         Activation::GeluTanh => 0.5 + 0.5 * ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh(),
     }
 }
@@ -133,19 +135,29 @@ impl Layer {
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         let mut norm = |width| {
             let weight = numbers(random, width, 0.3).iter().map(|&offset| 1.0 + offset as f32).collect();
-            Norm { centered: is_ornate, epsilon: 1e-3, weight, bias: is_ornate.then(|| narrow(&numbers(random, width, 0.3))) }
+            Norm {
+                centered: is_ornate,
+                epsilon: 1e-3,
+                weight,
+                bias: is_ornate.then(|| narrow(&numbers(random, width, 0.3))),
+            }
         };
         let (norm, head_norm) = (norm(hidden), norm(head_dim));
         let outputs = [queries, keys, keys, hidden, intermediate, intermediate, hidden, VOCABULARY];
         let inputs = [hidden, hidden, hidden, queries, hidden, hidden, intermediate, hidden];
-        let attention = Attention { scale: (head_dim as f32).powf(-0.5), soft_cap: is_ornate.then_some(2.0), window: is_ornate.then_some(45) };
+        let attention = Attention {
+            scale: (head_dim as f32).powf(-0.5),
+            soft_cap: is_ornate.then_some(2.0),
+            window: is_ornate.then_some(45),
+        };
         let embeddings = (0..16).map(|_| numbers(random, hidden, 1.0)).collect();
         let dense = std::array::from_fn(|index| Dense::new(random, outputs[index], inputs[index]));
         Self { geometry, is_ornate, activation, attention, embeddings, norm, head_norm, dense }
     }
 
     fn naive(&self, sequence: &[u32]) -> Reading {
-        let ([query, key, value, output, gate, up, down, vocabulary], Geometry { head_dim, rotary_dim, .. }) = (&self.dense, self.geometry);
+        let ([query, key, value, output, gate, up, down, vocabulary], Geometry { head_dim, rotary_dim, .. }) =
+            (&self.dense, self.geometry);
         let heads = |dense: &Dense, position: usize, rotates: bool| -> Table {
             let head = |raw: &[f64]| {
                 let limit = if self.is_ornate { CLIP.into() } else { f64::MAX };
@@ -159,9 +171,14 @@ impl Layer {
                 }
                 head
             };
-            dense.apply(&normed(&self.norm, &self.embeddings[sequence[position] as usize])).chunks(head_dim).map(head).collect()
+            dense
+                .apply(&normed(&self.norm, &self.embeddings[sequence[position] as usize]))
+                .chunks(head_dim)
+                .map(head)
+                .collect()
         };
-        let (keys, values): (Vec<_>, Vec<_>) = (0..sequence.len()).map(|at| (heads(key, at, true), heads(value, at, false))).unzip();
+        let (keys, values): (Vec<_>, Vec<_>) =
+            (0..sequence.len()).map(|at| (heads(key, at, true), heads(value, at, false))).unzip();
         let joined = |stream: &[f64], branch: Vec<f64>| -> Vec<f64> {
             let branch = if self.is_ornate { normed(&self.norm, &branch) } else { branch };
             stream.iter().zip(branch).map(|(a, b)| a + b).collect()
@@ -171,20 +188,30 @@ impl Layer {
             let mut mixed = Vec::new();
             for (head, query) in heads(query, position, true).iter().enumerate() {
                 let shared = head / self.geometry.group();
-                let score = |at: usize| capped(f64::from(self.attention.scale) * dot(query, &keys[at][shared]), self.attention.soft_cap);
+                let score = |at: usize| {
+                    capped(f64::from(self.attention.scale) * dot(query, &keys[at][shared]), self.attention.soft_cap)
+                };
                 let scores: Vec<f64> = seen.clone().map(score).collect();
                 let total = log_sum_exp(&scores);
                 let weights: Vec<f64> = scores.iter().map(|score| (score - total).exp()).collect();
-                mixed.extend((0..head_dim).map(|i| seen.clone().zip(&weights).map(|(at, weight)| weight * values[at][shared][i]).sum::<f64>()));
+                mixed.extend((0..head_dim).map(|i| {
+                    seen.clone().zip(&weights).map(|(at, weight)| weight * values[at][shared][i]).sum::<f64>()
+                }));
             }
             let stream = joined(&self.embeddings[sequence[position] as usize], output.apply(&mixed));
             let input = normed(&self.norm, &stream);
             let expanded = gate.apply(&input).into_iter().zip(up.apply(&input));
-            let expanded: Vec<f64> = expanded.map(|(gate, up)| activated(self.activation, gate) * if self.is_gated() { up } else { 1.0 }).collect();
+            let expanded: Vec<f64> = expanded
+                .map(|(gate, up)| activated(self.activation, gate) * if self.is_gated() { up } else { 1.0 })
+                .collect();
             normed(&self.norm, &joined(&stream, down.apply(&expanded)))
         };
         let states: Table = read_positions(sequence).map(state).collect();
-        let logits: Vec<f64> = vocabulary.values.iter().map(|row| capped(dot(row, &states[states.len() - 1]), self.attention.soft_cap)).collect();
+        let logits: Vec<f64> = vocabulary
+            .values
+            .iter()
+            .map(|row| capped(dot(row, &states[states.len() - 1]), self.attention.soft_cap))
+            .collect();
         let sum = (0..self.geometry.hidden).map(|i| states.iter().map(|state| state[i]).sum()).collect();
         (sum, logits[target(sequence)] - log_sum_exp(&logits))
     }
@@ -198,7 +225,8 @@ impl Layer {
         let [query, key, value, output, gate, up, down, vocabulary] = self.dense.each_ref().map(Dense::linear);
         let expansion = if self.is_gated() { Weights::Gated { gate, up } } else { Weights::Plain(gate) };
         let vocabulary = Weights::Plain(Linear { bias: None, ..vocabulary });
-        let all = [Weights::Heads { query, key, value }, Weights::Plain(output), expansion, Weights::Plain(down), vocabulary];
+        let all =
+            [Weights::Heads { query, key, value }, Weights::Plain(output), expansion, Weights::Plain(down), vocabulary];
         let [heads, output, expansion, down, vocabulary] = all.map(|weights| backend.load_matrix(weights).unwrap());
         let [norm, head_norm] = [&self.norm, &self.head_norm].map(|norm| backend.load_norm(norm.clone()).unwrap());
         let (after, head_norm) = (self.is_ornate.then_some(norm), self.is_ornate.then_some(head_norm));
@@ -213,9 +241,12 @@ impl Layer {
             lists.push(read_positions(sequence).map(|position| nodes[position]).collect());
             trie.paths.push(Path { nodes, shared });
         }
-        let embeddings: Vec<f32> = trie.tokens.iter().flat_map(|&token| narrow(&self.embeddings[token as usize])).collect();
+        let embeddings: Vec<f32> =
+            trie.tokens.iter().flat_map(|&token| narrow(&self.embeddings[token as usize])).collect();
         let pairs = 0..self.geometry.rotary_dim / 2;
-        let rotation = |position| [f64::cos, f64::sin].map(|turn| pairs.clone().map(move |pair| turn(angle(position, pair)) as f32));
+        let rotation = |position| {
+            [f64::cos, f64::sin].map(|turn| pairs.clone().map(move |pair| turn(angle(position, pair)) as f32))
+        };
         backend.begin(&trie, &embeddings, &Vec::from_iter((0..trie.tokens.len()).flat_map(rotation).flatten()))?;
         if narrows {
             let kept = Vec::from_iter(std::collections::BTreeSet::from_iter(lists.concat()));
@@ -228,7 +259,9 @@ impl Layer {
         backend.merge(Branch::Attention, output, after)?;
         backend.expand(norm, expansion, self.activation)?;
         backend.merge(Branch::Mlp, down, after)?;
-        let picks = Vec::from_iter(lists.iter().zip(sequences).map(|(rows, (_, sequence))| (rows[rows.len() - 1], target(sequence) as u32)));
+        let picks = Vec::from_iter(
+            lists.iter().zip(sequences).map(|(rows, (_, sequence))| (rows[rows.len() - 1], target(sequence) as u32)),
+        );
         let log_probs = backend.log_probs(norm, vocabulary, self.attention.soft_cap, &picks)?;
         Ok(backend.sums(norm, &lists)?.into_iter().zip(log_probs).collect())
     }
@@ -240,13 +273,23 @@ fn branching(random: &mut Rng, longest: usize) -> Vec<(usize, Vec<u32>)> {
     for index in 0..3 {
         let before = &sequences[index].1;
         let shared = random.usize(before.len() * (2 - index) / 3..=before.len());
-        sequences.push((shared, before[..shared].iter().copied().chain((0..random.usize(1..40)).map(|_| random.u32(..16))).collect()));
+        sequences.push((
+            shared,
+            before[..shared].iter().copied().chain((0..random.usize(1..40)).map(|_| random.u32(..16))).collect(),
+        ));
     }
     sequences
 }
 
 fn cases() -> impl Iterator<Item = (Layer, Vec<(usize, Vec<u32>)>)> {
-    let geometry = |hidden, intermediate, heads, kv_heads, head_dim, rotary_dim| Geometry { hidden, intermediate, heads, kv_heads, head_dim, rotary_dim };
+    let geometry = |hidden, intermediate, heads, kv_heads, head_dim, rotary_dim| Geometry {
+        hidden,
+        intermediate,
+        heads,
+        kv_heads,
+        head_dim,
+        rotary_dim,
+    };
     let shapes = [
         (geometry(45, 70, 6, 2, 12, 6), Activation::Gelu, true, 300),
         (geometry(64, 1100, 3, 1, 64, 64), Activation::Silu, false, 530),
@@ -271,9 +314,17 @@ fn every_kernel_matches_the_naive_twin() {
             let found = layer.run(&mut *kernel.backend(layer.geometry, precision), &sequences, false).unwrap();
             for ((sum, log_prob), (expected_sum, expected_log_prob)) in found.iter().zip(&expected) {
                 let off: Vec<f64> = sum.iter().zip(expected_sum).map(|(a, b)| a - b).collect();
-                let errors = [(dot(&off, &off) / dot(expected_sum, expected_sum)).sqrt(), (log_prob / expected_log_prob - 1.0).abs()];
+                let errors = [
+                    (dot(&off, &off) / dot(expected_sum, expected_sum)).sqrt(),
+                    (log_prob / expected_log_prob - 1.0).abs(),
+                ];
                 let tolerance = if precision == Precision::F32 { 1e-5 } else { 1e-2 };
-                assert!(errors.iter().all(|&error| error < tolerance), "{} {precision:?} {:?}: {errors:?}", kernel.name(), layer.geometry);
+                assert!(
+                    errors.iter().all(|&error| error < tolerance),
+                    "{} {precision:?} {:?}: {errors:?}",
+                    kernel.name(),
+                    layer.geometry
+                );
             }
         }
     }
@@ -284,9 +335,19 @@ fn no_bit_depends_on_sharing_threads_or_the_rows_kept() {
     let [one, five] = [1, 5].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     for (layer, sequences) in cases() {
         for (kernel, precision) in settings() {
-            let run = |sequences: &[_], narrows| layer.run(&mut *kernel.backend(layer.geometry, precision), sequences, narrows).unwrap();
-            let alone = Vec::from_iter(sequences.iter().flat_map(|(_, sequence)| one.install(|| run(&[(0, sequence.clone())], false))));
-            assert_eq!(five.install(|| run(&sequences, true)), alone, "{} {precision:?} {:?}", kernel.name(), layer.geometry);
+            let run = |sequences: &[_], narrows| {
+                layer.run(&mut *kernel.backend(layer.geometry, precision), sequences, narrows).unwrap()
+            };
+            let alone = Vec::from_iter(
+                sequences.iter().flat_map(|(_, sequence)| one.install(|| run(&[(0, sequence.clone())], false))),
+            );
+            assert_eq!(
+                five.install(|| run(&sequences, true)),
+                alone,
+                "{} {precision:?} {:?}",
+                kernel.name(),
+                layer.geometry
+            );
         }
     }
 }

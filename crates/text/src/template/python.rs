@@ -19,7 +19,9 @@ pub(super) fn environment() -> Environment<'static> {
     environment
         .add_filter("trim", |text: &Value, characters: Option<&str>| strip(&text.to_string(), "strip", characters));
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &Value| [ValueKind::Seq, ValueKind::String, ValueKind::Map].contains(&value.kind()));
+    environment.add_test("sequence", |value: &Value| {
+        [ValueKind::Seq, ValueKind::String, ValueKind::Map].contains(&value.kind())
+    });
     environment.add_function("raise_exception", |message: &Value| Err::<Value, _>(invalid(message)));
     environment
 }

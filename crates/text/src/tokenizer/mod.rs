@@ -176,7 +176,12 @@ struct AddedToken<'a> {
 fn added_tokens(json: &Value) -> impl Iterator<Item = AddedToken<'_>> {
     json["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
         let (text, id) = (token["content"].as_str()?, token["id"].as_u64()? as u32);
-        Some(AddedToken { text, id, is_special: token["special"] == true, strips: token["lstrip"] == true || token["rstrip"] == true })
+        Some(AddedToken {
+            text,
+            id,
+            is_special: token["special"] == true,
+            strips: token["lstrip"] == true || token["rstrip"] == true,
+        })
     })
 }
 

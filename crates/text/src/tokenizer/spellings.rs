@@ -51,7 +51,11 @@ impl Spellings {
             of_id[token.id as usize] = bytes.len() as u32..(bytes.len() + token.text.len()) as u32;
             bytes.extend(token.text.bytes());
         }
-        Some(Self { bytes, of_id, stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect() })
+        Some(Self {
+            bytes,
+            of_id,
+            stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect(),
+        })
     }
 
     pub fn get(&self, id: u32) -> Option<&[u8]> {

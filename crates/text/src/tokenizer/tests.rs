@@ -10,8 +10,9 @@ use super::Tokenizer;
 use super::spellings::byte_characters;
 
 const PIECES: [&str; 34] = [
-    "the", "The", "re", "'s", "'LL", "in", "token", "a", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "1", "2024", ".", "?!", "é", "e\u{301}",
-    "日本", "語", "😀", "▁", "\u{a0}", "\u{4}", "\u{0}", "ſ", "<s>", "<|end|>", "<|en", "\u{2028}",
+    "the", "The", "re", "'s", "'LL", "in", "token", "a", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "1", "2024",
+    ".", "?!", "é", "e\u{301}", "日本", "語", "😀", "▁", "\u{a0}", "\u{4}", "\u{0}", "ſ", "<s>", "<|end|>", "<|en",
+    "\u{2028}",
 ];
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
@@ -44,7 +45,9 @@ fn train(random: &mut Rng, (normalizer, splitter, has_every_byte): (Value, Value
     let untrained = json!({"version": "1.0", "added_tokens": [], "normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
     let mut tokenizer: tokenizers_exact::Tokenizer = untrained.to_string().parse().unwrap();
     let alphabet = byte_characters().filter(|_| is_byte_level && has_every_byte).collect();
-    let mut trainer = TrainerWrapper::from(BpeTrainer::builder().vocab_size(380).show_progress(false).initial_alphabet(alphabet).build());
+    let mut trainer = TrainerWrapper::from(
+        BpeTrainer::builder().vocab_size(380).show_progress(false).initial_alphabet(alphabet).build(),
+    );
     tokenizer.train(&mut trainer, Vec::from_iter((0..300).map(|_| text(random, &PIECES[..24]))).into_iter()).unwrap();
 
     let mut json: Value = serde_json::from_str(&tokenizer.to_string(false).unwrap()).unwrap();
@@ -69,7 +72,8 @@ fn ids_and_offsets_are_those_of_the_exact_library() {
         let about = format!("{} {}", json["normalizer"], json["pre_tokenizer"]);
         for round in 0..3000 {
             let text = text(&mut random, if round % 2 == 0 { &PIECES } else { &PIECES[..21] });
-            let (expected, (ids, offsets)) = (exact.encode(&*text, false).unwrap(), ours.encode_with_offsets(&text).unwrap());
+            let (expected, (ids, offsets)) =
+                (exact.encode(&*text, false).unwrap(), ours.encode_with_offsets(&text).unwrap());
             assert_eq!([&ids, &ours.encode(&text).unwrap()], [expected.get_ids(); 2], "{text:?} under {about}");
             let offsets: Vec<_> = offsets.iter().map(|range| (range.start, range.end)).collect();
             assert_eq!(offsets, expected.get_offsets(), "{text:?} under {about}");
@@ -77,6 +81,9 @@ fn ids_and_offsets_are_those_of_the_exact_library() {
             quick += usize::from(fast.is_some_and(|ids| ours.spellings.offsets(&text, &ids).is_some()));
         }
         // 1.x has no `add_prefix_space`.
-        assert!(quick > 1000 || json["pre_tokenizer"]["add_prefix_space"] == true, "only {quick} texts took the fast path under {about}");
+        assert!(
+            quick > 1000 || json["pre_tokenizer"]["add_prefix_space"] == true,
+            "only {quick} texts took the fast path under {about}"
+        );
     }
 }
