@@ -73,7 +73,7 @@ def test_ches_on_its_two_hub_datasets(model, pairs, cli, name, has_template):
     feedback = [p | {side: chat(p["prompt"], p[side])["messages"] for side in ("chosen", "rejected")} for p in pairs]
     parquet = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(feedback), parquet)
-    card = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: train_prefs, path: data/train_prefs-*}\n---\n"
+    card = b"---\nconfigs: [{config_name: default, data_files: [{split: train_prefs, path: data/train_prefs-*}]}]\n---"
     repos = {
         "datasets/tatsu-lab/alpaca_farm": {
             "alpaca_farm.py": b"raise SystemExit",

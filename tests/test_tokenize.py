@@ -36,10 +36,9 @@ def test_answers_are_found_by_position_and_not_by_their_text(model, tokenizer):
 def test_train_on_and_weights(model, tokenizer):
     row = {"messages": [user("a"), assistant("b"), user("c"), assistant("d", weight=0), user("e"), assistant("f")]}
     for template in ("chatml", TEMPLATES["smollm2_training"]):
-        answers = lambda **options: [
-            text.strip() for text in learned(tokenizer, one(row, model, chat_template=template, **options))
-        ]
-        assert (answers(), answers(train_on="last")) == ([f"b{END}", f"f{END}"], [f"f{END}"])
+        for train_on, expected in [("assistant", "bf"), ("last", "f")]:
+            found = learned(tokenizer, one(row, model, chat_template=template, train_on=train_on))
+            assert [text.strip() for text in found] == [answer + END for answer in expected]
     found = one(row, model, train_on="all")
     assert found["labels"] == found["input_ids"]
 
@@ -178,7 +177,8 @@ def test_k_responses_give_k_lists(model):
 
 def test_starlings_formats(model):
     row = {"prompt": "\n\nHuman: a\n\nAssistant: b\n\nHuman: c<|endoftext|>\n\nAssistant: ", "responses": ["d"]}
-    chatml = f"<|im_start|>user\na{END}\n<|im_start|>assistant\nb{END}\n<|im_start|>user\nc<|eos|>{END}\n<|im_start|>assistant\nd{END}"
+    chatml = f"<|im_start|>user\na{END}\n<|im_start|>assistant\nb{END}\n"
+    chatml += f"<|im_start|>user\nc<|eos|>{END}\n<|im_start|>assistant\nd{END}"
     llama = "<s>[INST] a [/INST] b</s><s>[INST] c<|endoftext|> [/INST] d </s>"
     for name, expected in {"llama": llama, "yi": chatml, "qwen": chatml + "\n"}.items():
         assert one(row, model, chat_template=f"starling-{name}", with_text=True)["text"] == [expected]

@@ -4,7 +4,7 @@
 //! message, less the generation prompt before it and the whitespace after it. Nothing is searched for in the whole
 //! text, so an answer that also occurs in the prompt, or a marker that a user typed, cannot mislead it.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 
 use tokenmill_data::{ASSISTANT, Chat, Fault, Message};
@@ -37,8 +37,8 @@ impl Conversation<'_> {
             if !self.holds_content(index) {
                 return self.by_prefixes(index);
             }
-            if !headers.contains_key(&before) {
-                headers.insert(before, self.header(index)?);
+            if let Entry::Vacant(unknown) = headers.entry(before) {
+                unknown.insert(self.header(index)?);
             }
             let openings = headers.values().map(|header| opening(&self.rendered.text[turn.clone()], header));
             let start = turn.start + openings.max().unwrap_or(0);

@@ -22,8 +22,8 @@ def get_custom_dataset(indices: Sequence[int] | None = None) -> Any:
 
 
 def _dataset(data: str, indices: Sequence[int] | None, **keywords: Any) -> Any:
-    chosen = {} if indices is None else {"indices": indices}
-    result = tokenmill.tokenize(data, MODEL_NAME, no_eos=True, **(keywords | chosen))
+    keywords["indices"] = indices
+    result = tokenmill.tokenize(data, MODEL_NAME, no_eos=True, **keywords)
     # Influence scores are matched to rows by position, so a gap would misattribute every score after it.
     if result.dropped:
         raise tokenmill.Error(f"{data}: row {result.dropped[0].row} cannot be used: {result.dropped[0].reason}")
