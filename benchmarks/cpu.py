@@ -45,9 +45,8 @@ def race(job, model, rows, source, peaks, rounds):
     print(f"\n{job} in {summary['dtype']}: {seconds:.2f} s, {profile['tokens'] / seconds:,.0f} tokens/s")
     print(f"  {useful / seconds / peak:.0%} of the peak, start-up included")
     print(f"  {tuned / seconds:.2f}x tuned PyTorch ({tuned:.2f} s)")
-    print(
-        f"  against PyTorch with no sharing, {sharing:.2f}x from sharing and {unshared / seconds / sharing:.2f}x from kernels"
-    )
+    kernels = unshared / seconds / sharing
+    print(f"  against PyTorch with no sharing, {sharing:.2f}x from sharing and {kernels:.2f}x from kernels")
     for kind, cost in profile["work"].items():
         rate = f" at {cost['flops'] / cost['seconds'] / peak:.0%} of the peak" if cost["flops"] else ""
         print(f"  {kind:12} {cost['seconds'] / seconds:6.1%} of the time{rate}")

@@ -46,9 +46,8 @@ def check(folder, device, peer_device):
             for dtype in ("f32", "bf16"):
                 error, limit = errors(job, model, rows, dtype, device, peer_device)
                 all_hold &= error <= limit
-                print(
-                    f"{'ok' if error <= limit else 'WRONG':6}{architecture} {job} {dtype}: {error:.1e}, limit {limit:.1e}"
-                )
+                verdict = "ok" if error <= limit else "WRONG"
+                print(f"{verdict:6}{architecture} {job} {dtype}: {error:.1e}, limit {limit:.1e}")
     return all_hold
 
 

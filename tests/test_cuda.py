@@ -102,6 +102,8 @@ def test_two_cards_share_small_batches(model, on_gpu):
         ("cuda:1", {}, "there is no cuda:1"),
         ("cuda", {"FAKE_CAPABILITY": 75}, "needs sm_80"),
         ("cuda", {"FAKE_DRIVER": 11080}, "Update it"),
+        ("cuda", {"FAKE_NVRTC": 11}, "libnvrtc.so is for CUDA 11"),
+        ("cuda", {"FAKE_DRIVER": 12080}, "is for CUDA 13"),
         ("cuda", {"FAKE_MEMORY": 100_000}, "GiB of the Fake 0's memory is free"),
         ("cuda", {"FAKE_MEMORY": 1_000_000}, "out of memory"),
         ("cuda", {"FAKE_PRODUCT_PERCENT": 103}, "disagree"),

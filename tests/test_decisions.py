@@ -34,6 +34,14 @@ def test_select_takes_the_source_rows_at_a_rank(model, pairs, suffix):
         assert found == [{"row": row, **pairs[row]} for row in sorted(expected)]
 
 
+def test_the_shards_of_a_selection_make_the_whole(model):
+    tokenmill.similarity(PAIRS, model, out="scores.parquet")
+    for shard in ("1/2", "2/2"):
+        tokenmill.select(PAIRS, "scores.parquet", by="ches", lowest=5, shard=shard, out="out.jsonl")
+    tokenmill.merge("out.jsonl", out="merged.jsonl")
+    assert read_rows("merged.jsonl") == rows(tokenmill.select(PAIRS, "scores.parquet", by="ches", lowest=5))
+
+
 def test_select_refuses_scores_of_another_input(model, pairs):
     tokenmill.similarity(PAIRS, model, out="scores.parquet")
     assert len(tokenmill.select(pairs, "scores.parquet", by="ches", lowest=2).table) == 2
@@ -47,15 +55,16 @@ def test_select_pairs_the_best_and_worst_of_k(small, pairs):
         {"prompt": pair["prompt"], "responses": [pair["chosen"], pair["rejected"], "Yes.", "No."]} for pair in pairs
     ]
     data += [{"prompt": "alone", "responses": ["a"]}, {"prompt": "alike", "responses": ["a", "a"]}]
-    tokenmill.score(data, small(labels=1), out="scores.jsonl")
-    scores = [row["scores"] for row in read_rows("scores.jsonl")]
+    tokenmill.score(data, small(labels=1), out="scores.jsonl", indices=[20, *range(20), 21])
+    scores = [row["scores"] for row in sorted(read_rows("scores.jsonl"), key=lambda row: row["row"])]
     margin = sorted(max(own) - min(own) for own in scores)[10] + 1e-4
     pick = lambda row, best: [assistant(data[row]["responses"][scores[row].index(best(scores[row]))])]  # noqa: E731
     expected = [
         {"row": row, "prompt": [user(data[row]["prompt"])], "chosen": pick(row, max), "rejected": pick(row, min)}
         for row in range(20)
     ]
-    assert rows(tokenmill.select(data, "scores.jsonl")) == expected
+    result = tokenmill.select(data, "scores.jsonl")
+    assert rows(result) == expected and [row.row for row in result.dropped] == [20, 21]
     wide = [pair for pair, own in zip(expected, scores, strict=False) if max(own) - min(own) >= margin]
     assert rows(tokenmill.select(data, "scores.jsonl", min_margin=margin)) == wide
 

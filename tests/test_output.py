@@ -140,3 +140,22 @@ def test_what_is_replaced_and_what_never_is(cli):
         read_rows(source) == [{"text": "a"}] and Path("mine/thesis.tex").exists() and not list(Path().glob("*.partial"))
     )
     assert "--out" in cli("convert", source, code=2).stderr
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_merge_refuses_a_shard_that_was_cut_short(suffix):
+    for shard in ("1/2", "2/2"):
+        tokenmill.convert([{"text": 'a\n"b"'}] * 6, out=f"out{suffix}", shard=shard)
+    assert tokenmill.merge(f"out{suffix}", out=f"whole{suffix}").summary["rows_written"] == 6
+    first = Path(f"out-00001-of-00002{suffix}")
+    first.write_bytes(first.read_bytes()[:-4])
+    with pytest.raises(tokenmill.Error, match="it has 2 rows, and was written with 3"):
+        tokenmill.merge(f"out{suffix}", out=f"short{suffix}")
+
+
+def test_a_file_that_the_index_would_replace_is_kept(model):
+    Path("out.idx").write_text("0")
+    for options in ({}, {"indices": "out.idx", "overwrite": True}):
+        with pytest.raises(tokenmill.UsageError, match="out.idx"):
+            tokenmill.tokenize(documents(2), model, out="out.bin", **options)
+    assert Path("out.idx").read_text() == "0"

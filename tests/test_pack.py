@@ -78,3 +78,10 @@ def test_a_chat_is_never_split_and_keeps_its_labels(model):
 def test_tokenized_rows_pack_as_their_source_does(model, pairs):
     tokenized = tokenmill.tokenize(pairs, model, max_length=200, pad=True)
     assert rows(tokenmill.pack(tokenized, model, 256)) == rows(tokenmill.pack(pairs, model, 256))
+
+
+def test_a_tokenized_file_keeps_its_strategy_and_its_tokenizer(model, llama2):
+    tokenmill.tokenize(documents(20), model, out="tokens.parquet")
+    assert rows(tokenmill.pack("tokens.parquet", model, LENGTH)) == rows(tokenmill.pack(documents(20), model, LENGTH))
+    with pytest.raises(tokenmill.Error, match="its ids are those of"):
+        tokenmill.pack("tokens.parquet", llama2, LENGTH)

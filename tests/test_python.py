@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pytest
 import tokenmill
@@ -90,3 +91,18 @@ def test_the_package_needs_no_pytorch_and_has_the_command(model):
         [sys.executable, "-m", "tokenmill", "inspect", "absent.jsonl"], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (1, "error: absent.jsonl: there is no such file or folder\n")
+
+
+def test_values_that_would_be_misread_are_refused_and_results_chain(model, pairs):
+    for keywords in ({"indices": np.array([False, True])}, {"indices": [1.5]}, {"bos": False}, {"threads": 0}):
+        with pytest.raises(tokenmill.UsageError):
+            tokenmill.tokenize(pairs, model, **keywords)
+    assert tokenmill.convert(pairs, indices=np.array([3, 1])).table["row"].to_pylist() == [3, 1]
+    shouted = datasets.Dataset.from_dict({"text": ["a"]}).with_transform(
+        lambda rows: {"text": [t.upper() for t in rows["text"]]}
+    )
+    assert tokenmill.convert(shouted).table["text"].to_pylist() == ["A"]
+    scores = tokenmill.similarity(PAIRS, model, out="scores.parquet")
+    assert (
+        len(tokenmill.select(pairs, scores, by="ches", lowest=2).table) == 2 and tokenmill.report(scores).path.exists()
+    )

@@ -138,3 +138,16 @@ def test_a_second_run_on_one_output_is_refused(model, cli):
     assert "another run" in cli("convert", write_rows("b.jsonl", [{"text": "b"}]), "--out", "out.jsonl", code=1).stderr
     first.communicate()
     assert first.returncode == 0 and len(READERS[".jsonl"]("out.jsonl")) == 20000
+
+
+def test_what_comes_to_lie_at_the_results_name_meanwhile_is_kept():
+    process = subprocess.Popen([BINARY, "convert", "-", "--out", "out"], stdin=subprocess.PIPE, env=os.environ | EAGER)
+    process.stdin.write(b'{"text": "first"}\n' * 2_000_000)
+    process.stdin.close()
+    while not Path("out.partial/checkpoint").exists():
+        time.sleep(0.0005)
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("mine")
+    assert (
+        process.wait() == 2 and Path("out/notes.txt").read_text() == "mine" and Path("out.partial/checkpoint").exists()
+    )

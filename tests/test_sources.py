@@ -53,6 +53,9 @@ FILES = {
     "plain.tsv.gz": gzip.compress(delimited("\t").encode()),
     "excel.csv": delimited(";", ("PROMPT", " Chosen", "Rejected "), "\r\n").encode("utf-8-sig"),
     "titled.csv": ("My export,,\n\n" + delimited() + ",,\n\n").encode(),
+    "typed.csv": (
+        'prompt, chosen, rejected\n"Say ""a, b; c""", "one\ntwo", é 日本語 😀\n spaced , =1+1, \n[1], 007, null\n'
+    ).encode(),
     "wide.csv": delimited("\t").encode("utf-16"),
     "file.parquet": arrow(pq.ParquetWriter),
     "stream.arrow": arrow(pa.ipc.new_stream),
@@ -154,3 +157,10 @@ def test_an_endless_row_is_refused_within_a_gigabyte(cli, name):
     assert (
         "--max-row-bytes" in cli("convert", name, "--out", "out.jsonl", "--threads", 2, code=1, preexec_fn=cap).stderr
     )
+
+
+def test_times_with_a_zone_are_carried_and_unused_columns_are_named():
+    times = pa.array([0, 10**9], pa.timestamp("s", "UTC")), pa.array([0, None], pa.timestamp("ms", "Europe/Oslo"))
+    source = pa.table({"text": ["a", "b"], "sent": times[0], "read": times[1]})
+    result = tokenmill.convert(source, keep="sent,read")
+    assert result.table.drop_columns("row") == source and "no use of `sent`, `read`" in result.summary["notes"][0]

@@ -1,22 +1,21 @@
 //! Whatever lies in a checkpoint, even under a hash that fits it, the job ends with no panic and no wrong rows.
 #![no_main]
 
-use tokenmill::{Command, Context, Memory};
+use std::fs;
+use std::sync::LazyLock;
+
+use tokenmill_fuzz::Jobs;
+
+static JOBS: LazyLock<Jobs<1>> =
+    LazyLock::new(|| Jobs::new(["convert rows --overwrite --out=out.jsonl"], Some(r#"{"text":"a"}"#)));
 
 libfuzzer_sys::fuzz_target!(|state: &[u8]| {
-    let folder = tempfile::tempdir().unwrap();
-    let (out, work) = (folder.path().join("out.jsonl"), folder.path().join("out.jsonl.partial"));
-    let hash = format!("{:016x}\n", xxhash_rust::xxh3::xxh3_64(state));
-    std::fs::create_dir(&work).unwrap();
-    std::fs::write(work.join("lock"), "").unwrap();
-    std::fs::write(work.join("checkpoint"), [hash.as_bytes(), state].concat()).unwrap();
-    let rows = Some(Memory::JsonLines(b"{\"text\":\"a\"}"[..].into()));
-    let context = Context { rows, threads: Some(std::num::NonZeroUsize::MIN), ..Context::default() };
-    if Command::from_words(["convert", "rows", "--overwrite", "--out", out.to_str().unwrap()])
-        .unwrap()
-        .run(&context)
-        .is_ok()
-    {
-        assert_eq!(std::fs::read_to_string(out).unwrap(), "{\"row\":0,\"text\":\"a\"}\n");
+    let (jobs, hash) = (&*JOBS, format!("{:016x}\n", xxhash_rust::xxh3::xxh3_64(state)));
+    _ = (fs::remove_dir_all("out.jsonl.partial"), fs::remove_file("out.jsonl"));
+    fs::create_dir("out.jsonl.partial").unwrap();
+    fs::write("out.jsonl.partial/lock", "").unwrap();
+    fs::write("out.jsonl.partial/checkpoint", [hash.as_bytes(), state].concat()).unwrap();
+    if jobs.run(0).is_ok() {
+        assert_eq!(fs::read_to_string("out.jsonl").unwrap(), "{\"row\":0,\"text\":\"a\"}\n");
     }
 });

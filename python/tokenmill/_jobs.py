@@ -39,7 +39,7 @@ def pack(data: Data, model: Path | Model, seq_len: int, **keywords: Unpack[optio
     return run("pack", data, model, {"seq_len": seq_len, **keywords})
 
 
-def select(data: Data, scores: Path, **keywords: Unpack[options.Select]) -> Result:
+def select(data: Data, scores: Path | Result, **keywords: Unpack[options.Select]) -> Result:
     """The source rows that a column of the result at `scores` picks."""
     return run("select", data, None, {"scores": scores, **keywords})
 
@@ -59,7 +59,7 @@ def preview(data: Data, model: Path | Model, **keywords: Unpack[options.Preview]
     return run("preview", data, model, keywords)
 
 
-def report(result: Path, **keywords: Unpack[options.Report]) -> Result:
+def report(result: Path | Result, **keywords: Unpack[options.Report]) -> Result:
     """Writes one HTML page about a result."""
     return run("report", result, None, keywords)
 

@@ -130,6 +130,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     return pclose(compiler) ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = setting("FAKE_NVRTC", 13), *minor = 0, NVRTC_SUCCESS; }
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return *size = program->library.size() + 1, NVRTC_SUCCESS; }
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) { return strcpy(code, program->library.c_str()), NVRTC_SUCCESS; }
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) { return *size = 1, NVRTC_SUCCESS; }
@@ -156,6 +157,7 @@ struct Operation { int32_t transposes_a; };
 struct Preference { uint64_t workspace = 0; uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK, alignments[2] = {256, 256}; };
 constexpr cublasStatus_t DONE = CUBLAS_STATUS_SUCCESS;
 
+size_t cublasLtGetCudartVersion() { return CUDA_VERSION; }
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return *handle = new cublasLtContext{current}, DONE; }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return delete handle, DONE; }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return delete (Layout*)layout, DONE; }

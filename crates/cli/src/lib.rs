@@ -98,7 +98,11 @@ impl Arguments {
         if summary.output.is_some() && !self.quiet {
             _ = write!(anstream::stderr(), "{summary}");
         }
-        if self.json { print(&format!("{:#}\n", serde_json::json!(summary))) } else { print(&text.unwrap_or_default()) }
+        if self.json {
+            print(&format!("{:#}\n", serde_json::json!(summary)))
+        } else {
+            print(&text.filter(|_| !self.quiet || summary.output.is_none()).unwrap_or_default())
+        }
     }
 }
 

@@ -64,7 +64,7 @@ impl Gpu {
         let (head, context) = (geometry.head_dim.next_multiple_of(16), Context::new(card)?);
         if head > MAX_HEAD {
             return Err(Error::Device(format!(
-                "head_dim is {}, over the GPU's limit of {MAX_HEAD}",
+                "head_dim is {}, over the GPU's limit of {MAX_HEAD}. Pass `--device cpu`",
                 geometry.head_dim
             )));
         }

@@ -34,7 +34,7 @@ pub(crate) fn require_toolkit(newest: i32) -> Result<()> {
             missing().is_none()
         });
     }
-    let Some((name, _)) = missing() else { return Ok(()) };
+    let Some((name, _)) = missing() else { return check_versions(newest) };
     let suffix = if newest >= 13 { "" } else { "-cu12" };
     Err(Error::Device(format!(
         "NVIDIA's library {name} is not installed. `pip install nvidia-cublas{suffix} nvidia-cuda-nvrtc{suffix}` brings it, \
@@ -42,11 +42,30 @@ pub(crate) fn require_toolkit(newest: i32) -> Result<()> {
     )))
 }
 
+/// The system's own toolkit is found before any wheel, whatever its age.
+fn check_versions(newest: i32) -> Result<()> {
+    let (mut compiler, mut minor) = (0, 0);
+    // SAFETY: both libraries are present, and the two ints are valid.
+    let products = unsafe {
+        _ = nvrtc::sys::nvrtcVersion(&mut compiler, &mut minor);
+        cublaslt::sys::cublasLtGetCudartVersion() as i32 / 1000
+    };
+    match [("libnvrtc.so", compiler), ("libcublasLt.so", products)]
+        .into_iter()
+        .find(|(_, major)| !(12..=newest).contains(major))
+    {
+        None => Ok(()),
+        Some((name, major)) => Err(Error::Device(format!(
+            "this machine's {name} is for CUDA {major}, and with this driver tokenmill needs 12 to {newest}. \
+             Put a folder that has such a library under that name first in LD_LIBRARY_PATH, or pass `--device cpu`"
+        ))),
+    }
+}
+
 fn python_paths() -> Vec<PathBuf> {
     let ask_python = || {
-        let output = Command::new("python3")
-            .args(["-I", "-c", "import os, sys; print(os.pathsep.join(sys.path), end='')"])
-            .output();
+        let output =
+            Command::new("python3").args(["-c", "import os, sys; print(os.pathsep.join(sys.path), end='')"]).output();
         String::from_utf8(output.ok()?.stdout).ok().map(Into::into)
     };
     std::env::split_paths(&std::env::var_os(PYTHON_PATH).or_else(ask_python).unwrap_or_default())

@@ -64,7 +64,7 @@ impl Program {
         ];
         let code = compile(&options).map_err(|cause| {
             Error::Device(format!(
-                "NVRTC cannot compile for the {} ({cause}). A later nvidia-cuda-nvrtc may",
+                "NVRTC cannot compile for the {} ({cause}). Update it, or pass `--device cpu`",
                 card.name
             ))
         })?;

@@ -20,7 +20,9 @@ impl Dataset {
         let source = Source::open(options, memory, hub)?;
         let (sample, selection) = (sample(&source)?, Selection::new(&source, options)?);
         if selection.most_rows() == Some(0) {
-            return Err(Self::no_rows(&source));
+            let surplus =
+                options.shard.map(|shard| format!("the selection has no rows for shard {shard}. Use fewer shards"));
+            return Err(surplus.map_or_else(|| Self::no_rows(&source), |cause| Error::input(&source.name, cause)));
         }
         Ok(Self { source, selection, sample })
     }

@@ -76,6 +76,7 @@ impl Fault {
             Null => "null",
             Bool(_) => "a boolean",
             Number(_) => "a number",
+            String(text) if text.len() <= 40 => &format!("the string {text:?}"),
             String(_) => "a string",
             Array(items) if items.is_empty() => "an empty list",
             Array(_) => "a list",

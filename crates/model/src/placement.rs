@@ -103,7 +103,7 @@ impl Placement {
             return Ok(());
         }
         let remedy =
-            if is_narrow { "Use a device with more, or a smaller model" } else { "`--dtype bf16` halves that" };
+            if is_narrow { "Use a `--device` with more, or a smaller model" } else { "`--dtype bf16` halves that" };
         Err(Error::Memory { model: checkpoint.name().into(), precision: self.dtype(), needed, free, place, remedy })
     }
 

@@ -37,6 +37,14 @@ enum Rows {
 #[derive(Default)]
 struct Session(Arc<Loaded>);
 
+impl Drop for Session {
+    /// Freeing a GPU's memory makes that card the thread's current one, which PyTorch on this thread would then use.
+    fn drop(&mut self) {
+        let loaded = std::mem::take(&mut self.0);
+        _ = std::thread::spawn(|| drop(loaded)).join();
+    }
+}
+
 #[pymethods]
 impl Session {
     #[new]

@@ -70,6 +70,7 @@ impl Encoder {
                 plain(prompt + &completion, (train_on != TrainOn::All).then(|| Vec::from_iter([answer])))
             }
         };
+        self.options.system.iter().for_each(|_| warnings.add(Warning::NoSystem));
         self.note_special_text([text.text.as_str()], warnings);
         Ok(vec![text])
     }
@@ -164,7 +165,11 @@ impl Encoder {
         }
         wanted.retain(|&index| messages[index].learned);
         let wanted = (train_on != TrainOn::All).then_some(&wanted[..]);
-        let Some(template) = self.template()? else { return Ok(self.joined(messages, wanted)) };
+        let Some(template) = self.template()? else {
+            let text = self.joined(messages, wanted);
+            warnings.add_omissions(messages, &chat.tools, &text.text);
+            return Ok(text);
+        };
 
         let rendered = template.render(messages, chat, false)?;
         warnings.add_omissions(messages, &chat.tools, &rendered.text);

@@ -37,8 +37,7 @@ impl Error {
 
     /// Whether the same command would fail in the same way, so that its work is not worth keeping.
     pub(crate) fn is_lasting(&self) -> bool {
-        self.is_usage()
-            || matches!(self, Self::Data(data::Error::Input { .. } | data::Error::Row { .. } | data::Error::Output(_)))
+        self.is_usage() || matches!(self, Self::Data(data::Error::Row { .. } | data::Error::Output(_)))
     }
 
     /// For `map_err`: an I/O error at `path`.

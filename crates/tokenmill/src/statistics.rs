@@ -67,7 +67,7 @@ impl Statistics {
 pub(crate) fn short(number: f64) -> String {
     match number.abs() {
         size if size < 1e7 && number.fract() == 0.0 => format!("{number:.0}"),
-        size @ 1e-3..1e7 => format!("{number:.*}", (3 - size.log10().floor() as i32).max(0) as usize),
+        size @ 1e-3..1e5 => format!("{number:.*}", (3 - size.log10().floor() as i32).max(0) as usize),
         _ => format!("{number:.3e}"),
     }
 }

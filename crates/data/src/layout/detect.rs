@@ -66,6 +66,15 @@ impl Reader {
                 renames.push(("text".into(), only.clone()));
                 (Layout::Text, Layout::Text.spellings()[0])
             }
+            ([], _)
+                if accepted.len() < Layout::ALL.len()
+                    && let Ok(Self { layout, .. }) = Self::detect(name, sample, options, &Layout::ALL)
+                    && layout != Layout::Text =>
+            {
+                let cause =
+                    format!("its layout is `{layout}`, and this job takes {}. Found: {found}", quoted(accepted));
+                return Err(Error::input(name, format!("{cause}. `--column chosen=YOURS` maps a column")));
+            }
             ([], _) => {
                 let spare = columns.iter().copied().filter(|column| !is_layout_column(column.trim())).collect();
                 return Err(Error::input(name, format!("{}. Found: {found}", nearest_miss(spellings(), has, spare))));

@@ -11,7 +11,19 @@ const MAX_RESPONSES: usize = 1024;
 
 impl Reader {
     pub fn read(&self, fields: Fields) -> Result<Record, Rejection> {
-        let (mut row, names) = (Columns { fields, renames: &self.renames }, self.required);
+        self.read_columns(&mut Columns { fields, renames: &self.renames })
+    }
+
+    /// The columns of this row that play no part in its record.
+    pub fn unused(&self, fields: &Fields) -> Vec<String> {
+        let mut row = Columns { fields: fields.clone(), renames: &self.renames };
+        let is_read = self.read_columns(&mut row).is_ok();
+        row.fields.into_iter().filter(|(_, value)| is_read && !value.is_null()).map(|(name, _)| name).collect()
+    }
+
+    /// Takes each value that it reads.
+    fn read_columns(&self, row: &mut Columns) -> Result<Record, Rejection> {
+        let names = self.required;
         let mut chat = match self.layout {
             Layout::Text => return Ok(Record::Document(row.require("text", string)?)),
             Layout::Chat => {
@@ -41,7 +53,7 @@ impl Reader {
                 let prompt = row.instruction(names[0])?;
                 Chat { prompt, responses: vec![row.answer(names[1])?], ..Chat::default() }
             }
-            Layout::Pair => pair(&mut row)?,
+            Layout::Pair => pair(row)?,
             Layout::AlpacaFarm => {
                 let (prompt, mut responses) =
                     (row.instruction("instruction")?, vec![row.answer("output_1")?, row.answer("output_2")?]);
@@ -52,7 +64,7 @@ impl Reader {
                 }
                 Chat { prompt, responses, ..Chat::default() }
             }
-            Layout::Ranked => ranked(&mut row, names[1])?,
+            Layout::Ranked => ranked(row, names[1])?,
         };
         if Layout::PAIRS.contains(&self.layout) {
             chat.ranks = vec![Some(1.0), Some(2.0)];

@@ -50,3 +50,12 @@ pub(super) fn numpy_permutation(n: u64) -> Vec<u64> {
     }
     order
 }
+
+#[cfg(test)]
+mod tests {
+    /// PyTorch 2.16 takes 2 GB to draw these.
+    #[test]
+    fn a_sample_of_very_many_rows_is_that_of_torch() {
+        assert_eq!(super::torch_randperm(220_000_000, 4, 3), [50_815_193, 116_864_026, 18_612_126, 8_421_410]);
+    }
+}

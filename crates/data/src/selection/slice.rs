@@ -3,9 +3,16 @@
 use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use regex::Regex;
 use serde::{Deserialize, Serialize};
+
+static SYNTAX: LazyLock<Regex> = LazyLock::new(|| {
+    let bound = r"(?:(-?[0-9_]+)(%)?)?";
+    let pattern = format!(r"^([\w.-]*)(?:\[{bound}:{bound}\])?(?:\((closest|pct1_dropremainder)\))?$");
+    Regex::new(&pattern).expect("the pattern is valid")
+});
 
 /// A split's name with slices of it, such as `train[:10%]+train[-100:]`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,11 +42,9 @@ impl FromStr for Split {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bound = r"(?:(-?[0-9_]+)(%)?)?";
-        let syntax = Regex::new(&format!(r"^([\w.-]*)(?:\[{bound}:{bound}\])?(?:\((closest|pct1_dropremainder)\))?$"));
-        let (syntax, mut names, mut slices) = (syntax.expect("the pattern is valid"), Vec::new(), Vec::new());
+        let (mut names, mut slices) = (Vec::new(), Vec::new());
         for part in text.split('+').map(str::trim) {
-            let found = syntax.captures(part).filter(|_| !part.is_empty());
+            let found = SYNTAX.captures(part).filter(|_| !part.is_empty());
             let found = found.ok_or("expected a name and a slice, as in 'train[:1000]' or 'test[10%:20%]'")?;
             let number =
                 |group| found.get(group).map(|digits| digits.as_str().replace('_', "").parse::<i64>()).transpose();

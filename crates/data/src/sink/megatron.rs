@@ -23,7 +23,9 @@ impl Megatron {
         let is_implied = |name: &str| ["row", "input_ids", "attention_mask", "labels", "seq_lengths"].contains(&name);
         if schema.field_with_name("input_ids").is_err() || !schema.fields().iter().all(|field| is_implied(field.name()))
         {
-            return Err(Error::Usage("a .bin file holds only the token ids of `tokenize` or `pack`".into()));
+            return Err(Error::Usage(
+                "a .bin file holds only the token ids of `tokenize` or `pack`, and no other column".into(),
+            ));
         }
         Ok(Self)
     }

@@ -25,19 +25,22 @@ pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec
     let (separator, titles) = find_header(&text, &head, usual, mapped);
     let mut text = text.unread(head);
     for _ in 0..titles {
-        next_record(&mut text, separator)?;
+        next_record(&mut text, &[separator])?;
     }
-    let Some((place, header)) = next_record(&mut text, separator)? else { return Ok(Box::new(std::iter::empty())) };
+    let Some((place, header)) = next_record(&mut text, &[separator])? else { return Ok(Box::new(std::iter::empty())) };
     if titles > 0 {
         notes.push(format!(
             "took line {} of {} for the header, and what is above it for a title",
             place.number, place.file
         ));
     }
-    let header = column_names(header.map_err(|fault| Error::input(&place, fault))?, &place)?;
+    let header = header.map_err(|fault| Error::input(&place, fault))?;
+    // A header typed as `a, b, c` shows that the space is the separator's, and not the text's.
+    let is_spaced = header.len() > 1 && header[1..].iter().all(|name| name.starts_with(b" "));
+    let (header, typed) = (column_names(header, &place)?, [separator, b' '][..1 + usize::from(is_spaced)].to_vec());
 
     Ok(lines::until_error(move || {
-        let Some((place, cells)) = next_record(&mut text, separator)? else { return Ok(None) };
+        let Some((place, cells)) = next_record(&mut text, &typed)? else { return Ok(None) };
         let content = match cells {
             Ok(cells) if cells.len() >= header.len() && cells[header.len()..].iter().all(Vec::is_empty) => {
                 Content::Cells { header: header.clone(), cells }
@@ -70,7 +73,7 @@ fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]) -> (u8, u
     };
     let candidates = SEPARATORS.into_iter().flat_map(|separator| {
         let mut sample = Text::in_memory(head.into(), text.reading.clone());
-        let records = std::iter::from_fn(|| next_record(&mut sample, separator).ok().flatten());
+        let records = std::iter::from_fn(|| next_record(&mut sample, &[separator]).ok().flatten());
         let records: Vec<Cells> = records.take(HEADER_RECORDS).map(|(_, cells)| cells.unwrap_or_default()).collect();
         let filled = |cells: &Cells| cells.iter().filter(|cell| !cell.is_empty()).count();
         let mut found = Vec::new();
@@ -104,7 +107,7 @@ fn column_names(mut cells: Cells, place: &Place) -> Result<Arc<[String]>> {
 }
 
 /// The next record that has anything in it.
-fn next_record(text: &mut Text, separator: u8) -> Result<Option<(Place, Result<Cells, Fault>)>> {
+fn next_record(text: &mut Text, separator: &[u8]) -> Result<Option<(Place, Result<Cells, Fault>)>> {
     loop {
         let (place, mut raw) = (text.place(), Vec::new());
         let Some(ending) = lines::read_line(text, &place, &mut raw)? else { return Ok(None) };
@@ -121,7 +124,7 @@ fn split(
     place: &Place,
     mut raw: Vec<u8>,
     mut ending: usize,
-    separator: u8,
+    separator: &[u8],
 ) -> Result<Result<Cells, Fault>> {
     let (mut cells, mut at) = (Cells::new(), 0);
     loop {
@@ -147,14 +150,14 @@ fn split(
             }
         } else {
             let rest = &raw[at..raw.len() - ending];
-            cell.extend_from_slice(&rest[..memchr::memchr(separator, rest).unwrap_or(rest.len())]);
+            cell.extend_from_slice(&rest[..memchr::memchr(separator[0], rest).unwrap_or(rest.len())]);
             at += cell.len();
         }
         cells.push(cell);
         if at >= raw.len() - ending {
             return Ok(Ok(cells));
         }
-        if raw[at] != separator {
+        if raw[at] != separator[0] {
             let fault = Fault::new(format!(
                 "text follows the closing quote of cell {}; a quote within a cell is written twice",
                 cells.len()
@@ -162,6 +165,6 @@ fn split(
             // Skipping a record of several lines could skip the good rows that a stray quote has swallowed.
             return if text.line > place.number + 1 { Err(Error::input(place, fault)) } else { Ok(Err(fault)) };
         }
-        at += 1;
+        at += if raw[at..].starts_with(separator) { separator.len() } else { 1 };
     }
 }

@@ -52,7 +52,10 @@ pub(crate) trait Worked: Send {
 
 impl<'a> Input<'a> {
     pub fn open(options: &'a InputOptions, context: &'a Context) -> Result<Self> {
-        let dataset = Dataset::open(options, context.rows.clone(), &context.hub)?;
+        let dataset = Dataset::open(options, context.rows.clone(), &context.hub);
+        // The same signal may have ended the program that feeds standard input, which is then not whole.
+        context.check_stop()?;
+        let dataset = dataset?;
         Ok(Self { notes: dataset.source.notes.clone(), dataset, options, context, layout: None })
     }
 
@@ -64,6 +67,8 @@ impl<'a> Input<'a> {
             .iter()
             .map(|other| format!("the columns also fit `{other}`, which `--layout {other}` would choose"));
         self.notes.extend(rivals);
+        let unused = reader.unused(&self.dataset.sample[0]);
+        self.notes.extend((!unused.is_empty()).then(|| format!("the layout makes no use of {}", data::quoted(unused))));
         self.layout = Some(reader.layout);
         Ok(reader)
     }

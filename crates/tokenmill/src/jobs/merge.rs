@@ -30,12 +30,9 @@ impl Merge {
         let destination = Destination::claim(&self.output, None)?;
         let shards = self.checked_shards()?;
         let (first, format) = (&shards[0].meta, destination.format);
-        let is_text = matches!(first.format, Format::JsonLines | Format::Csv);
-        if format != first.format && (is_text || first.format == Format::Megatron) {
-            return Err(Error::Usage(format!(
-                "{} does not record its columns' types, so `--out` must have its format",
-                shards[0].path.display()
-            )));
+        let is_arrow = |format| !matches!(format, Format::JsonLines | Format::Csv | Format::Megatron);
+        if format != first.format && !(is_arrow(format) && is_arrow(first.format)) {
+            return Err(Error::Usage(format!("`--out` must have the format of {}", shards[0].path.display())));
         }
         let table = Table { format, schema: schema(&shards)?, folder_format: None };
         let mut plan = first.plan.clone();
@@ -54,9 +51,15 @@ impl Merge {
                     continue;
                 }
                 // A shard is written as one step, since the work can be resumed only between two of them.
-                let mut found = 0;
+                let (mut found, mut is_quoted) = (0, false);
                 reread(path, meta.format, |encoded| match encoded {
-                    Encoded::Text(_) => output.write_unsettled(encoded),
+                    Encoded::Text(ref text) => {
+                        for &byte in text {
+                            is_quoted ^= byte == b'"' && format == Format::Csv;
+                            found += u64::from(byte == b'\n' && !is_quoted);
+                        }
+                        output.write_unsettled(encoded)
+                    }
                     Encoded::Arrow(batch) => {
                         found += batch.num_rows() as u64;
                         let columns = batch.columns().iter().cloned().map(Column::Typed).collect();
@@ -65,7 +68,7 @@ impl Merge {
                             .map_or(Ok(()), |rows| output.write_unsettled(rows))
                     }
                 })?;
-                if !is_text && found != meta.tally.result_rows {
+                if found != meta.tally.result_rows {
                     return Err(Error::at(
                         path,
                         format!("it has {found} rows, and was written with {}", meta.tally.result_rows),

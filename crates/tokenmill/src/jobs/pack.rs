@@ -1,6 +1,7 @@
 //! `pack`: rows of one length.
 
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use arrow_array::types::{Int8Type, Int32Type};
 use arrow_schema::{DataType, Schema};
@@ -15,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::encoding::{Encoding, require_labels};
 use crate::arrays::{field, flat, nest};
 use crate::input::{Chunk, Input, Outcome, Pass, Worked};
-use crate::output::{Destination, Output, Part, Plan};
+use crate::output::{Destination, Meta, Output, Part, Plan};
 use crate::tally::Ledger;
 use crate::{Context, Count, Error, Finished, OutputOptions, Progress, Result, ordered};
 
@@ -80,8 +81,14 @@ impl Pack {
         let reader = (!is_tokenized).then(|| input.reader(&Layout::ALL)).transpose()?;
         let mut encoding = Encoding::load(&self.text, false, context)?;
         reader.iter().try_for_each(|reader| encoding.require_template(reader.layout))?;
+        let layout = if is_tokenized { tokenized_layout(&input, &encoding)? } else { input.layout };
         let strategy =
-            self.strategy.unwrap_or(if input.layout == Some(Layout::Text) { Strategy::Wrapped } else { Strategy::Bfd });
+            self.strategy.unwrap_or(if layout == Some(Layout::Text) { Strategy::Wrapped } else { Strategy::Bfd });
+        if strategy == Strategy::Wrapped && layout.is_some_and(|layout| layout != Layout::Text) {
+            input
+                .notes
+                .push("`wrapped` parts answers from their prompts where a row ends, which `bfd` never does".into());
+        }
         let length = self.seq_len as usize;
         let padding =
             (!self.no_pad).then(|| encoding.pad_id(self.pad_token.as_deref()).map(|id| (length, id))).transpose()?;
@@ -177,6 +184,22 @@ impl Pack {
             output.write(part)
         })
     }
+}
+
+/// The layout that rows were tokenized from, where `tokenize` has recorded it. Another tokenizer's ids are refused.
+fn tokenized_layout(input: &Input, encoding: &Encoding) -> Result<Option<Layout>> {
+    let mut layout = None;
+    for path in input.options.data.iter().map(Path::new).filter(|path| path.exists()) {
+        let Some(Meta { plan, .. }) = Meta::read(path)? else { continue };
+        if plan.settings.get("tokenizer").is_some_and(|theirs| *theirs != encoding.tokenizer.fingerprint()) {
+            return Err(Error::at(
+                path,
+                format!("its ids are those of {}. Name that with `--model`", plan.model["tokenizer"]),
+            ));
+        }
+        layout = plan.layout;
+    }
+    Ok(layout)
 }
 
 fn unplaced(outcomes: Vec<Outcome<(Vec<Tokens>, usize)>>) -> Result<Unplaced> {

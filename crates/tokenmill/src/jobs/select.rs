@@ -46,13 +46,13 @@ pub struct Select {
     #[arg(long, value_name = "N", requires = "around", help_heading = "Choice")]
     pub count: Option<Amount>,
     /// Only rows whose value is at least this
-    #[arg(long, value_name = "X", allow_hyphen_values = true, help_heading = "Choice")]
+    #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true, help_heading = "Choice")]
     pub min: Option<f64>,
     /// Only rows whose value is at most this
-    #[arg(long, value_name = "X", allow_hyphen_values = true, help_heading = "Choice")]
+    #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true, help_heading = "Choice")]
     pub max: Option<f64>,
     /// Only pairs whose best response leads the worst by at least this
-    #[arg(long, value_name = "X", help_heading = "Choice")]
+    #[arg(long, value_name = "X", value_parser = finite, help_heading = "Choice")]
     pub min_margin: Option<f64>,
     #[command(flatten)]
     #[serde(skip)]
@@ -92,6 +92,10 @@ impl Amount {
     }
 }
 
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
+}
+
 fn quantile(text: &str) -> Result<f64, &'static str> {
     let share = text
         .strip_suffix('%')
@@ -115,6 +119,8 @@ impl Select {
             .as_ref()
             .and_then(|meta| meta.plan.input.as_ref())
             .map_or(self.input.clone(), |theirs| self.input.clone().read_like(theirs));
+        // Ranks are over all the rows, so a shard is cut from those that are picked.
+        let options = InputOptions { shard: None, ..options };
         let mut input = Input::open(&options, context)?;
         match &meta {
             Some(meta) => check_origin(&input, &self.scores, meta, scored.iter().map(|each| each.row).collect())?,
@@ -132,10 +138,7 @@ impl Select {
         let picked = self.pick(scored, &mut input)?;
         let mut rows: Vec<u64> = picked.keys().copied().collect();
         rows.sort_unstable();
-        let mut plan = Plan::new("select", self, &input)?;
-        plan.set("scores", xxh3_64(bytemuck::cast_slice(&rows)));
-        plan.reads.push(self.scores.clone());
-        input.dataset.selection = Selection::of_rows(&input.dataset.source, rows)?;
+        input.dataset.selection = Selection::of_rows(&input.dataset.source, rows.clone())?;
 
         let reader =
             makes_pairs.then(|| input.reader(&[Layout::Pair, Layout::AlpacaFarm, Layout::Ranked])).transpose()?;
@@ -154,10 +157,26 @@ impl Select {
             false => (JsonColumns::default(), JsonColumns::kept(&input, &self.keep)?),
         };
         let table = ResultTable::new(destination.format, "row", own.fields(None).collect(), keep, &input)?;
+        let swapped = picked.values().filter(|each| each.value > 0.0 && each.extremes == Some((1, 0))).count();
+        if swapped > 0 && input.layout.is_some_and(|layout| Layout::PAIRS.contains(&layout)) {
+            input.notes.push(format!("the scores swap chosen and rejected in {}", counted(swapped as u64, "pair")));
+        }
+        let mut plan = Plan::new("select", self, &input)?;
+        plan.set("scores", xxh3_64(bytemuck::cast_slice(&rows)));
+        plan.reads.push(self.scores.clone());
+        if let Some(shard) = self.input.shard {
+            let own = shard.of(rows.len() as u64);
+            plan.input.iter_mut().for_each(|input| input.shard = Some(shard));
+            input.dataset.selection =
+                Selection::of_rows(&input.dataset.source, rows[own.start as usize..own.end as usize].into())?;
+        }
         let pair = |outcome: Outcome<Chat>| {
-            let extremes = picked[&outcome.row].extremes;
+            let Scored { extremes, value, .. } = picked[&outcome.row];
             outcome.and_then(|chat| {
                 let Some((best, worst)) = extremes else { return Ok(Vec::new()) };
+                if value == 0.0 {
+                    return Err("no response scores above another");
+                }
                 let responses =
                     [best, worst].map(|index| chat.responses.get(index).cloned()).into_iter().collect::<Option<_>>();
                 Ok(own.take(trl_fields(
@@ -174,47 +193,39 @@ impl Select {
     }
 
     fn read_scores(&self) -> Result<Vec<Scored>> {
-        let mut scored = Vec::new();
+        let mut rows = Vec::new();
         reread_rows(&self.scores, Format::of(&self.scores)?, |fields| {
-            let missing = |name: &str| {
-                Error::at(&self.scores, format!("it has no column `{name}`. Found: {}", quoted(fields.keys())))
+            let missing = |what: &str| {
+                Error::at(&self.scores, format!("it has no column {what}. Found: {}", quoted(fields.keys())))
             };
-            let row = row_index(&fields).ok_or_else(|| missing("row"))?;
-            let value = column(&fields, &self.by).ok_or_else(|| missing(&self.by))?;
+            let row = row_index(&fields).ok_or_else(|| missing("`row`"))?;
+            let value = column(&fields, &self.by).or_else(|| fields.get(&format!("{}_scores", self.by)));
+            let scores = numbers(value.ok_or_else(|| missing(&format!("`{}` for `--by`", self.by)))?);
             let refusal = || {
-                Error::at(&self.scores, format!("`{}` of row {row} is neither a number nor a list of numbers", self.by))
+                Error::at(&self.scores, format!("`{}` of row {row} is neither a number nor a list of them", self.by))
             };
-            scored.push(match numbers(value).ok_or_else(refusal)?[..] {
-                [] => return Err(refusal()),
-                [value]
-                    if self.min_margin.is_none()
-                        && scored.first().is_none_or(|first: &Scored| first.extremes.is_none()) =>
-                {
-                    Scored { row, value, extremes: None }
-                }
-                ref scores => {
-                    let by_score = |a: &usize, b: &usize| scores[*a].total_cmp(&scores[*b]).then(b.cmp(a));
-                    let (best, worst) = ((0..scores.len()).max_by(by_score), (0..scores.len()).min_by(by_score));
-                    let extremes = best.zip(worst).filter(|_| value.is_array() || scores.len() > 1);
-                    Scored {
-                        row,
-                        value: extremes.map_or(scores[0], |(best, worst)| scores[best] - scores[worst]),
-                        extremes,
-                    }
-                }
-            });
-            Ok(())
+            rows.push((row, scores.filter(|scores| !scores.is_empty()).ok_or_else(refusal)?));
+            Ok::<_, Error>(())
         })?;
-        Ok(scored)
+        let makes_pairs = rows.iter().any(|(_, scores)| scores.len() > 1);
+        let scored = |(row, scores): (u64, Vec<f64>)| {
+            let by_score = |a: &usize, b: &usize| scores[*a].total_cmp(&scores[*b]).then(b.cmp(a));
+            let extremes =
+                (0..scores.len()).max_by(by_score).zip((0..scores.len()).min_by(by_score)).filter(|_| makes_pairs);
+            Scored { row, value: extremes.map_or(scores[0], |(best, worst)| scores[best] - scores[worst]), extremes }
+        };
+        Ok(rows.into_iter().map(scored).collect())
     }
 
+    /// The rows that are taken, and those that can make no pair, which are to be listed.
     fn pick(&self, mut scored: Vec<Scored>, input: &mut Input) -> Result<HashMap<u64, Scored>> {
         let mut offered: HashSet<u64> = input.dataset.rows().map(|row| Ok(row?.index)).collect::<Result<_>>()?;
         scored.retain(|each| offered.remove(&each.row));
         let total = scored.len() as u64;
         let (least, most) =
             (self.min.into_iter().chain(self.min_margin).fold(f64::MIN, f64::max), self.max.unwrap_or(f64::MAX));
-        scored.retain(|each| (least..=most).contains(&each.value) && (each.extremes.is_none() || each.value > 0.0));
+        let tied: Vec<Scored> = scored.extract_if(.., |each| each.extremes.is_some() && each.value == 0.0).collect();
+        scored.retain(|each| (least..=most).contains(&each.value));
         scored.sort_by(|a, b| a.value.total_cmp(&b.value));
         let picked = &scored[self.ranks(scored.len())];
         let (Some(low), Some(high)) = (picked.first(), picked.last()) else {
@@ -231,7 +242,7 @@ impl Select {
             short(low.value),
             short(high.value)
         ));
-        Ok(picked.iter().map(|each| (each.row, *each)).collect())
+        Ok(picked.iter().chain(&tied).map(|each| (each.row, *each)).collect())
     }
 
     /// Which of `total` rows, sorted by rising value, are taken.

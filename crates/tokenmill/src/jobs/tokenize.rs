@@ -14,7 +14,7 @@ use super::encoding::{Encoding, require_labels};
 use crate::arrays::{field, flat, nest};
 use crate::input::{self, Chunk, Input, JsonColumns, Pass};
 use crate::output::{Destination, Output, Part, Plan, ResultTable};
-use crate::{Context, Count, Finished, KeepOptions, OutputOptions, Result};
+use crate::{Context, Count, Error, Finished, KeepOptions, OutputOptions, Result};
 
 /// Padding can make a chunk far larger than its text.
 const PADDED_CHUNK_TOKENS: usize = 1 << 18;
@@ -62,6 +62,9 @@ impl Tokenize {
         let mut encoding = Encoding::load(&self.text, false, context)?;
         encoding.require_template(reader.layout)?;
         let limit = self.max_length.and_then(|length| NonZeroUsize::new(length as usize)).map(NonZeroUsize::get);
+        if self.pad && limit.is_none() {
+            return Err(Error::Usage("`--pad` needs a `--max-length` above 0".into()));
+        }
         let padding = limit
             .filter(|_| self.pad)
             .map(|length| encoding.pad_id(self.pad_token.as_deref()).map(|id| (length, id)))

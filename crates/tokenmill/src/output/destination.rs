@@ -10,7 +10,7 @@ use tokenmill_data::sink::{Format, Marks, Staging};
 use tokenmill_data::{Shard, quoted};
 
 use super::state::{Found, State, WorkFolder};
-use super::{OutputOptions, Plan, differences, publish};
+use super::{DROPPED, META, OutputOptions, Plan, differences, publish};
 use crate::input::Input;
 use crate::statistics::counted;
 use crate::{Error, Result};
@@ -47,8 +47,16 @@ impl Destination {
         Ok(destination)
     }
 
-    fn check_free(&self) -> Result<()> {
-        let Some(path) = self.path.as_ref().filter(|path| path.exists()) else { return Ok(()) };
+    /// The result, and the index that a Megatron result has beside it.
+    fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let index = self.path.iter().filter(|_| self.format == Format::Megatron).map(|path| path.with_extension("idx"));
+        self.path.iter().cloned().chain(index)
+    }
+
+    pub(super) fn check_free(&self) -> Result<()> {
+        // Once publishing has begun, an index is our own.
+        let count = if publish::has_begun(&self.work) { 1 } else { 2 };
+        let Some(path) = self.paths().take(count).find(|path| path.exists()) else { return Ok(()) };
         let is_empty_folder = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         let is_ours =
             if self.format == Format::Folder { path.join("dataset_info.json").exists() } else { path.is_file() };
@@ -64,9 +72,8 @@ impl Destination {
     }
 
     pub(super) fn resume(&mut self, plan: &mut Plan, input: Option<&Input>) -> Result<(State, Staging)> {
-        if let Some(path) = &self.path {
-            refuse_inputs(path, &plan.reads)?;
-        }
+        let sidecars = self.path.iter().flat_map(|path| [META, DROPPED].map(|name| beside(path, name)));
+        self.paths().chain(sidecars).try_for_each(|path| refuse_inputs(&path, &plan.reads))?;
         let mut settings = plan.settings.clone();
         settings.insert("shard".into(), json!(plan.shard()));
         let damaged = "the work of an earlier run was damaged, so the job started afresh";

@@ -16,7 +16,7 @@ pub(crate) use destination::{Destination, beside, refuse_inputs, shard_path, wri
 pub(crate) use meta::{DROPPED, META, Meta, Plan, differences, read_dropped};
 use state::State;
 pub(crate) use table::{Part, ResultTable};
-use tokenmill_data::sink::{Appender, Collected, Encoded, Sink, Staging, Table, spreadsheet_text};
+use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Sink, Staging, Table, spreadsheet_text};
 use tokenmill_text::pack::Sequences;
 
 use crate::input::Input;
@@ -66,6 +66,12 @@ impl Output {
     pub fn begin(mut destination: Destination, mut plan: Plan, table: &Table, input: Option<&Input>) -> Result<Self> {
         let collected = Collected::default();
         let sink = table.sink(&collected)?;
+        if table.format == Format::Csv && table.schema.fields().iter().any(|field| field.data_type().is_string()) {
+            plan.notes.push(
+                "text that opens with = + - or @ has an apostrophe before it, so a CSV file is not one to train on"
+                    .into(),
+            );
+        }
         let (state, staging) = destination.resume(&mut plan, input)?;
         let milliseconds = std::env::var("TOKENMILL_CHECKPOINT_MS").ok().and_then(|text| text.parse().ok());
         let interval = milliseconds.map_or(CHECKPOINT_INTERVAL, Duration::from_millis);
@@ -147,7 +153,7 @@ impl Output {
                 .collect::<Result<_>>()?;
             return Ok(Finished { summary, text: None, batches, dropped });
         };
-        publish::publish(&self.destination.work, &pieces, path)?;
+        publish::publish(&self.destination.work, &pieces, path, || self.destination.check_free())?;
         self.destination.work.is_worth_keeping = false;
         Ok(Finished { summary, ..Finished::default() })
     }

@@ -17,7 +17,12 @@ pub(super) fn has_begun(work: &WorkFolder) -> bool {
     work.path.join(ASSEMBLY).exists()
 }
 
-pub(super) fn publish(work: &WorkFolder, pieces: &[Piece], result: &Path) -> Result<()> {
+pub(super) fn publish(
+    work: &WorkFolder,
+    pieces: &[Piece],
+    result: &Path,
+    check_free: impl Fn() -> Result<()>,
+) -> Result<()> {
     let (assembly, files) = (work.path.join(ASSEMBLY), work.files());
     let (mut whole, mut sidecars) = (assembly.join("folder"), Vec::new());
     fs::create_dir_all(&assembly).map_err(Error::io(&assembly))?;
@@ -35,6 +40,8 @@ pub(super) fn publish(work: &WorkFolder, pieces: &[Piece], result: &Path) -> Res
     if !whole.exists() {
         return Ok(());
     }
+    // Something may have come to lie there while the job ran.
+    check_free()?;
     // The old result goes first and the new one comes last, so neither is ever seen with the other's account.
     rename(result, &assembly.join("replaced"))?;
     sidecars.extend([DROPPED, META].map(|name| (files.join(name), beside(result, name))));
