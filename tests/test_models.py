@@ -263,3 +263,11 @@ def test_modules_are_those_that_kronfluence_lists(small, architecture):
     result = tokenmill.modules(small(architecture), format="kronfluence")
     assert str(result).splitlines() == ["==Model Summary==", *(f"Module Name: `{n}`, Module: {m!r}" for n, m in leaves)]
     assert result.summary["parameters"] == model.num_parameters()
+
+
+@torch.no_grad()
+def test_the_benchmarks_tuned_peers_give_the_plain_ones_states(model):
+    peer = Peer("embed", model)
+    texts = [peer.prepare(row)[0] for row in ROWS]
+    plain, batched, peer.shares = list(map(peer.one_row, texts)), peer.batched(texts), True
+    torch.testing.assert_close([batched, list(map(peer.one_row, texts))], [plain, plain], atol=1e-4, rtol=1e-4)

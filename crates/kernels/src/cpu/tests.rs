@@ -5,15 +5,14 @@ use std::ops::Range;
 use fastrand::Rng;
 use half::bf16;
 
+use crate::isa::portable::Portable;
 use crate::*;
 
 type Table = Vec<Vec<f64>>;
 
 fn kernels() -> Vec<Kernel> {
-    let mut kernels = Kernel::available().to_vec();
-    #[cfg(target_arch = "x86_64")]
-    kernels.push(Kernel::new("a model of amx", true, crate::isa::portable::Portable::<true>));
-    kernels
+    let amx = cfg!(target_arch = "x86_64").then(|| Kernel::new("a model of amx", true, Portable::<true>));
+    Kernel::available().iter().copied().chain(amx).collect()
 }
 
 /// Its values are all bf16, so that storing them in either type loses nothing.
@@ -355,6 +354,5 @@ fn no_bit_depends_on_sharing_threads_or_the_rows_kept() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn the_start_up_check_passes_the_model_of_amx() {
-    use crate::isa::portable::Portable;
     assert!(crate::kernel::products_agree(Portable::<true>, Portable::<false>));
 }

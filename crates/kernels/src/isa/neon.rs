@@ -35,12 +35,15 @@ impl Isa for Neon {
 
     #[inline(always)]
     fn load(self, from: &[f32; LANES]) -> Self::Vector {
-        bytemuck::cast(*from)
+        // SAFETY: the token proves the instruction set, and the array is four registers long.
+        let float32x4x4_t(a, b, c, d) = unsafe { vld1q_f32_x4(from.as_ptr()) };
+        [a, b, c, d]
     }
 
     #[inline(always)]
-    fn store(self, vector: Self::Vector, to: &mut [f32; LANES]) {
-        *to = bytemuck::cast(vector);
+    fn store(self, [a, b, c, d]: Self::Vector, to: &mut [f32; LANES]) {
+        // SAFETY: the token proves the instruction set, and the array is four registers long.
+        unsafe { vst1q_f32_x4(to.as_mut_ptr(), float32x4x4_t(a, b, c, d)) }
     }
 
     #[inline(always)]
