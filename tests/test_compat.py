@@ -12,7 +12,6 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tokenmill
 import torch
 import transformers
 import trl
@@ -22,6 +21,8 @@ from helpers import IGNORE, chat
 from peer import Peer, conversational, relative_error
 from safetensors.torch import load_file
 from test_pack import documents
+
+import tokenmill
 from tokenmill.compat import kronfluence, starling
 
 RANKED = [

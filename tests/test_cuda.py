@@ -12,10 +12,11 @@ from pathlib import Path
 
 import checkpoints
 import pytest
-import tokenmill
 from binary import read_rows, write_rows
 from gpu import random_pairs
 from peer import relative_error
+
+import tokenmill
 
 HERE = Path(__file__).parent / "fake_gpu"
 HEADERS = Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "include"

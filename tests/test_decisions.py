@@ -8,10 +8,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-import tokenmill
 from binary import read_rows, write_rows
 from checkpoints import PAIRS
 from helpers import assistant, rows, user
+
+import tokenmill
 
 ATTACK = "</script><img src=x onerror=\"document.title='run'\">"
 

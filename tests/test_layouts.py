@@ -2,10 +2,11 @@
 
 import datasets
 import pytest
-import tokenmill
 import torch
 from binary import read_rows, write_rows
 from helpers import assistant, chat, reasons, user
+
+import tokenmill
 
 
 def pair(prompt, chosen, rejected):

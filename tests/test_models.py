@@ -7,7 +7,6 @@ from pathlib import Path
 
 import checkpoints
 import pytest
-import tokenmill
 import torch
 import transformers
 from binary import write_rows
@@ -16,6 +15,8 @@ from helpers import assert_close, assistant, chat, reasons, rows, user
 from peer import Peer, conversational, relative_error
 from rapidfuzz.distance import Levenshtein
 from safetensors.torch import load_file, save_file
+
+import tokenmill
 
 ROWS = random_pairs(5, 90, 90)
 

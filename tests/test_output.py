@@ -9,13 +9,14 @@ from unittest import mock
 import datasets
 import pyarrow.parquet as pq
 import pytest
-import tokenmill
 import torch
 from binary import read_rows, write_rows
 from checkpoints import PAIRS
 from helpers import chat, rows
 from safetensors.torch import load_file
 from test_pack import documents
+
+import tokenmill
 
 
 def megatron(path):

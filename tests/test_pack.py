@@ -7,9 +7,10 @@ from itertools import accumulate
 import checkpoints
 import datasets
 import pytest
-import tokenmill
 import trl
 from helpers import IGNORE, chat, reasons, rows
+
+import tokenmill
 
 LENGTH = 64
 

@@ -13,11 +13,12 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-import tokenmill
 from binary import read_rows
 from checkpoints import PAIRS
 from gpu import random_pairs
 from helpers import rows
+
+import tokenmill
 
 
 def test_every_kind_of_input_gives_the_command_lines_result(model, pairs, cli):

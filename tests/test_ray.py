@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import ray
-import tokenmill
-import tokenmill.ray
 from gpu import random_pairs
 from helpers import chat, rows
+
+import tokenmill
+import tokenmill.ray
 from tokenmill.ray import Workers
 
 

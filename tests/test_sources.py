@@ -11,11 +11,12 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tokenmill
 import zstandard
 from binary import read_rows, write_rows
 from helpers import assistant, chat, reasons, rows, user
 from peer import conversational
+
+import tokenmill
 
 PAIRS = [
     {"prompt": 'Say "a, b; c"', "chosen": "one\ntwo", "rejected": "é 日本語 😀"},

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-import tokenmill
 import transformers
 import trl
 from helpers import IGNORE, assistant, chat, user
+
+import tokenmill
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
 MARKED = [name for name, path in TEMPLATES.items() if "endgeneration" in path.read_text()]

@@ -7,11 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import tokenmill
 import transformers
 from binary import write_rows
 from helpers import IGNORE, assistant, chat, learned, reasons, rows, user
 from test_templates import CONVERSATIONS, TEMPLATES
+
+import tokenmill
 
 END = "<|im_end|>"
 

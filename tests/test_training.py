@@ -2,14 +2,15 @@
 
 import datasets
 import pytest
-import tokenmill
-import tokenmill.trl
 import torch
 import transformers
 import trl
 from checkpoints import PAIRS
 from helpers import IGNORE, chat, rows
 from peer import relative_error
+
+import tokenmill
+import tokenmill.trl
 from tokenmill.collators import KWiseCollator, PackedCollator
 
 ONE_STEP = {"output_dir": "run", "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
