@@ -160,3 +160,14 @@ def test_a_file_that_the_index_would_replace_is_kept(model):
         with pytest.raises(tokenmill.UsageError, match="out.idx"):
             tokenmill.tokenize(documents(2), model, out="out.bin", **options)
     assert Path("out.idx").read_text() == "0"
+
+
+def test_datasets_reads_tools_that_differ_from_row_to_row():
+    data = [chat("a", "b") | {"tools": [{"name": "f", "parameters": {key: {"type": "string"}}}]} for key in "xy"]
+    tokenmill.convert(data, out="saved")
+    tokenmill.convert(data, out="saved.parquet")
+    for dataset in (
+        datasets.load_from_disk("saved"),
+        datasets.Dataset.from_parquet("saved.parquet", cache_dir="cache"),
+    ):
+        assert list(dataset.remove_columns("row")) == data

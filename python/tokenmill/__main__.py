@@ -1,14 +1,13 @@
 """The `tokenmill` command."""
 
-import os
 import sys
 
 from tokenmill import _native
+from tokenmill._run import point_to_wheels
 
 
 def main() -> None:
-    # Where NVIDIA's wheels would have put their libraries.
-    os.environ.setdefault("TOKENMILL_PYTHON_PATH", os.pathsep.join(sys.path))
+    point_to_wheels()
     sys.exit(_native.main(["tokenmill", *sys.argv[1:]]))
 
 

@@ -42,6 +42,11 @@ class Model:
         return f"Model({self.name!r})"
 
 
+def point_to_wheels() -> None:
+    """Says where NVIDIA's wheels would have put their libraries."""
+    os.environ.setdefault("TOKENMILL_PYTHON_PATH", os.pathsep.join(sys.path))
+
+
 def run(command: str, data: Data | None, model: options.Path | Model | None, keywords: Mapping[str, Any]) -> Result:
     session, flags = _native.Session(), {"model": model, **keywords}
     if isinstance(model, Model):
@@ -51,8 +56,7 @@ def run(command: str, data: Data | None, model: options.Path | Model | None, key
     if threads is not None and threads < 1:
         raise UsageError("`threads` is at least 1")
     names, rows = ([], None) if data is None else _source(data)
-    # Where NVIDIA's wheels would have put their libraries.
-    os.environ.setdefault("TOKENMILL_PYTHON_PATH", os.pathsep.join(sys.path))
+    point_to_wheels()
     with tempfile.NamedTemporaryFile("w", suffix=".json") as listed:
         if not isinstance(flags.get("indices"), str | os.PathLike | None):
             json.dump(_indices(flags["indices"]), listed)

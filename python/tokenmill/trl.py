@@ -4,6 +4,7 @@ from typing import Any
 
 import datasets
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import trl
 
 import tokenmill
@@ -18,16 +19,12 @@ def preference_dataset(data: Data, logprobs: tokenmill.Result | tokenmill.option
 
     `logprobs` is the result of that job, in memory or as a Parquet file.
     """
-    import pyarrow.parquet as pq
-
     if isinstance(logprobs, tokenmill.Result) and not logprobs.path:
         values = logprobs.table
     else:
-        path = logprobs.path if isinstance(logprobs, tokenmill.Result) else logprobs
-        assert path is not None
         # `select` refuses values that came from another input.
-        tokenmill.select(data, path, by=COLUMNS[0], highest=1, progress=False)
-        values = pq.read_table(path)
+        tokenmill.select(data, logprobs, by=COLUMNS[0], highest=1, progress=False)
+        values = pq.read_table(getattr(logprobs, "path", logprobs))
     pairs = tokenmill.convert(data, **keywords).table
     positions = pc.index_in(values["row"], pairs["row"])
     if positions.null_count:

@@ -18,7 +18,9 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 using std::min;
 
-static struct { unsigned x, y; } threadIdx, blockIdx, blockDim;
+static struct {
+    unsigned x, y;
+} threadIdx, blockIdx, blockDim;
 
 namespace gpu {
 struct Fiber {
@@ -27,7 +29,9 @@ struct Fiber {
     unsigned exchanges;
     std::vector<std::pair<void*, const void*>> copies;
 };
-struct Barrier { unsigned arrived, round; };
+struct Barrier {
+    unsigned arrived, round;
+};
 
 static Fiber fibers[1024];
 static Barrier block_barrier, warp_barriers[32];
@@ -52,7 +56,8 @@ static void await(Barrier& barrier, unsigned threads) {
 }
 
 // Every lane offers a value, and sees all 32. Two sets take turns, since a lane may be one exchange ahead.
-template <class T> const T* exchange(const T& own) {
+template <class T>
+const T* exchange(const T& own) {
     static T offered[32][2][32];
     T* set = offered[threadIdx.x / 32][fibers[threadIdx.x].exchanges++ % 2];
     set[threadIdx.x % 32] = own;
@@ -85,12 +90,12 @@ static void run_block() {
     do {
         at_round = progress;
         for (turn = 0; turn < blockDim.x / 32; turn++) do {
-            at_turn = progress;
-            for (lane = 0; lane < 32; lane++) {
-                threadIdx.x = (blockIdx.x % 2 ? turn : blockDim.x / 32 - 1 - turn) * 32 + lane;
-                if (!fibers[threadIdx.x].is_done && !_setjmp(scheduler)) _longjmp(fibers[threadIdx.x].at, 1);
-            }
-        } while (progress != at_turn);
+                at_turn = progress;
+                for (lane = 0; lane < 32; lane++) {
+                    threadIdx.x = (blockIdx.x % 2 ? turn : blockDim.x / 32 - 1 - turn) * 32 + lane;
+                    if (!fibers[threadIdx.x].is_done && !_setjmp(scheduler)) _longjmp(fibers[threadIdx.x].at, 1);
+                }
+            } while (progress != at_turn);
     } while (progress != at_round);
     for (unsigned thread = 0; thread < blockDim.x; thread++)
         if (!fibers[thread].is_done) fault("some threads wait at a barrier that others never reach");
@@ -109,14 +114,16 @@ void launch(void (*function)(Parameters...), unsigned grid_x, unsigned grid_y, u
 }
 }  // namespace gpu
 
-#define LAUNCHER(name) \
+#define LAUNCHER(name)                                                                          \
     extern "C" void launch_##name(unsigned x, unsigned y, unsigned threads, void** arguments) { \
-        gpu::launch(name, x, y, threads, arguments); \
+        gpu::launch(name, x, y, threads, arguments);                                            \
     }
 
 static void __syncthreads() { gpu::await(gpu::block_barrier, blockDim.x); }
 static void __syncwarp() { gpu::await(gpu::warp_barriers[threadIdx.x / 32], 32); }
-static float __shfl_xor_sync(unsigned, float value, unsigned step) { return gpu::exchange(value)[threadIdx.x % 32 ^ step]; }
+static float __shfl_xor_sync(unsigned, float value, unsigned step) {
+    return gpu::exchange(value)[threadIdx.x % 32 ^ step];
+}
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 static unsigned pack_bf16(float low, float high) {
@@ -138,24 +145,32 @@ static void await_copies() {
     for (auto [to, from] : std::exchange(gpu::fibers[threadIdx.x].copies, {})) memcpy(to, from, 16);
 }
 
-template <bool TRANSPOSED> void load_matrices(unsigned (&to)[4], const void* row) {
+template <bool TRANSPOSED>
+void load_matrices(unsigned (&to)[4], const void* row) {
     if ((size_t)row % 16) gpu::fault("ldmatrix needs rows at multiples of 16");
-    struct Row { unsigned short values[8]; };
+    struct Row {
+        unsigned short values[8];
+    };
     const Row* rows = gpu::exchange(*(const Row*)row);
     const unsigned group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     for (unsigned matrix = 0; matrix < 4; matrix++, rows += 8) {
-        const auto element = [&](unsigned i) { return TRANSPOSED ? rows[pair + i].values[group] : rows[group].values[pair + i]; };
+        const auto element = [&](unsigned i) {
+            return TRANSPOSED ? rows[pair + i].values[group] : rows[group].values[pair + i];
+        };
         to[matrix] = element(0) | (unsigned)element(1) << 16;
     }
 }
 
 static void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    struct Fragments { unsigned a[4], b[2]; };
+    struct Fragments {
+        unsigned a[4], b[2];
+    };
     const Fragments* lanes = gpu::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     const auto half = [](unsigned pair, unsigned k) { return __uint_as_float(pair >> k % 2 * 16 << 16); };
     for (unsigned i = 0; i < 4; i++) {
         const unsigned row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
         for (unsigned k = 0; k < 16; k++)
-            sums[i] += half(lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2], k) * half(lanes[column * 4 + k % 8 / 2].b[k / 8], k);
+            sums[i] += half(lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2], k) *
+                       half(lanes[column * 4 + k % 8 / 2].b[k / 8], k);
     }
 }

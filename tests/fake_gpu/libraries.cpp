@@ -19,16 +19,31 @@
 
 static long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
-struct CUctx_st { size_t used; };
-struct CUmod_st { CUcontext context; void* library; };
-struct CUfunc_st { CUcontext context; void (*launch)(unsigned, unsigned, unsigned, void**); };
-struct Allocation { CUcontext context; size_t bytes; char* mapping; size_t mapped; };
+struct CUctx_st {
+    size_t used;
+};
+struct CUmod_st {
+    CUcontext context;
+    void* library;
+};
+struct CUfunc_st {
+    CUcontext context;
+    void (*launch)(unsigned, unsigned, unsigned, void**);
+};
+struct Allocation {
+    CUcontext context;
+    size_t bytes;
+    char* mapping;
+    size_t mapped;
+};
 
 static CUctx_st contexts[8];
 static thread_local CUcontext current;
 static std::map<size_t, Allocation> allocations;
 static std::recursive_mutex device;
-#define HOLD_DEVICE std::lock_guard held(device); REQUIRE(current)
+#define HOLD_DEVICE               \
+    std::lock_guard held(device); \
+    REQUIRE(current)
 
 static bool is_allocated(size_t address, size_t bytes) {
     auto found = allocations.upper_bound(address);
@@ -40,16 +55,22 @@ CUresult cuInit(unsigned) { return setting("FAKE_CARDS", 1) ? CUDA_SUCCESS : CUD
 CUresult cuDriverGetVersion(int* version) { return *version = setting("FAKE_DRIVER", 13000), CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = setting("FAKE_CARDS", 1), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* found, int ordinal) { return *found = ordinal, CUDA_SUCCESS; }
-CUresult cuDeviceGetName(char* name, int length, CUdevice card) { return snprintf(name, length, "Fake %d", card), CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) { return *context = &contexts[card], CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int length, CUdevice card) {
+    return snprintf(name, length, "Fake %d", card), CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
+    return *context = &contexts[card], CUDA_SUCCESS;
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
 CUresult cuCtxSynchronize() { return current ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ||
+            attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     const int capability = setting("FAKE_CAPABILITY", 80);
-    return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10, CUDA_SUCCESS;
+    return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10,
+           CUDA_SUCCESS;
 }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
@@ -115,35 +136,48 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     return function->launch(x, y, threads, arguments), CUDA_SUCCESS;
 }
 
-struct _nvrtcProgram { std::string source, library; };
+struct _nvrtcProgram {
+    std::string source, library;
+};
 
-nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*, const char* const*) {
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*,
+                               const char* const*) {
     return *program = new _nvrtcProgram{source}, NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
     std::string command = getenv("FAKE_COMPILER"), key;
     for (int i = 0; i < count; i++) key += std::string(" ") + options[i];
-    program->library = getenv("FAKE_FOLDER") + ("/" + std::to_string(std::hash<std::string>()(key + program->source))) + ".so";
+    program->library =
+        getenv("FAKE_FOLDER") + ("/" + std::to_string(std::hash<std::string>()(key + program->source))) + ".so";
     FILE* compiler = popen((command + " " + program->library + key).c_str(), "w");
     fputs(program->source.c_str(), compiler);
     return pclose(compiler) ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = setting("FAKE_NVRTC", 13), *minor = 0, NVRTC_SUCCESS; }
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return *size = program->library.size() + 1, NVRTC_SUCCESS; }
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) { return strcpy(code, program->library.c_str()), NVRTC_SUCCESS; }
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+    return *major = setting("FAKE_NVRTC", 13), *minor = 0, NVRTC_SUCCESS;
+}
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
+    return *size = program->library.size() + 1, NVRTC_SUCCESS;
+}
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) {
+    return strcpy(code, program->library.c_str()), NVRTC_SUCCESS;
+}
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) { return *size = 1, NVRTC_SUCCESS; }
 nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* log) { return *log = 0, NVRTC_SUCCESS; }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
 
-struct cublasLtContext { CUcontext context; };
+struct cublasLtContext {
+    CUcontext context;
+};
 struct Layout {
     cudaDataType type;
     size_t rows, columns, stride;
     size_t bytes() const { return columns * stride * (type == CUDA_R_16BF ? 2 : 4); }
     float get(const void* matrix, size_t at) const {
-        return type == CUDA_R_32F ? ((float*)matrix)[at] : __builtin_bit_cast(float, (unsigned)((uint16_t*)matrix)[at] << 16);
+        return type == CUDA_R_32F ? ((float*)matrix)[at]
+                                  : __builtin_bit_cast(float, (unsigned)((uint16_t*)matrix)[at] << 16);
     }
     std::vector<float> widened(const void* matrix) const {
         REQUIRE(is_allocated((size_t)matrix, bytes()));
@@ -152,9 +186,14 @@ struct Layout {
         return values;
     }
 };
-struct Operation { int32_t transposes_a; };
+struct Operation {
+    int32_t transposes_a;
+};
 // It is handed on as the "algorithm", so that the product can hold its arguments to what the heuristic was promised.
-struct Preference { uint64_t workspace = 0; uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK, alignments[2] = {256, 256}; };
+struct Preference {
+    uint64_t workspace = 0;
+    uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK, alignments[2] = {256, 256};
+};
 constexpr cublasStatus_t DONE = CUBLAS_STATUS_SUCCESS;
 
 size_t cublasLtGetCudartVersion() { return CUDA_VERSION; }
@@ -162,25 +201,34 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return *handle = new c
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return delete handle, DONE; }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return delete (Layout*)layout, DONE; }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) { return delete (Operation*)operation, DONE; }
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) { return *(Preference**)made = new Preference, DONE; }
-cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t made) { return delete (Preference*)made, DONE; }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) {
+    return *(Preference**)made = new Preference, DONE;
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t made) {
+    return delete (Preference*)made, DONE;
+}
 
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t columns, int64_t stride) {
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t stride) {
     REQUIRE((type == CUDA_R_16BF || type == CUDA_R_32F) && rows > 0 && columns > 0 && (uint64_t)stride >= rows);
     return *(Layout**)layout = new Layout{type, rows, columns, (size_t)stride}, DONE;
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t sums, cudaDataType_t scales) {
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t sums,
+                                        cudaDataType_t scales) {
     REQUIRE(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F);
     return *(Operation**)operation = new Operation{CUBLAS_OP_N}, DONE;
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, const void* value, size_t size) {
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t size) {
     REQUIRE(attribute == CUBLASLT_MATMUL_DESC_TRANSA && size == sizeof(int32_t));
     return memcpy(&((Operation*)operation)->transposes_a, value, size), DONE;
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t made, cublasLtMatmulPreferenceAttributes_t attribute, const void* value, size_t size) {
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t made,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute, const void* value,
+                                                    size_t size) {
     Preference& preference = *(Preference*)made;
     const std::map<int, void*> fields = {
         {CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &preference.workspace},
@@ -192,22 +240,27 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t m
     return memcpy(fields.at(attribute), value, size), DONE;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatmulPreference_t preference, int, cublasLtMatmulHeuristicResult_t* found, int* count) {
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatmulPreference_t preference, int,
+                                              cublasLtMatmulHeuristicResult_t* found, int* count) {
     *found = {.state = DONE};
     memcpy(&found->algo, preference, sizeof(Preference));
     return *count = 1, DONE;
 }
 
 // Column-major: D = alpha * transpose(A) * B + beta * C.
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void* alpha, const void* A, cublasLtMatrixLayout_t a_layout, const void* B,
-                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* C, cublasLtMatrixLayout_t c_layout, void* D, cublasLtMatrixLayout_t d_layout,
-                              const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void* alpha, const void* A,
+                              cublasLtMatrixLayout_t a_layout, const void* B, cublasLtMatrixLayout_t b_layout,
+                              const void* beta, const void* C, cublasLtMatrixLayout_t c_layout, void* D,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
     HOLD_DEVICE;
     const Layout &a = *(Layout*)a_layout, &b = *(Layout*)b_layout, &d = *(Layout*)d_layout;
     const Preference& promised = *(const Preference*)algorithm;
     REQUIRE(handle->context == current && !stream && ((Operation*)operation)->transposes_a == CUBLAS_OP_T);
-    REQUIRE(a.type == b.type && (d.type == CUDA_R_32F || d.type == a.type) && a.rows == b.rows && d.rows == a.columns && d.columns == b.columns);
+    REQUIRE(a.type == b.type && (d.type == CUDA_R_32F || d.type == a.type) && a.rows == b.rows && d.rows == a.columns &&
+            d.columns == b.columns);
     REQUIRE(C == D && c_layout == d_layout && is_allocated((size_t)D, d.bytes()) && (size_t)D % 256 == 0);
     REQUIRE((size_t)A % promised.alignments[0] == 0 && (size_t)B % promised.alignments[1] == 0);
     REQUIRE(promised.reductions == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE && promised.workspace <= workspace_bytes);
@@ -220,8 +273,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
             for (size_t k = 0; k < a.rows; k++) sum += left[row * a.stride + k] * right[column * b.stride + k];
             sum = scale * sum + (*(float*)beta ? *(float*)beta * d.get(C, at) : 0);
             const unsigned bits = __builtin_bit_cast(unsigned, sum);
-            if (d.type == CUDA_R_32F) ((float*)D)[at] = sum;
-            else ((uint16_t*)D)[at] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+            if (d.type == CUDA_R_32F)
+                ((float*)D)[at] = sum;
+            else
+                ((uint16_t*)D)[at] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
         }
     return DONE;
 }

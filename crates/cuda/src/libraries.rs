@@ -37,8 +37,8 @@ pub(crate) fn require_toolkit(newest: i32) -> Result<()> {
     let Some((name, _)) = missing() else { return check_versions(newest) };
     let suffix = if newest >= 13 { "" } else { "-cu12" };
     Err(Error::Device(format!(
-        "NVIDIA's library {name} is not installed. `pip install nvidia-cublas{suffix} nvidia-cuda-nvrtc{suffix}` brings it, \
-         or put its folder in LD_LIBRARY_PATH"
+        "NVIDIA's library {name} is not installed. \
+         `pip install nvidia-cublas{suffix} nvidia-cuda-nvrtc{suffix}` brings it, or put its folder in LD_LIBRARY_PATH"
     )))
 }
 

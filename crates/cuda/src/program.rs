@@ -86,7 +86,7 @@ impl Program {
         self.context.bind()?;
         let mut pointers: Vec<*mut c_void> =
             arguments.iter_mut().map(|argument| (&raw mut argument.0).cast()).collect();
-        // SAFETY: the module is loaded, the driver copies the arguments before it returns, and the caller vouches for them.
+        // SAFETY: the module is loaded, and the caller vouches for the arguments, which the driver copies at once.
         unsafe {
             if !self.functions.contains_key(name) {
                 self.functions.insert(

@@ -9,11 +9,11 @@ use crate::jobs::*;
 use crate::{Context, Error, Finished, OutputOptions, Report, Result};
 
 macro_rules! commands {
-    ($($(#[$help:meta])* $name:ident,)*) => {
+    ($($(#[$help:meta])* $name:ident: $example:literal,)*) => {
         #[derive(Clone, Debug, Subcommand)]
         #[non_exhaustive]
         pub enum Command {
-            $($(#[$help])* $name($name),)*
+            $($(#[$help])* #[command(after_help = concat!("Example:\n  tokenmill ", $example))] $name($name),)*
         }
 
         impl Command {
@@ -28,47 +28,33 @@ macro_rules! commands {
 
 commands! {
     /// CHES and other similarity scores for each preference pair
-    #[command(after_help = "Example:\n  tokenmill similarity pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out ches.parquet")]
-    Similarity,
+    Similarity: "similarity pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out ches.parquet",
     /// The hidden states of each conversation's last token and gating token
-    #[command(after_help = "Example:\n  tokenmill embed pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out states.safetensors")]
-    Embed,
+    Embed: "embed pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out states.safetensors",
     /// A reward model's score for each response
-    #[command(after_help = "Example:\n  tokenmill score pairs.jsonl --model RLHFlow/ArmoRM-Llama3-8B-v0.1 --group-by subset --out rewards.parquet")]
-    Score,
+    Score: "score pairs.jsonl --model RLHFlow/ArmoRM-Llama3-8B-v0.1 --group-by subset --out rewards.parquet",
     /// The log-probability of each response, as DPO's reference model gives it
-    #[command(after_help = "Example:\n  tokenmill logprobs pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out reference.parquet")]
-    Logprobs,
+    Logprobs: "logprobs pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out reference.parquet",
     /// Token ids, masks and labels for each row
-    #[command(after_help = "Example:\n  tokenmill tokenize chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --max-length 4096 --out tokens")]
-    Tokenize,
+    Tokenize: "tokenize chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --max-length 4096 --out tokens",
     /// Rows of one length, packed from documents or chats
-    #[command(after_help = "Example:\n  tokenmill pack 'corpus/*.jsonl.gz' --model HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 2048 --out packed")]
-    Pack,
+    Pack: "pack 'corpus/*.jsonl.gz' --model HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 2048 --out packed",
     /// The source rows that a score picks
-    #[command(after_help = "Example:\n  tokenmill select pairs.jsonl --scores ches.parquet --by ln_ches --lowest 5% --out distinct.jsonl")]
-    Select,
+    Select: "select pairs.jsonl --scores ches.parquet --by ln_ches --lowest 5% --out distinct.jsonl",
     /// A dataset's layout, counts, bad rows and duplicates, and with a model its token lengths
-    #[command(after_help = "Example:\n  tokenmill inspect chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct")]
-    Inspect,
+    Inspect: "inspect chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct",
     /// The rows in TRL's layouts
-    #[command(after_help = "Example:\n  tokenmill convert sharegpt.json --out chats.parquet")]
-    Convert,
+    Convert: "convert sharegpt.json --out chats.parquet",
     /// A few rows as the model will see them
-    #[command(after_help = "Example:\n  tokenmill preview chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --limit 1")]
-    Preview,
+    Preview: "preview chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --limit 1",
     /// One HTML page about a result
-    #[command(after_help = "Example:\n  tokenmill report ches.parquet --out ches.html")]
-    Report,
+    Report: "report ches.parquet --out ches.html",
     /// A checkpoint's modules and shapes, from its headers alone
-    #[command(after_help = "Example:\n  tokenmill modules EleutherAI/pythia-70m --format kronfluence")]
-    Modules,
+    Modules: "modules EleutherAI/pythia-70m --format kronfluence",
     /// One result from its shards
-    #[command(after_help = "Example:\n  tokenmill merge ches-*-of-00004.parquet --out ches.parquet")]
-    Merge,
+    Merge: "merge ches-*-of-00004.parquet --out ches.parquet",
     /// A research script's job, with its own flags and files
-    #[command(after_help = "Example:\n  tokenmill compat ches --model allenai/OLMo-1B-hf --dataset pairs.json --output_dir outputs")]
-    Compat,
+    Compat: "compat ches --model allenai/OLMo-1B-hf --dataset pairs.json --output_dir outputs",
 }
 
 impl Command {

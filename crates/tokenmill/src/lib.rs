@@ -5,7 +5,7 @@
 //! ```no_run
 //! use tokenmill::{Command, Context};
 //!
-//! let words = ["similarity", "pairs.jsonl", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--out", "ches.parquet"];
+//! let words = "similarity pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out ches.parquet".split(' ');
 //! let finished = Command::from_words(words)?.run(&Context::default())?;
 //! println!("{}", finished.summary);
 //! # Ok::<(), tokenmill::Error>(())
@@ -23,6 +23,7 @@ mod output;
 mod peak;
 mod report;
 mod statistics;
+mod stored;
 mod summary;
 mod tally;
 

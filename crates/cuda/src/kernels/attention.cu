@@ -8,12 +8,11 @@ struct Task {
 };
 
 // `queries` and `keys_and_values` are as split_heads leaves them, and `mixed` is [rows, heads, head_dim].
-#define ATTEND                                                                                                        \
-    extern "C" __global__ void __launch_bounds__(128)                                                                 \
-        attend(const Task* tasks, const unsigned* positions, const unsigned* path_nodes,                              \
-               const Value* __restrict__ queries, const Value* __restrict__ keys_and_values,                          \
-               Value* __restrict__ mixed, unsigned heads, unsigned kv_heads, unsigned head_dim, float scale, float cap, \
-               unsigned window)
+#define ATTEND                                                                                                       \
+    extern "C" __global__ void __launch_bounds__(128) attend(                                                        \
+        const Task* tasks, const unsigned* positions, const unsigned* path_nodes, const Value* __restrict__ queries, \
+        const Value* __restrict__ keys_and_values, Value* __restrict__ mixed, unsigned heads, unsigned kv_heads,     \
+        unsigned head_dim, float scale, float cap, unsigned window)
 
 struct Query {
     size_t head;  // Counted over all rows.
@@ -41,8 +40,8 @@ constexpr unsigned KEYS = HEAD > 128 ? 32 : 64;
 typedef Value Tile[KEYS][HEAD + 8];
 
 // Positions past `last` repeat it, so that their values, whose weight is zero, are finite.
-__device__ inline void start_tile(Tile& tile, const Value* head, size_t node_stride, const unsigned* nodes, unsigned start,
-                                  unsigned last) {
+__device__ inline void start_tile(Tile& tile, const Value* head, size_t node_stride, const unsigned* nodes,
+                                  unsigned start, unsigned last) {
     for (unsigned piece = threadIdx.x; piece < KEYS * HEAD / 8; piece += 128) {
         const unsigned key = piece / (HEAD / 8), column = piece % (HEAD / 8) * 8;
         start_copy(&tile[key][column], head + nodes[min(start + key, last)] * node_stride + column);
@@ -112,7 +111,7 @@ ATTEND {
 
 #pragma unroll
         for (unsigned key = 0; key < KEYS / 16; key++) {
-            const float(&low)[4] = scores[2 * key], (&high)[4] = scores[2 * key + 1];
+            const float (&low)[4] = scores[2 * key], (&high)[4] = scores[2 * key + 1];
             const unsigned weights[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]),
                                          pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
 #pragma unroll
@@ -162,7 +161,8 @@ ATTEND {
             for (unsigned i = 0; i < (HEAD + WARP - 1) / WARP; i++) {
                 output[i] *= shrink;
                 for (unsigned at = 0; at < WARP && start + at <= query.position && i * WARP + lane < HEAD; at++)
-                    output[i] += weights[threadIdx.x - lane + at] * head_at(start + at, kv_heads + blockIdx.y)[i * WARP + lane];
+                    output[i] +=
+                        weights[threadIdx.x - lane + at] * head_at(start + at, kv_heads + blockIdx.y)[i * WARP + lane];
             }
             __syncwarp();
         }

@@ -23,7 +23,8 @@ __device__ inline void start_copy(void* shared, const void* global) {
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8x8 matrices. Lanes 8i to 8i + 7 name the rows of matrix i.
-template <bool TRANSPOSED> __device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
+template <bool TRANSPOSED>
+__device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
     if (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -38,10 +39,11 @@ template <bool TRANSPOSED> __device__ inline void load_matrices(unsigned (&to)[4
 
 // sums (16x8) += a (16x16) * b (16x8), on the tensor cores.
 __device__ inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 #endif
 
@@ -65,13 +67,16 @@ struct Max {
 };
 
 // Combines the values of each run of LANES lanes, and gives each of them the result.
-template <unsigned LANES, class Combine> __device__ inline float across_lanes(float value, Combine combine) {
+template <unsigned LANES, class Combine>
+__device__ inline float across_lanes(float value, Combine combine) {
 #pragma unroll
-    for (unsigned step = LANES / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+    for (unsigned step = LANES / 2; step > 0; step /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
     return value;
 }
 
-template <class Combine> __device__ inline float across_block(float value, Combine combine) {
+template <class Combine>
+__device__ inline float across_block(float value, Combine combine) {
     __shared__ float of_warp[32];
     value = across_lanes<WARP>(value, combine);
     __syncthreads();  // An earlier call may still be reading.

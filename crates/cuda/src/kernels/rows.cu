@@ -7,7 +7,8 @@ template <class Store>
 __device__ inline void norm_row(const float* table, unsigned width, const float* parameters, Store store) {
     const size_t start = (size_t)blockIdx.x * width;
     const auto row = [=](unsigned i) { return table[start + i]; };
-    const Norm norm(parameters, width, row, threadIdx.x, blockDim.x, [](float own) { return across_block(own, Sum()); });
+    const Norm norm(parameters, width, row, threadIdx.x, blockDim.x,
+                    [](float own) { return across_block(own, Sum()); });
     EACH_COLUMN(i) store(start + i, norm(row(i), i));
 }
 
@@ -15,11 +16,13 @@ extern "C" __global__ void norm_rows(const float* table, unsigned width, const f
     norm_row(table, width, norm, [=](size_t at, float value) { out[at] = narrow(value); });
 }
 
-extern "C" __global__ void norm_rows_wide(const float* table, unsigned width, const float* norm, float* __restrict__ out) {
+extern "C" __global__ void norm_rows_wide(const float* table, unsigned width, const float* norm,
+                                          float* __restrict__ out) {
     norm_row(table, width, norm, [=](size_t at, float value) { out[at] = value; });
 }
 
-extern "C" __global__ void add_normed_rows(const float* table, unsigned width, const float* norm, float* __restrict__ out) {
+extern "C" __global__ void add_normed_rows(const float* table, unsigned width, const float* norm,
+                                           float* __restrict__ out) {
     norm_row(table, width, norm, [=](size_t at, float value) { out[at] += value; });
 }
 
@@ -28,7 +31,8 @@ extern "C" __global__ void add_bias(float* table, unsigned width, const float* _
 }
 
 // `rows` has a row of `table` for each block.
-extern "C" __global__ void gather_rows(const float* table, unsigned width, const unsigned* rows, float* __restrict__ out) {
+extern "C" __global__ void gather_rows(const float* table, unsigned width, const unsigned* rows,
+                                       float* __restrict__ out) {
     EACH_COLUMN(i) out[(size_t)blockIdx.x * width + i] = table[(size_t)rows[blockIdx.x] * width + i];
 }
 
@@ -52,7 +56,8 @@ extern "C" __global__ void sum_rows(const float* table, unsigned width, const un
     const unsigned column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= width) return;
     double sum = 0.0;
-    for (unsigned at = lists[blockIdx.x]; at < lists[blockIdx.x + 1]; at++) sum += table[(size_t)lists[at] * width + column];
+    for (unsigned at = lists[blockIdx.x]; at < lists[blockIdx.x + 1]; at++)
+        sum += table[(size_t)lists[at] * width + column];
     out[(size_t)blockIdx.x * width + column] = sum;
 }
 
@@ -65,5 +70,6 @@ extern "C" __global__ void log_probs(const float* logits, unsigned width, unsign
     most = soft_cap(across_block(most, Max()), cap);
     EACH_COLUMN(i) sum += exp2f(LOG2_E * (soft_cap(row[i], cap) - most));
     sum = across_block(sum, Sum());
-    if (threadIdx.x == 0) out[blockIdx.x] = (double)soft_cap(row[picks[2 * blockIdx.x + 1]], cap) - most - log((double)sum);
+    if (threadIdx.x == 0)
+        out[blockIdx.x] = (double)soft_cap(row[picks[2 * blockIdx.x + 1]], cap) - most - log((double)sum);
 }

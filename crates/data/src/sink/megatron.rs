@@ -63,7 +63,9 @@ impl Sink for Megatron {
                     masks.as_ref().map_or(ids.len(), |masks| masks[index].iter().filter(|&&on| on != 0).count());
                 if is_masked(&batch, row, index, &ids[..length]) {
                     return Err(Error::Output(
-                        "a .bin file holds no labels, and these rows have masked tokens. Pass `--train-on all`, or write another format".into(),
+                        "a .bin file holds no labels, and these rows have masked tokens. \
+                         Pass `--train-on all`, or write another format"
+                            .into(),
                     ));
                 }
                 tokens.append(bytemuck::cast_slice(&ids[..length]))?;

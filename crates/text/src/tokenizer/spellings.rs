@@ -62,7 +62,7 @@ impl Spellings {
         self.of_id.get(id as usize).map(|range| &self.bytes[range.start as usize..range.end as usize])
     }
 
-    /// `None` where the tokens do not spell the text. As in 0.23, a token that holds part of a character covers all of it.
+    /// `None` where the tokens do not spell the text. As in 0.23, part of a character covers all of it.
     pub fn offsets(&self, text: &str, ids: &[u32]) -> Option<Offsets> {
         if self.stripping.iter().any(|id| ids.contains(id)) {
             return None;

@@ -14,7 +14,10 @@ const PIECES: [&str; 34] = [
     ".", "?!", "é", "e\u{301}", "日本", "語", "😀", "▁", "\u{a0}", "\u{4}", "\u{0}", "ſ", "<s>", "<|end|>", "<|en",
     "\u{2028}",
 ];
-const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const LLAMA_3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 
 fn text(random: &mut Rng, pieces: &[&str]) -> String {
     (0..random.usize(..24)).map(|_| pieces[random.usize(..pieces.len())]).collect()
@@ -22,9 +25,15 @@ fn text(random: &mut Rng, pieces: &[&str]) -> String {
 
 /// Each family's normalizer and pre-tokenizer, and whether its vocabulary has every byte.
 fn families() -> Vec<(Value, Value, bool)> {
-    let bytes = |prefix: bool, regex: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": regex});
+    let bytes = |prefix: bool, regex: bool| {
+        // Trimming is the post-processor's, and there is none.
+        json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": regex})
+    };
     let after = |first: Value, regex| json!({"type": "Sequence", "pretokenizers": [first, bytes(false, regex)]});
-    let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let split = |pattern: &str| {
+        let pattern = json!({"Regex": pattern});
+        json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
+    };
     let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
     vec![
@@ -42,7 +51,9 @@ fn families() -> Vec<(Value, Value, bool)> {
 fn train(random: &mut Rng, (normalizer, splitter, has_every_byte): (Value, Value, bool), strips: bool) -> Value {
     let is_byte_level = splitter.to_string().contains("ByteLevel");
     let model = json!({"type": "BPE", "vocab": {}, "merges": []});
-    let untrained = json!({"version": "1.0", "added_tokens": [], "normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
+    let untrained = json!({
+        "version": "1.0", "added_tokens": [], "normalizer": normalizer, "pre_tokenizer": splitter, "model": model,
+    });
     let mut tokenizer: tokenizers_exact::Tokenizer = untrained.to_string().parse().unwrap();
     let alphabet = byte_characters().filter(|_| is_byte_level && has_every_byte).collect();
     let mut trainer = TrainerWrapper::from(

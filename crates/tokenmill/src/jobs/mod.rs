@@ -8,7 +8,7 @@ mod model;
 mod modules;
 pub(crate) mod pack;
 mod preview;
-pub(crate) mod select;
+mod select;
 mod tokenize;
 
 pub use convert::Convert;
@@ -19,5 +19,5 @@ pub use model::{Embed, EngineOptions, Layers, Logprobs, ModelJob, Score, Similar
 pub use modules::{Listing, Modules};
 pub use pack::{Pack, Strategy};
 pub use preview::Preview;
-pub use select::{Amount, Select};
+pub use select::{Amount, Choice, Select};
 pub use tokenize::Tokenize;

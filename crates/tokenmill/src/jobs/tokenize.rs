@@ -30,7 +30,7 @@ pub struct Tokenize {
     #[command(flatten)]
     pub labels: LabelOptions,
     /// The most tokens in a text [default: no limit]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1 << 24))]
     pub max_length: Option<u32>,
     /// Pad each text to --max-length
     #[arg(long, requires = "max_length")]

@@ -105,12 +105,14 @@ impl Report {
             &meta.tally.fills,
         ));
 
+        let data = meta.plan.input.iter().flat_map(|input| &input.data).map(|name| name.rsplit('/').next());
+        let facts = summary.lines().into_iter().map(|(heading, line)| (heading, format!("{line:.600}")));
         let page = json!({
             "name": self.result.file_name().map(|name| name.to_string_lossy()),
             "meta": {"command": meta.plan.command, "started": meta.started.date(), "version": meta.tokenmill_version},
             "model": meta.plan.model.get("name").or(meta.plan.model.get("tokenizer")),
-            "data": meta.plan.input.iter().flat_map(|input| &input.data).map(|name| name.rsplit('/').next()).take(3).collect::<Vec<_>>(),
-            "facts": summary.lines().into_iter().take(200).map(|(heading, line)| (heading, format!("{line:.600}"))).collect::<Vec<_>>(),
+            "data": Vec::from_iter(data.take(3)),
+            "facts": Vec::from_iter(facts.take(200)),
             "sections": sections,
             "galleries": scores.galleries(&source),
             "dropped": self.dropped(&meta)?,

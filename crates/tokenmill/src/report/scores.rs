@@ -8,9 +8,9 @@ use tokenmill_data::sink::reread_rows;
 use super::Section;
 use super::charts::scatter;
 use super::source::{SourceRows, Texts};
-use crate::jobs::select::{numbers, row_index};
 use crate::output::Meta;
 use crate::statistics::short;
+use crate::stored::{numbers, row_index};
 use crate::tally::margins;
 use crate::{Error, Result};
 
@@ -20,9 +20,9 @@ const PAIRS_SHOWN: usize = 5;
 const KNOWN: [(&[&str], &str); 6] = [
     (
         &["ln_ches", "ln_ches_scores"],
-        "CHES over the responses' lengths. The higher it is, the likelier DPO is to lower the chosen response's probability.",
+        "CHES over the responses' lengths. The higher it is, the more DPO may displace the chosen response.",
     ),
-    (&["ches", "ches_scores"], "Centered hidden embedding similarity. It grows with the responses' lengths."),
+    (&["ches", "ches_scores"], "Centered hidden embedding similarity. Its size grows with the responses' lengths."),
     (
         &["last_hidden_inner_product", "last_hidden_embedding_inner_prods"],
         "The inner product of the two texts' last hidden states.",

@@ -7,8 +7,8 @@ use tokenmill_data::{InputOptions, Layout, Message, Record, Selection};
 
 use super::{Report, Scores};
 use crate::input::{Input, Pass};
-use crate::jobs::select::check_origin;
 use crate::output::Meta;
+use crate::stored::check_origin;
 use crate::{Context, Error, Result};
 
 const SHOWN_CHARACTERS: usize = 3000;
