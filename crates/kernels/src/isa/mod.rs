@@ -23,6 +23,7 @@ pub(crate) use product::{PANEL, Product, ROW_SLACK, Tile};
 pub(crate) const LANES: usize = 16;
 
 pub(crate) trait Isa: Copy + Send + Sync + 'static {
+    /// Laid out as `[f32; LANES]`.
     type Vector: Copy;
 
     /// A product covers a whole number of steps of this many rows.

@@ -75,7 +75,7 @@ impl Isa for Neon {
 
     #[inline(always)]
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize) {
-        // SAFETY: the caller's contract, with rows in steps of two. 4 by 16 sums leave registers to widen bf16 in.
+        // SAFETY: the caller's contract, with rows in steps of two. 4 by 16 sums take 16 of the 32 registers.
         unsafe { tile.multiply_widened::<Self, 4, 1>(self, rows) }
     }
 

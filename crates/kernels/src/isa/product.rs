@@ -4,6 +4,8 @@
 //! neighbours along the depth, which is what both `vdpbf16ps` and AMX read.
 
 use std::hint::black_box;
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::{Element, Isa, LANES};
 
@@ -54,6 +56,9 @@ impl<A: Element, B: Element> Product<'_, A, B> {
 
 const CACHE_LINE: usize = 64;
 
+/// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
+const WIDENED_DEPTH: usize = 5 * PANEL;
+
 /// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
 /// values in each that nothing else uses, and `b` is a panel whose depth is a multiple of [`PANEL`].
 #[derive(Clone, Copy)]
@@ -95,61 +100,52 @@ impl<A: Element, B: Element> Tile<A, B> {
         rows * self.lines_per_row * CACHE_LINE
     }
 
-    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. bf16 is widened in registers.
+    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. A bf16 panel is widened a part at a time,
+    /// once for all the rows: AVX2 has no registers to spare for doing it in the tile.
     ///
     /// # Safety
     /// The tile is valid for `rows` rows, an even number.
     #[inline(always)]
-    pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(mut self, isa: S, mut rows: usize) {
-        while rows > 0 {
-            let step = if rows >= ROWS { ROWS } else { 2 };
-            let tile = self.take(isa, step);
-            for column in (0..PANEL).step_by(WIDE * LANES) {
-                // SAFETY: `step` rows remain, and the columns lie within the panel.
-                unsafe {
-                    match step == ROWS {
-                        true => tile.widened::<S, ROWS, WIDE>(isa, column),
-                        false => tile.widened::<S, 2, WIDE>(isa, column),
-                    }
+    pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, rows: usize) {
+        if B::PER_WORD == 1 {
+            // SAFETY: the caller's contract, and B is f32.
+            return unsafe { self.part(0..self.depth, self.b.cast()).multiply_floats::<S, ROWS, WIDE>(isa, rows) };
+        }
+        let mut wide = [[[MaybeUninit::<S::Vector>::uninit(); PANEL / LANES]; 2]; WIDENED_DEPTH / 2];
+        let step = self.depth.div_ceil(self.depth.div_ceil(WIDENED_DEPTH)).next_multiple_of(PANEL);
+        for start in (0..self.depth).step_by(step) {
+            let depths = start..self.depth.min(start + step);
+            for (depth, [even, odd]) in depths.clone().step_by(2).zip(&mut wide) {
+                // SAFETY: `depth` lies within the panel, which is aligned for words.
+                let words = unsafe { &*self.b.add(depth * PANEL).cast::<[[f32; LANES]; PANEL / LANES]>() };
+                for ((words, even), odd) in words.iter().zip(even).zip(odd) {
+                    even.write(isa.shift_bits_left(isa.load(words), 16));
+                    odd.write(isa.mask_bits(isa.load(words), 0xffff_0000));
                 }
             }
-            rows -= step;
+            // SAFETY: the caller's contract, and `wide` now starts with an f32 panel of these depths.
+            unsafe { self.part(depths, wide.as_ptr().cast()).multiply_floats::<S, ROWS, WIDE>(isa, rows) }
+        }
+    }
+
+    /// The part of the product at these depths, whose panel is `b`. It fetches the same part of the upcoming panel.
+    #[inline(always)]
+    fn part(self, depths: Range<usize>, b: *const f32) -> Tile<A, f32> {
+        Tile {
+            a: self.a.wrapping_add(depths.start),
+            a_stride: self.a_stride,
+            b,
+            depth: depths.len(),
+            c: self.c,
+            c_stride: self.c_stride,
+            accumulate: self.accumulate || depths.start > 0,
+            upcoming: self.upcoming.wrapping_add(depths.start * PANEL * size_of::<B>()),
+            lines_per_row: (self.lines_per_row * depths.len()).div_ceil(self.depth),
         }
     }
 
     /// # Safety
     /// The tile is valid for `ROWS` rows, and `WIDE` vectors from `column` lie within the panel.
-    #[inline(always)]
-    unsafe fn widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, column: usize) {
-        // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
-        unsafe {
-            let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
-            for word in 0..self.depth / B::PER_WORD {
-                let words = self.b.cast::<f32>().add(word * PANEL + column).cast::<[f32; LANES]>();
-                for half in 0..B::PER_WORD {
-                    let mut b = [isa.splat(0.0); WIDE];
-                    for (index, b) in b.iter_mut().enumerate() {
-                        let words = isa.load(&*words.add(index));
-                        *b = match (B::PER_WORD, half) {
-                            (1, _) => words,
-                            (_, 0) => isa.shift_bits_left(words, 16),
-                            _ => isa.mask_bits(words, 0xffff_0000),
-                        };
-                    }
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let a = isa.splat((*self.a.add(row * self.a_stride + word * B::PER_WORD + half)).widen());
-                        for (sum, b) in sums.iter_mut().zip(b) {
-                            *sum = isa.mul_add(a, b, *sum);
-                        }
-                    }
-                }
-            }
-            self.store_sums(isa, column, sums);
-        }
-    }
-
-    /// # Safety
-    /// As for [`Tile::widened`].
     #[inline(always)]
     pub unsafe fn load_sums<S: Isa, const ROWS: usize, const WIDE: usize>(
         self,
@@ -169,7 +165,7 @@ impl<A: Element, B: Element> Tile<A, B> {
     }
 
     /// # Safety
-    /// As for [`Tile::widened`].
+    /// As for [`Tile::load_sums`].
     #[inline(always)]
     pub unsafe fn store_sums<S: Isa, const ROWS: usize, const WIDE: usize>(
         self,
@@ -182,6 +178,55 @@ impl<A: Element, B: Element> Tile<A, B> {
                 // SAFETY: within the rows and columns that the caller vouches for.
                 isa.store(sum, unsafe { &mut *self.c.add(row * self.c_stride + column + index * LANES).cast() });
             }
+        }
+    }
+}
+
+impl<A: Element> Tile<A, f32> {
+    /// # Safety
+    /// The tile is valid for `rows` rows, an even number.
+    #[inline(always)]
+    unsafe fn multiply_floats<S: Isa, const ROWS: usize, const WIDE: usize>(mut self, isa: S, mut rows: usize) {
+        while rows > 0 {
+            let step = if rows >= ROWS { ROWS } else { 2 };
+            let tile = self.take(isa, step);
+            for column in (0..PANEL).step_by(WIDE * LANES) {
+                // SAFETY: `step` rows remain, and the columns lie within the panel.
+                unsafe {
+                    match step == ROWS {
+                        true => tile.multiply_in_registers::<S, ROWS, WIDE>(isa, column),
+                        false => tile.multiply_in_registers::<S, 2, WIDE>(isa, column),
+                    }
+                }
+            }
+            rows -= step;
+        }
+    }
+
+    /// # Safety
+    /// As for [`Tile::load_sums`].
+    #[inline(always)]
+    unsafe fn multiply_in_registers<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, column: usize) {
+        const UNROLLED: usize = 4;
+        // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
+        unsafe {
+            let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
+            for run in 0..self.depth / UNROLLED {
+                for offset in 0..UNROLLED {
+                    let depth = run * UNROLLED + offset;
+                    let mut b = [isa.splat(0.0); WIDE];
+                    for (index, b) in b.iter_mut().enumerate() {
+                        *b = isa.load(&*self.b.add(depth * PANEL + column + index * LANES).cast());
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let a = isa.splat((*self.a.add(row * self.a_stride + depth)).widen());
+                        for (sum, b) in sums.iter_mut().zip(b) {
+                            *sum = isa.mul_add(a, b, *sum);
+                        }
+                    }
+                }
+            }
+            self.store_sums(isa, column, sums);
         }
     }
 }
