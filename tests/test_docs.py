@@ -47,9 +47,13 @@ def test_a_pages_commands(model, page):
     run_blocks(ROOT / "docs" / page, HOME=os.getcwd())
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists() and (
-                not heading or f"## {heading}" in (page.parent / target).read_text().lower()
-            )
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+            assert not heading or heading in anchors(page.parent / target), f"{page.name}: {target}#{heading}"
