@@ -119,8 +119,9 @@ impl<A: Element, B: Element> Tile<A, B> {
                 // SAFETY: `depth` lies within the panel, which is aligned for words.
                 let words = unsafe { &*self.b.add(depth * PANEL).cast::<[[f32; LANES]; PANEL / LANES]>() };
                 for ((words, even), odd) in words.iter().zip(even).zip(odd) {
-                    even.write(isa.shift_bits_left(isa.load(words), 16));
-                    odd.write(isa.mask_bits(isa.load(words), 0xffff_0000));
+                    let [first, second] = widen_pairs(isa, isa.load(words));
+                    even.write(first);
+                    odd.write(second);
                 }
             }
             // SAFETY: the caller's contract, and `wide` now starts with an f32 panel of these depths.
@@ -229,6 +230,12 @@ impl<A: Element> Tile<A, f32> {
             self.store_sums(isa, column, sums);
         }
     }
+}
+
+/// The first and the second bf16 value of each word, as f32.
+#[inline(always)]
+pub(super) fn widen_pairs<S: Isa>(isa: S, words: S::Vector) -> [S::Vector; 2] {
+    [isa.shift_bits_left(words, 16), isa.mask_bits(words, 0xffff_0000)]
 }
 
 /// Runs `CHAINS` independent chains of `step`, enough to hide its latency, and returns the vector steps done.
