@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from random import Random
 
 import checkpoints
 import pyarrow.parquet as pq
@@ -16,8 +17,11 @@ from binary import read_rows
 from checkpoints import random_pairs
 from helpers import assert_close, rows
 from peer import Peer, whole_forward
+from torch.nn.functional import scaled_dot_product_attention
 
 import tokenmill
+from tokenmill._transformers.mask import tree_mask
+from tokenmill._transformers.packing import shared_rows
 
 ROWS = random_pairs(4, 90, 30)
 TOKENS = {"vocab_size": checkpoints.VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
@@ -114,3 +118,18 @@ def test_pytorch_runs_on_the_calling_thread_and_ctrl_c_within_it_saves_the_work(
     resumed = tokenmill.logprobs(data, loaded, out="out.parquet")
     assert "resumed after" in str(resumed)
     assert pq.read_table("out.parquet")["logprobs"].to_pylist() == expected["logprobs"].to_pylist()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attention_in_strips_is_attention_under_the_whole_mask(seed):
+    random = Random(seed)
+    prompt = random.choices(range(9), k=random.randint(1, 150))
+    texts = [prompt[: random.randint(1, len(prompt))] + random.choices(range(9), k=130) for _ in range(3)]
+    (row,) = shared_rows(texts, sys.maxsize, sys.maxsize)
+    mask = tree_mask(torch.tensor([row.ends]), torch.float32)
+    query, key, value = torch.randn(3, 1, 2, len(row.tokens), 8, generator=torch.Generator().manual_seed(seed))
+    found = scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    assert mask.has_been_cut
+    for path in row.paths.values():
+        alone = scaled_dot_product_attention(query[:, :, path], key[:, :, path], value[:, :, path], is_causal=True)
+        torch.testing.assert_close(found[:, :, path], alone)

@@ -91,7 +91,7 @@ class Engine:
         else:
             read_ends = [max(read["positions"]["end"] for read in sequence["reads"]) for sequence in sequences]
             texts = [sequence["tokens"][:end] for sequence, end in zip(sequences, read_ends, strict=True)]
-            rows = shared_rows(texts, network.longest_branch, network.hidden)
+            rows = shared_rows(texts, network.longest_branch, network.hidden, network.skips_masked)
         most_tokens = 0 if is_alone else BATCH_TOKENS.get(self.model.device.type, ACCELERATOR_BATCH_TOKENS)
 
         readings: dict[int, list[Any]] = {}

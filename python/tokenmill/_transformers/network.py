@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tokenmill._transformers.mask import StripedMask, tree_mask
 from tokenmill._transformers.packing import Row, separate_rows, shared_rows
 
 FINAL_NORMS = ("norm", "final_layer_norm", "ln_f", "final_layernorm", "norm_f", "final_norm")
@@ -29,6 +30,7 @@ class Network:
             kind in str(getattr(self.config, "rope_parameters", "")) for kind in ROPES_BY_LENGTH
         )
         self.is_encoder = False
+        self.skips_masked = False
 
         tokens = [(7 + 5 * index) % self.vocabulary for index in range(20)]
         self.trial = [tokens[:12], tokens[:6] + tokens[12:]]
@@ -54,10 +56,13 @@ class Network:
     def takes_a_mask(self, expected: Any) -> bool:
         """Whether two texts in one row give the states that they have apart."""
         (row,) = shared_rows(self.trial, sys.maxsize, sys.maxsize)
+        inputs = self.inputs([row])
         try:
-            states = self.forward([row]).last_hidden_state[0]
+            states = self.run_body(inputs).last_hidden_state[0]
         except Exception:
             return False
+        mask = inputs["attention_mask"]
+        self.skips_masked = isinstance(mask, StripedMask) and mask.has_been_cut
         return all(self.agrees(states[path], expected[index, : len(path)]) for index, path in row.paths.items())
 
     def inputs(self, rows: list[Row], token_types: list[list[int]] | None = None) -> dict[str, Any]:
@@ -73,18 +78,17 @@ class Network:
             if token_types and self.takes_types and getattr(self.config, "type_vocab_size", 0) > 1:
                 inputs["token_type_ids"] = padded(token_types)
         elif rows[0].has_branches:
-            nodes = torch.arange(width, device=self.model.device)
-            ends = padded([row.ends for row in rows], width)
-            sees = (nodes[None, None, :] <= nodes[None, :, None]) & (nodes[None, :, None] < ends[:, None, :])
-            dtype = self.model.dtype
-            mask = torch.zeros_like(sees, dtype=dtype).masked_fill(~sees, torch.finfo(dtype).min)
-            inputs |= {"attention_mask": mask[:, None], "position_ids": padded([row.positions for row in rows])}
+            inputs["attention_mask"] = tree_mask(padded([row.ends for row in rows], width), self.model.dtype)
+            inputs["position_ids"] = padded([row.positions for row in rows])
         # Else padding comes last and is seen by nothing, so the fastest attention needs no mask.
         return inputs
 
     def forward(self, rows: list[Row], token_types: list[list[int]] | None = None, with_layers: bool = False) -> Any:
+        return self.run_body(self.inputs(rows, token_types), with_layers)
+
+    def run_body(self, inputs: dict[str, Any], with_layers: bool = False) -> Any:
         no_cache = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
-        return self.body(**self.inputs(rows, token_types), **no_cache, output_hidden_states=with_layers)
+        return self.body(**inputs, **no_cache, output_hidden_states=with_layers)
 
     def final_norm(self, states: Any) -> Any:
         for name in FINAL_NORMS:

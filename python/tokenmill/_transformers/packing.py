@@ -42,12 +42,13 @@ def separate_rows(texts: list[list[int]]) -> list[Row]:
     return rows
 
 
-def shared_rows(texts: list[list[int]], longest_branch: int, hidden: int) -> list[Row]:
+def shared_rows(texts: list[list[int]], longest_branch: int, hidden: int, skips_masked: bool = False) -> list[Row]:
     """Texts of up to `longest_branch` tokens join a row wherever that saves more than its mask costs."""
 
     def cost(length: int, has_branches: bool) -> float:
-        # A token's products cost as much as its attention to about six times `hidden` keys. With no mask, it sees half.
-        return length * (1 + length / (6 * hidden) * (1 if has_branches else 0.5))
+        scored_keys = length if has_branches and not skips_masked else length / 2
+        # A token's products cost as much as its attention to about six times `hidden` keys.
+        return length * (1 + scored_keys / (6 * hidden))
 
     rows: list[Row] = []
     previous: list[int] = []
