@@ -49,9 +49,12 @@ class Result:
 
     @cached_property
     def table(self) -> pa.Table:
-        """The rows, in the memory that the job wrote them to."""
+        """The rows, in the memory that the job wrote them to, or read from its Parquet file."""
         import pyarrow as pa
+        import pyarrow.parquet as pq
 
+        if self.path and self.path.suffix.lower() == ".parquet":
+            return pq.read_table(self.path)
         if not self._batches:
             in_file = f"the result is in {self.path}. Read that, or leave `out` out to get the rows in memory"
             raise UsageError(in_file if self.path else "this job makes no table")

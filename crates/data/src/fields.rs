@@ -46,8 +46,13 @@ pub fn digest(index: u64, fields: &Fields) -> u64 {
 
 /// The key that stands for the column `name`: itself, or else one that differs only in case or outer spaces.
 pub fn column_key<'a>(keys: impl Iterator<Item = &'a String> + Clone, name: &str) -> Option<&'a String> {
-    let alike =
-        |key: &&String| key.trim().chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase));
+    let alike = |key: &&String| {
+        let key = key.trim();
+        if key.is_ascii() && name.is_ascii() {
+            return key.eq_ignore_ascii_case(name);
+        }
+        key.chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase))
+    };
     keys.clone().find(|key| *key == name).or_else(|| keys.clone().find(alike))
 }
 

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use tokenmill_record::{ASSISTANT, Chat, Fault, Message, TOOL};
 
+use crate::search::{after_first, common_prefix, holds_near_end};
 use crate::template::Rendered;
 use crate::{Template, Tokenizer};
 
@@ -84,8 +85,8 @@ impl Conversation<'_> {
         let turn = &self.rendered.text[self.rendered.turns[index].clone()];
         let message = self.messages[index];
         let last_word = message.content.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
-        let may_be_left_out = !message.extra.is_empty() || message.content.contains("</think>");
-        !turn.is_empty() && (may_be_left_out || turn.rfind(last_word.unwrap_or_default()).is_some())
+        let may_be_left_out = || !message.extra.is_empty() || message.content.contains("</think>");
+        !turn.is_empty() && (holds_near_end(turn, last_word.unwrap_or_default()) || may_be_left_out())
     }
 
     /// What is written for the turn at `index` before the model has its say.
@@ -177,15 +178,6 @@ impl Conversation<'_> {
         };
         Fault::new(format!("message {index} cannot be found in what {} writes. {remedy}", self.template.name))
     }
-}
-
-/// A search takes long to set up for a long `part`, which mostly opens the text.
-fn after_first<'a>(text: &'a str, part: &str) -> Option<&'a str> {
-    text.strip_prefix(part).or_else(|| Some(text.split_once(part)?.1))
-}
-
-pub(crate) fn common_prefix(a: &str, b: &str) -> usize {
-    a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
 }
 
 /// How much of `header` the turn opens with, in whole words and tags: `<b>` shares nothing with `<think>`.

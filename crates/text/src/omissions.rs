@@ -5,11 +5,13 @@
 //! once more. It has vanished if its marker has.
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
 use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill_record::{Arguments, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word};
 
+use crate::search::holds_near_end;
 use crate::template::Rendered;
 use crate::writer::Writer;
 
@@ -90,7 +92,8 @@ impl Guard<'_> {
             let has_calls =
                 !message.calls().is_empty() || TEXT_FIELDS.iter().any(|key| message.extra.contains_key(*key));
             let is_only_calls = has_calls && text_of(message, Part::Content).trim().is_empty();
-            if !is_only_calls && !(Search { rest: turn }).finds_in_turn(text_of(message, Part::Content)) {
+            let stretch = telling_stretch(text_of(message, Part::Content));
+            if !is_only_calls && (turn.is_empty() || !holds_near_end(turn, stretch)) {
                 suspects.push((index, Part::Content));
             }
             for part in TEXT_FIELDS.map(Part::Field) {
@@ -161,11 +164,14 @@ fn telling_stretch(text: &str) -> &str {
 /// An answer's inline reasoning, and what follows it.
 fn split_reasoning(message: &Message) -> (Option<&str>, &str) {
     const CLOSER: &str = "</think>";
+    static FINDER: LazyLock<memmem::Finder> = LazyLock::new(|| memmem::Finder::new(CLOSER));
     let content = &message.content;
-    match memmem::find(content.as_bytes(), CLOSER.as_bytes()) {
-        Some(at) if message.is_assistant() => (Some(&content[..at]), &content[at + CLOSER.len()..]),
-        _ => (None, content),
+    if message.is_assistant()
+        && let Some(at) = FINDER.find(content.as_bytes())
+    {
+        return (Some(&content[..at]), &content[at + CLOSER.len()..]);
     }
+    (None, content)
 }
 
 fn function_name(tool: &Value) -> Option<&str> {

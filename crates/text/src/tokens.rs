@@ -9,6 +9,9 @@ use crate::Overflow;
 /// The label that PyTorch's losses skip.
 pub const IGNORE: i32 = -100;
 
+/// Why [`Overflow::Drop`] drops a row.
+pub const OVER_THE_LIMIT: &str = "over the length limit";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tokens {
     pub ids: Vec<u32>,
@@ -46,7 +49,7 @@ impl Tokens {
         let length = self.ids.len();
         let removed = match overflow {
             _ if length <= limit => return Ok(length..length),
-            Overflow::Drop => return Err(Rejection::Dropped("over the length limit")),
+            Overflow::Drop => return Err(Rejection::Dropped(OVER_THE_LIMIT)),
             Overflow::Right => limit..length,
             Overflow::Left => {
                 let kept = usize::from(limit > 1 && self.ids.first() == bos.as_ref());

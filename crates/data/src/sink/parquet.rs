@@ -9,27 +9,23 @@ use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::SchemaRef;
-use arrow_select::concat::concat_batches;
-use parquet::arrow::ArrowWriter;
-use parquet::basic::{Compression, ZstdLevel};
-use parquet::column::writer::ColumnCloseResult;
-use parquet::errors::ParquetError;
-use parquet::file::metadata::ParquetMetaDataReader;
-use parquet::file::properties::WriterProperties;
 
-use super::{Appender, Encoded, Piece, Sink, Staging};
+use super::parquet_part::Part;
+use super::{Encoded, Piece, Sink, Staging};
 use crate::source::cells;
 use crate::{Error, Result};
 
 /// A row group is held in memory until it is written, so these bound the sink's memory.
 const GROUP_BYTES: usize = 16 << 20;
 const GROUP_BYTES_PER_COLUMN: usize = 32 << 10;
+const MOST_ENCODERS: usize = 16;
 const PART: &str = "part-";
 const WAITING: &str = "waiting-";
 
 pub(super) struct Parquet {
     schema: SchemaRef,
-    part: Option<(ArrowWriter<Appender>, Appender)>,
+    encoders: usize,
+    part: Option<Part>,
     /// `None` until the rows that an earlier run left waiting have been looked for.
     group: Option<Group>,
 }
@@ -44,13 +40,9 @@ struct Group {
 }
 
 impl Parquet {
-    pub fn new(schema: SchemaRef) -> Self {
-        Self { schema, part: None, group: None }
-    }
-
-    fn writer(&self, file: &Appender) -> Result<ArrowWriter<Appender>> {
-        let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
-        ArrowWriter::try_new(file.clone(), self.schema.clone(), Some(properties)).map_err(file.failure())
+    pub fn new(schema: SchemaRef, threads: usize) -> Self {
+        // A job on one thread waits for each group.
+        Self { schema, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None }
     }
 
     fn group(&mut self, staging: &mut Staging) -> Result<&mut Group> {
@@ -67,17 +59,15 @@ impl Parquet {
         }
         if self.part.is_none() {
             let file = staging.file(&format!("{PART}{:08}", staging.names(PART).len()));
-            self.part = Some((self.writer(&file)?, file));
+            self.part = Some(Part::new(file, &self.schema)?);
         }
-        let (writer, file) = self.part.as_mut().expect("a part is open");
-        // Pages end where the writer's batches do, so it gets only one.
-        let rows = concat_batches(&self.schema, &batches).map_err(file.failure())?;
-        drop(batches);
-        writer.write(&rows).and_then(|()| writer.flush()).map_err(file.failure())
+        let part = self.part.as_mut().expect("a part is open");
+        part.start_group(&self.schema, batches)?;
+        part.write_all_but(self.encoders)
     }
 
     fn close_part(&mut self) -> Result<()> {
-        self.part.take().map_or(Ok(()), |(writer, file)| writer.close().map(drop).map_err(file.failure()))
+        self.part.take().map_or(Ok(()), Part::close)
     }
 }
 
@@ -146,31 +136,11 @@ impl Sink for Parquet {
         self.write_group(staging)?;
         self.close_part()?;
         // Even a lone part is copied, since a joined file has another footer.
-        let joined = staging.file("joined");
-        let (mut writer, _) = self.writer(&joined)?.into_serialized_writer().map_err(joined.failure())?;
+        let mut joined = Part::new(staging.file("joined"), &self.schema)?;
         for part in staging.names(PART) {
-            let part = staging.read(&part)?;
-            let mut copy = || {
-                for group in ParquetMetaDataReader::new().parse_and_finish(&part)?.row_groups() {
-                    let mut copy = writer.next_row_group()?;
-                    for column in group.columns() {
-                        let chunk = ColumnCloseResult {
-                            bytes_written: column.compressed_size() as u64,
-                            rows_written: group.num_rows() as u64,
-                            metadata: column.clone(),
-                            bloom_filter: None,
-                            column_index: None,
-                            offset_index: None,
-                        };
-                        copy.append_column(&part, chunk)?;
-                    }
-                    copy.close()?;
-                }
-                Ok::<_, ParquetError>(())
-            };
-            copy().map_err(joined.failure())?;
+            joined.append(&staging.read(&part)?)?;
         }
-        writer.close().map_err(joined.failure())?;
+        joined.close()?;
         Ok(vec![Piece::Whole("joined".into())])
     }
 }

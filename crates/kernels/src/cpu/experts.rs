@@ -11,9 +11,10 @@ use crate::Routes;
 use crate::isa::math::add_scaled;
 use crate::isa::{Element, Isa, PANEL};
 
-/// With fewer rows than this, a block waits for its weights to come from memory.
-const LEAST_BLOCK_ROWS: usize = 96;
-const TASKS_PER_THREAD: usize = 4;
+// Cutting the residual's rows into parts cuts every expert's block, and each part reads all the weights again. So there
+// are fewer and larger tasks than in a dense product.
+const LEAST_ROWS_PER_EXPERT: usize = 96;
+const CHAINS_PER_THREAD: usize = 4;
 
 pub(super) fn activate<S: Isa, A: Element>(
     workers: &mut Workers<S, A>,
@@ -42,8 +43,8 @@ pub(super) fn add<S: Isa, A: Element>(
     let columns = experts[0].columns;
     let threads = rayon::current_num_threads();
     let block_columns = (columns / (2 * threads)).next_multiple_of(PANEL).clamp(2 * PANEL, BLOCK_COLUMNS);
-    let wanted_parts = (TASKS_PER_THREAD * threads).div_ceil(columns.div_ceil(block_columns));
-    let parts = wanted_parts.min(routes.slots().div_ceil(experts.len() * LEAST_BLOCK_ROWS));
+    let wanted_parts = (CHAINS_PER_THREAD * threads).div_ceil(columns.div_ceil(block_columns));
+    let parts = wanted_parts.min(routes.slots().div_ceil(experts.len() * LEAST_ROWS_PER_EXPERT));
     let part_rows = routes.rows().div_ceil(parts);
 
     let mut chains = Vec::new();

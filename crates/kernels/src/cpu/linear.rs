@@ -62,6 +62,11 @@ pub(super) trait Epilogue: Sync {
         1
     }
 
+    /// How many tasks share the `columns` of some rows.
+    fn tasks_across(&self, columns: usize) -> usize {
+        columns.div_ceil(self.block_columns(columns) * self.blocks_per_task())
+    }
+
     /// Takes the sums of one row, from `column` on, counted from the product's first column. Must be inlined.
     ///
     /// # Safety
@@ -95,7 +100,7 @@ pub(super) fn multiply<S: Isa, A: Element>(
     epilogue: &impl Epilogue,
 ) {
     let rows = input.tensor.as_ref().rows;
-    let tasks_per_block = columns.len().div_ceil(epilogue.block_columns(columns.len()) * epilogue.blocks_per_task());
+    let tasks_per_block = epilogue.tasks_across(columns.len());
     let wanted_blocks = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(tasks_per_block);
     let most_rows = (rows / wanted_blocks).clamp(LEAST_BLOCK_ROWS, BLOCK_ROWS);
     let blocks: Vec<_> = Block::cut_within::<S>(matrix, 0..rows, most_rows).collect();
@@ -113,7 +118,7 @@ pub(super) fn multiply_blocks<S: Isa, A: Element>(
     let isa = workers.isa;
     let block_columns = epilogue.block_columns(columns.len());
     let task_columns = block_columns * epilogue.blocks_per_task();
-    let tasks_per_chain = columns.len().div_ceil(task_columns);
+    let tasks_per_chain = epilogue.tasks_across(columns.len());
     let stride = stride_for(block_columns);
     workers.run(
         chains.len() * tasks_per_chain,

@@ -1,4 +1,4 @@
-//! Log-probabilities, entropies and the likeliest tokens, from the vocabulary product, which is reduced block by block and never held.
+//! Log-probabilities, entropies and the likeliest tokens. The logits are reduced block by block, and never held.
 
 use std::sync::Mutex;
 

@@ -4,6 +4,7 @@ use serde_json::json;
 use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL_CALLS, USER};
 
 use super::Template;
+use crate::search::common_prefix;
 
 /// How a template wants its messages.
 #[derive(Clone, Copy, Debug)]
@@ -106,12 +107,13 @@ impl Frame {
         let (question_header, _) = rest.split_once(&follow_up.content)?;
         let mut header = earlier_header;
         if !generation_prompt.trim().is_empty() {
-            header = &header[..crate::answers::common_prefix(header, generation_prompt)];
+            header = &header[..common_prefix(header, generation_prompt)];
         }
         let answer_header = header.trim_end().to_owned();
         let (_, closer) = answered.split_once(&answer.content)?;
 
-        let bos = template.variables.get("bos_token").and_then(|bos| bos.as_str());
+        let bos = template.environment.globals().find(|&(name, _)| name == "bos_token").map(|(_, bos)| bos);
+        let bos = bos.as_ref().and_then(|bos| bos.as_str());
         let bos = bos.filter(|bos| template.mentions("bos_token") && asked.starts_with(bos)).unwrap_or_default();
         let opening = |text: &str| {
             let text = text.strip_prefix(bos).unwrap_or(text).trim_start();

@@ -48,8 +48,6 @@ pub struct Template {
     /// `default`, and `tool_use` where the model has one for conversations with tools.
     sources: BTreeMap<&'static str, String>,
     marks: BTreeMap<&'static str, Marks>,
-    /// The special tokens and the user's arguments.
-    variables: BTreeMap<String, Value>,
     /// Whether it leaves BOS to the tokenizer.
     pub(crate) is_bare: bool,
     knows_developer: bool,
@@ -136,11 +134,15 @@ impl Template {
                 serde_json::from_str(&json).map_or_else(|_| text.as_str().into(), |json: Json| Serde(json).into()),
             )
         });
+        // A row's own arguments take the place of these.
+        let defaults = ["documents", "tools"].map(|name| (name.to_owned(), Value::from(())));
+        for (name, value) in defaults.into_iter().chain(tokens).chain(arguments) {
+            environment.add_global(name, value);
+        }
         let names_developer = |source: &String| source.contains("'developer'") || source.contains("\"developer\"");
         Ok(Self {
             name,
             environment,
-            variables: tokens.chain(arguments).collect(),
             is_bare: false,
             knows_developer: sources.values().any(names_developer),
             sources,
@@ -203,16 +205,12 @@ impl Template {
             .iter()
             .enumerate()
             .map(|(index, message)| Value::from_object(Turn { index, fields: self.fields(message, style) }));
-        let tools = if chat.tools.is_empty() { Value::from(()) } else { Serde(&chat.tools).into() };
-        let mut context = BTreeMap::from([("documents", Value::from(()))]);
-        context.extend(self.variables.iter().map(|(name, value)| (name.as_str(), value.clone())));
+        let mut context = BTreeMap::new();
         context.extend(present(&chat.template_args).map(|(name, value)| (name.as_str(), Serde(value).into())));
-        context.extend([
-            ("messages", turns.collect::<Vec<_>>().into()),
-            ("add_generation_prompt", generation_prompt.into()),
-        ]);
-        if !tools.is_none() || !context.contains_key("tools") {
-            context.insert("tools", tools);
+        context.insert("messages", turns.collect::<Vec<_>>().into());
+        context.insert("add_generation_prompt", generation_prompt.into());
+        if !chat.tools.is_empty() {
+            context.insert("tools", Serde(&chat.tools).into());
         }
         let record = |mut context: BTreeMap<&str, Value>, brackets_blocks| {
             let expected_bytes = size + 64 * messages.len();

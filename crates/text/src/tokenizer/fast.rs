@@ -31,7 +31,10 @@ impl Fast {
             }
         }
         tokenizers::canonicalize_value(&mut json).ok()?;
-        let fast = Self { tokenizer: tokenizers::from_json(&json.to_string()).ok()?, first_placeholder };
+        let canonical = serde_json::to_string(&json).ok()?;
+        // Building the tokenizer then reuses this memory.
+        drop(json);
+        let fast = Self { tokenizer: tokenizers::from_json(&canonical).ok()?, first_placeholder };
         let keeps_id = |(text, id): &(String, u32)| fast.encode(text, false).is_some_and(|ids| ids.contains(id));
         added.iter().all(keeps_id).then_some(fast)
     }

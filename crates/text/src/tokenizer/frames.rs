@@ -4,7 +4,7 @@ use tokenizers_exact::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 use tokenmill_record::{Fault, Rejection, Warning, Warnings};
 
 use super::Tokenizer;
-use crate::Overflow;
+use crate::{OVER_THE_LIMIT, Overflow};
 
 /// Ids, each with its token type.
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Frame {
         let mut kept: Vec<usize> = texts.iter().map(Vec::len).collect();
         if kept.iter().sum::<usize>() > room {
             if overflow == Overflow::Drop || room == 0 {
-                return Err(Rejection::Dropped("over the length limit"));
+                return Err(Rejection::Dropped(OVER_THE_LIMIT));
             }
             warnings.add(Warning::Cut);
             kept = match kept[..] {

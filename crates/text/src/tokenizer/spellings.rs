@@ -1,7 +1,6 @@
 //! The bytes that each token stands for, from which offsets follow wherever the normalizer changes nothing.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use serde_json::Value;
 
@@ -10,10 +9,36 @@ use super::{Offsets, added_tokens, id_count, vocabulary};
 const MAX_IDS: u32 = 1 << 24;
 
 pub(super) struct Spellings {
-    bytes: Vec<u8>,
-    of_id: Vec<Range<u32>>,
+    tails: Vec<Tail>,
+    /// The spellings that no tail has room for.
+    long: HashMap<u32, Box<[u8]>>,
     /// The tokens that may stand for more than they spell.
     stripping: Vec<u32>,
+}
+
+/// A length in the first byte, and a short spelling in the last ones. So one read of memory checks a token.
+#[derive(Clone, Copy, Default)]
+#[repr(align(16))]
+struct Tail([u8; 16]);
+
+impl Tail {
+    fn new(spelling: &[u8]) -> Option<Self> {
+        let mut bytes = [0; 16];
+        bytes[0] = u8::try_from(spelling.len()).ok().filter(|length| (1..16).contains(length))?;
+        bytes[16 - spelling.len()..].copy_from_slice(spelling);
+        Some(Self(bytes))
+    }
+
+    /// It is 0 where the spelling is not short.
+    fn length(&self) -> usize {
+        self.0[0].into()
+    }
+
+    /// Comparing two numbers is several times as fast as a call of `memcmp`.
+    fn ends(&self, text: &[u8; 16]) -> bool {
+        let difference = u128::from_le_bytes(self.0) ^ u128::from_le_bytes(*text);
+        difference.leading_zeros() as usize >= 8 * self.length()
+    }
 }
 
 /// The character that a byte-level vocabulary writes for each byte.
@@ -34,33 +59,48 @@ pub(super) fn is_byte_level(json: &Value) -> bool {
 impl Spellings {
     pub fn new(json: &Value) -> Option<Self> {
         let count = Some(id_count(json)).filter(|count| (1..=MAX_IDS).contains(count))?;
+        let mut spellings = Self {
+            tails: vec![Tail::default(); count as usize],
+            long: HashMap::new(),
+            stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect(),
+        };
+        let mut byte_of = [None; 0x200];
+        for (character, byte) in byte_characters().zip(0..=255) {
+            byte_of[character as usize] = Some(byte);
+        }
+        let is_byte_level = is_byte_level(json);
         let mut bytes = Vec::new();
-        let mut of_id = vec![0..0; count as usize];
-        let byte_of: Option<HashMap<char, u8>> = is_byte_level(json).then(|| byte_characters().zip(0..=255).collect());
         for (token, id) in vocabulary(json) {
-            let start = bytes.len() as u32;
-            let fallback =
-                token.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
-            match (&byte_of, fallback) {
-                (Some(byte_of), _) => bytes.extend(token.chars().filter_map(|character| byte_of.get(&character))),
-                (None, Some(byte)) => bytes.push(byte),
-                (None, None) => bytes.extend(token.replace('▁', " ").bytes()),
+            bytes.clear();
+            if is_byte_level {
+                bytes.extend(token.chars().filter_map(|character| *byte_of.get(character as usize)?));
+            } else if let Some(byte) = fallback_byte(token) {
+                bytes.push(byte);
+            } else {
+                bytes.extend(token.replace('▁', " ").bytes());
             }
-            of_id[id as usize] = start..bytes.len() as u32;
+            spellings.set(id, &bytes);
         }
         for token in added_tokens(json) {
-            of_id[token.id as usize] = bytes.len() as u32..(bytes.len() + token.text.len()) as u32;
-            bytes.extend(token.text.bytes());
+            spellings.set(token.id, token.text.as_bytes());
         }
-        Some(Self {
-            bytes,
-            of_id,
-            stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect(),
-        })
+        Some(spellings)
+    }
+
+    fn set(&mut self, id: u32, spelling: &[u8]) {
+        let tail = Tail::new(spelling);
+        if tail.is_none() {
+            self.long.insert(id, spelling.into());
+        }
+        self.tails[id as usize] = tail.unwrap_or_default();
     }
 
     pub fn get(&self, id: u32) -> Option<&[u8]> {
-        self.of_id.get(id as usize).map(|range| &self.bytes[range.start as usize..range.end as usize])
+        let tail = self.tails.get(id as usize)?;
+        match tail.length() {
+            0 => self.long.get(&id).map(|spelling| &**spelling),
+            length => Some(&tail.0[16 - length..]),
+        }
     }
 
     /// `None` where the tokens do not spell the text. As in 0.23, part of a character covers all of it.
@@ -74,26 +114,37 @@ impl Spellings {
         for (offset, &id) in offsets.iter_mut().zip(ids).rev() {
             let end = rest.len();
             rest = &rest[..end - self.length_at_end(rest, id)?];
-            *offset = text.floor_char_boundary(rest.len())..text.ceil_char_boundary(end.max(rest.len() + 1));
+            *offset = rest.len()..end.max(rest.len() + 1).min(text.len());
+        }
+        if !text.is_ascii() {
+            for offset in &mut offsets {
+                *offset = text.floor_char_boundary(offset.start)..text.ceil_char_boundary(offset.end);
+            }
         }
         rest.is_empty().then_some(offsets)
     }
 
     /// How many bytes at the end of `text` the token stands for.
+    #[inline]
     fn length_at_end(&self, text: &[u8], id: u32) -> Option<usize> {
-        let range = self.of_id.get(id as usize)?;
-        let length = range.len();
-        // Most tokens are short, and comparing two numbers is several times as fast as a call of `memcmp`.
-        if let (1..=16, Some(&ours), Some(&theirs)) =
-            (length, self.bytes[..range.end as usize].last_chunk(), text.last_chunk())
-            && (u128::from_le_bytes(ours) ^ u128::from_le_bytes(theirs)) >> (8 * (16 - length)) == 0
-        {
-            return Some(length);
+        let tail = self.tails.get(id as usize)?;
+        if tail.length() > 0 && text.last_chunk().is_some_and(|end| tail.ends(end)) {
+            return Some(tail.length());
         }
+        self.compare_bytes(text, id)
+    }
+
+    #[cold]
+    fn compare_bytes(&self, text: &[u8], id: u32) -> Option<usize> {
         let spelling = self.get(id)?;
         if text.ends_with(spelling) {
-            return Some(length);
+            return Some(spelling.len());
         }
-        text.ends_with(spelling.strip_prefix(b" ")?).then(|| length - 1)
+        text.ends_with(spelling.strip_prefix(b" ")?).then(|| spelling.len() - 1)
     }
+}
+
+/// The byte that a token such as `<0x0A>` stands for.
+fn fallback_byte(token: &str) -> Option<u8> {
+    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }

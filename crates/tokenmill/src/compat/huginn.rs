@@ -78,7 +78,7 @@ impl Huginn {
             "{}/llama_huginn_preprocessed_data{packing}/{}/{}/dataset",
             self.save_path, self.tokenizer_name, self.out_path
         );
-        let destination = Destination::claim(&replacing(&out), None)?;
+        let destination = Destination::claim(&replacing(&out), None, context)?;
         let options = self.input();
         let input = Input::open(&options, context)?;
         let mut columns = vec![input.column_key("--q_col", &self.q_col)?];

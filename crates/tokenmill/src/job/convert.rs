@@ -27,7 +27,7 @@ impl Convert {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let kept = SurveyedColumns::kept(&input, &self.keep)?;

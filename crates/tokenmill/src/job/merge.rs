@@ -34,7 +34,7 @@ impl Merge {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let destination = Destination::claim(&self.output, None)?;
+        let destination = Destination::claim(&self.output, None, context)?;
         let files = self.checked_files()?;
         let first = &files[0];
         let format = destination.format;

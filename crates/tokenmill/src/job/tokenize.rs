@@ -71,7 +71,7 @@ impl Tokenize {
                 return Err(Error::Usage(format!("`--max-length {length}` is over the limit of {MAX_ROW_TOKENS}")));
             }
         };
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let mut encoding = Encoding::load(&self.text, context)?;

@@ -17,13 +17,14 @@ use super::state::{Found, State, WorkFolder};
 use crate::account::wording::counted;
 use crate::input::Input;
 use crate::options::{OutputOptions, Settings};
-use crate::{Error, Result};
+use crate::{Context, Error, Result};
 
 pub(crate) struct Destination {
     /// `None` for a result that is handed back in memory.
     pub path: Option<PathBuf>,
     pub format: Format,
     overwrite: bool,
+    pub(super) threads: usize,
     pub(super) work: WorkFolder,
     earlier: Found,
     pub(super) claimed: Instant,
@@ -31,12 +32,21 @@ pub(crate) struct Destination {
 
 impl Destination {
     /// It comes first in a job, so that a wrong name is refused before any other work.
-    pub fn claim(options: &OutputOptions, shard: Option<Shard>) -> Result<Self> {
+    pub fn claim(options: &OutputOptions, shard: Option<Shard>, context: &Context) -> Result<Self> {
         let claimed = Instant::now();
+        let threads = context.threads();
         let overwrite = options.overwrite;
         let Some(out) = &options.out else {
             let work = WorkFolder::lock(tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?.keep())?;
-            return Ok(Self { path: None, format: Format::Memory, overwrite, work, earlier: Found::Nothing, claimed });
+            return Ok(Self {
+                path: None,
+                format: Format::Memory,
+                overwrite,
+                threads,
+                work,
+                earlier: Found::Nothing,
+                claimed,
+            });
         };
         if out.file_name().is_none() || out.as_os_str() == "-" {
             return Err(Error::Usage(format!("`--out {}`: a result needs a name of its own", out.display())));
@@ -45,7 +55,7 @@ impl Destination {
         let path = shard_path(&out.components().collect::<PathBuf>(), format, shard);
         let work = WorkFolder::lock(beside(&path, "partial"))?;
         let earlier = State::load(&work)?;
-        let destination = Self { path: Some(path), format, overwrite, work, earlier, claimed };
+        let destination = Self { path: Some(path), format, overwrite, threads, work, earlier, claimed };
         if !matches!(&destination.earlier, Found::State(state) if state.ready.is_some()) {
             destination.check_free()?;
         }

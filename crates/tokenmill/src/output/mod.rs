@@ -64,7 +64,7 @@ impl Output {
     /// Carries on from the work of an earlier run if there is any. `input` is checked against what that run read.
     pub fn begin(mut destination: Destination, mut plan: Plan, table: &Table, input: Option<&Input>) -> Result<Self> {
         let collected = Collected::default();
-        let sink = table.sink(&collected)?;
+        let sink = table.sink(&collected, destination.threads)?;
         if table.format == Format::Csv && table.schema.fields().iter().any(|field| field.data_type().is_string()) {
             plan.notes.push(
                 "text that opens with = + - or @ has an apostrophe before it, so a CSV file is not one to train on"

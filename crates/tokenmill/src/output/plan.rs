@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use tokenmill_data::{InputOptions, Layout, Shard, Unread};
+use tokenmill_text::OVER_THE_LIMIT;
 
 use crate::account::Tally;
 use crate::input::Input;
@@ -125,6 +126,10 @@ impl Plan {
         if !self.model.labels.is_empty() {
             summary.notes.push(format!("the scores are for {}", self.model.labels.join(", ")));
             summary.details.insert("labels".into(), self.model.labels.clone().into());
+        }
+        if summary.dropped.contains_key(OVER_THE_LIMIT) {
+            let limit = if self.settings.seq_len.is_some() { "`--seq-len`" } else { "`--max-length`" };
+            summary.notes.push(format!("{limit} is the length limit. `--overflow right` cuts a longer text instead"));
         }
         if summary.rows_written == 0 {
             summary.notes.push("every row was dropped, so the result is empty".into());

@@ -12,7 +12,7 @@ use crate::output::Meta;
 use crate::output::stored::check_origin;
 use crate::{Context, Error, Result};
 
-/// Standard input, and what the Python package calls rows in memory.
+/// How the stored metadata names standard input, and rows that Python has handed over.
 const NAMES_WITHOUT_A_FILE: [&str; 3] = ["-", "the table", "the list of rows"];
 
 const SHOWN_CHARACTERS: usize = 3000;

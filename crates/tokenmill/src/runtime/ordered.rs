@@ -5,9 +5,6 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 
 use crate::{Error, Result};
 
-/// The other threads work ahead while one is slow to consume, as when it encodes a Parquet row group.
-const LEAST_UNDER_WAY: u64 = 32;
-
 /// Calls `work` on each item, and `consume` on the results in the items' order. The first error in that order ends it.
 ///
 /// No thread is set aside to read or to write: each takes its turn at both, so none idles and data stays in its cache.
@@ -25,7 +22,7 @@ pub(crate) fn map<T, U: Send>(
     };
     let worker = || {
         let _guard = EndOnPanic(&shared);
-        while shared.await_room(LEAST_UNDER_WAY.max(2 * threads as u64)) {
+        while shared.await_room(2 * threads as u64) {
             let Some((item, position)) = items.lock().ok().and_then(|mut items| items.next()) else { return };
             let result = work(item);
             let mut queue = shared.lock();

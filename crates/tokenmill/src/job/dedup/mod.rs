@@ -41,7 +41,7 @@ impl Dedup {
                 "`--near {near}`: expected a similarity above 0 and at most 1, such as 0.8"
             )));
         }
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         // A row's original may lie in any shard, so each compares them all.
         let mut options = self.input.clone();
         options.shard = None;

@@ -88,7 +88,7 @@ impl Mix {
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
         self.check()?;
-        let destination = Destination::claim(&self.output, None)?;
+        let destination = Destination::claim(&self.output, None, context)?;
         let mut sources = Vec::new();
         for source in &self.sources {
             let mut input = Input::open(&source.input, context)?;
@@ -121,7 +121,7 @@ impl Mix {
         if let Some(amount) = self.holdout {
             let held = draw::hold_out(&mut training, &pool.candidates, amount, self.seed)?;
             let account = Tally { rows_read: place(&held, Side::Validation), ..Tally::default() };
-            let destination = self.claim_validation(destination.format, &plan)?;
+            let destination = self.claim_validation(destination.format, &plan, context)?;
             let beside = destination.path.as_ref().map(|path| format!(" in {}", path.display())).unwrap_or_default();
             plan.notes.push(format!("held out {}{beside}", counted(held.len() as u64, "row")));
             plan.details.insert("validation".into(), json!({"rows": held.len(), "output": destination.path}));
@@ -233,7 +233,7 @@ impl Mix {
     }
 
     /// One that this very job wrote before it was killed is replaced without being asked.
-    fn claim_validation(&self, format: Format, plan: &Plan) -> Result<Destination> {
+    fn claim_validation(&self, format: Format, plan: &Plan, context: &Context) -> Result<Destination> {
         let mut options = self.output.clone();
         options.out = options.out.map(|out| shard_path(&out, format, Some("validation")));
         if let Some(path) = &options.out
@@ -241,6 +241,6 @@ impl Mix {
         {
             options.overwrite |= Meta::read(path)?.is_some_and(|meta| meta.plan.settings == plan.settings);
         }
-        Destination::claim(&options, None)
+        Destination::claim(&options, None, context)
     }
 }

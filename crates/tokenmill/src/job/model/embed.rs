@@ -56,7 +56,7 @@ impl Embed {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut setup = Setup::new(&self.input, &self.text, &self.engine, Needs::States, context)?;
         let read_out = self.read_out(&mut setup)?;
         let overflow = self.texts(&setup)?.overflow;

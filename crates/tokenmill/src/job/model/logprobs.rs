@@ -57,7 +57,7 @@ impl Logprobs {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let setup = Setup::new(&self.input, &self.text, &self.engine, Needs::LmHead, context)?;
         // Work that the first release began is finished with the columns that it has.
         let with_perplexities =

@@ -39,7 +39,7 @@ pub(super) fn run(
     let kept = SurveyedColumns::kept(&setup.input, keep)?;
     let table = ResultTable::new(destination.format, read_outs.each[0].index_column(), fields, kept)?;
     // A format that cannot hold the columns is refused before the weights are loaded, and so is a malformed row.
-    table.table.sink(&Default::default())?;
+    table.table.sink(&Default::default(), 1)?;
     let totals = read_outs.survey(&setup, &destination)?;
     if let Some(size) = &totals.size {
         // A stage is named by a constant, and this one is made once for a job.

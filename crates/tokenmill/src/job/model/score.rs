@@ -52,7 +52,7 @@ impl Score {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let needs = if self.tokens.is_empty() { Needs::RewardHead } else { Needs::LmHead };
         let mut setup = Setup::new(&self.input, &self.text, &self.engine, needs, context)?;
         let read_out = self.read_out(&mut setup)?;

@@ -90,7 +90,7 @@ impl ScoredPairs {
             table.part(chunk, columns)
         };
 
-        let destination = Destination::claim(&OutputOptions::default(), None)?;
+        let destination = Destination::claim(&OutputOptions::default(), None, context)?;
         Output::begin(destination, plan, &table.table, None)?.fill(|output| {
             let of_outcomes = |outcomes| part(Chunk::from_iter(outcomes));
             input.process(input.pass("tokenizing"), row, of_outcomes, |part| output.write(part))?;
@@ -118,7 +118,8 @@ fn split(texts: Vec<Tokens>) -> Result<[Vec<u32>; 3], Rejection> {
     let [mut chosen, mut rejected]: [Tokens; 2] = texts.try_into().expect("a pair has two texts");
     let [chosen_ids, rejected_ids] = [&mut chosen, &mut rejected].map(|side| side.ids.split_off(side.learned[0].start));
     if chosen.ids != rejected.ids {
-        let cause = "`--overflow left` cut the prompt differently for its two responses, which TRL cannot train on. Drop such pairs instead";
+        let cause = "`--overflow left` cut the prompt differently for its two responses, which TRL cannot train on. \
+                     Drop such pairs instead";
         return Err(Fault::new(cause).into());
     }
     Ok([chosen.ids, chosen_ids, rejected_ids])

@@ -56,7 +56,7 @@ impl Similarity {
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
         let Self { input, text, engine, .. } = self;
-        let destination = Destination::claim(&self.output, input.shard)?;
+        let destination = Destination::claim(&self.output, input.shard, context)?;
         let setup = Setup::new(input, text, engine, Needs::StatesOfPairs, context)?;
         let read_out = self.read_out(&setup, destination.format == Format::Torch);
         run(setup, read_out, self.settings(), &self.keep, destination)

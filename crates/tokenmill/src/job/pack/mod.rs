@@ -73,7 +73,7 @@ impl Pack {
                 self.seq_len
             )));
         }
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let is_tokenized = self.input.layout.is_none() && input.dataset.sample[0].contains_key("input_ids");
         let reader = if is_tokenized { None } else { Some(input.reader(&Layout::ALL)?) };

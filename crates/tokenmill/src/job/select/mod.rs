@@ -28,7 +28,7 @@ pub struct Select {
     pub input: InputOptions,
     pub choice: Choice,
     pub output: OutputOptions,
-    /// Source columns to copy to the result, or `all`. By default, rows whose responses are not picked from keep them all.
+    /// Source columns to copy to the result, or `all`. By default all are kept, unless responses are picked.
     pub keep: Vec<String>,
     /// Write the results' columns too.
     pub with_scores: bool,
@@ -42,7 +42,7 @@ impl Select {
     pub fn run(&self, context: &Context) -> Result<Finished> {
         let choice = &self.choice;
         choice.check()?;
-        let destination = Destination::claim(&self.output, self.input.shard)?;
+        let destination = Destination::claim(&self.output, self.input.shard, context)?;
         // Work that the first release began is finished with the rows and columns that it has.
         let lists_all = destination.earlier_settings().is_none_or(|earlier| earlier.job != self.settings(false));
         let files: Vec<ScoreFile> = choice.scores.iter().map(ScoreFile::open).collect::<Result<_>>()?;

@@ -1,0 +1,110 @@
+//! One Parquet file. Its row groups are encoded side by side, and written in order.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::thread::JoinHandle;
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use arrow_select::concat::concat_batches;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::basic::{Compression, ZstdLevel};
+use parquet::column::writer::ColumnCloseResult;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::SerializedFileWriter;
+
+use super::Appender;
+use crate::Result;
+
+pub(super) struct Part {
+    file: Appender,
+    writer: SerializedFileWriter<Appender>,
+    factory: ArrowRowGroupWriterFactory,
+    /// The groups that are being encoded, in order.
+    encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>, ParquetError>>>,
+}
+
+impl Part {
+    pub fn new(file: Appender, schema: &SchemaRef) -> Result<Self> {
+        let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
+        let writer = ArrowWriter::try_new(file.clone(), schema.clone(), Some(properties));
+        let (writer, factory) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(file.failure())?;
+        Ok(Self { file, writer, factory, encoding: VecDeque::new() })
+    }
+
+    pub fn start_group(&mut self, schema: &SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
+        let index = self.writer.flushed_row_groups().len() + self.encoding.len();
+        let writers = self.factory.create_column_writers(index).map_err(self.file.failure())?;
+        let schema = schema.clone();
+        self.encoding.push_back(std::thread::spawn(move || encode(&schema, batches, writers)));
+        Ok(())
+    }
+
+    /// Waits for the oldest groups and writes them, until at most `left` are being encoded.
+    pub fn write_all_but(&mut self, left: usize) -> Result<()> {
+        let done = self.encoding.len().saturating_sub(left);
+        for encoder in self.encoding.drain(..done) {
+            let write = || {
+                let mut group = self.writer.next_row_group()?;
+                for column in encoder.join().expect("encoding does not panic")? {
+                    column.append_to_row_group(&mut group)?;
+                }
+                group.close()
+            };
+            write().map_err(self.file.failure())?;
+        }
+        Ok(())
+    }
+
+    /// Takes over another part's groups as they are.
+    pub fn append(&mut self, other: &File) -> Result<()> {
+        self.copy_groups(other).map_err(self.file.failure())
+    }
+
+    fn copy_groups(&mut self, other: &File) -> Result<(), ParquetError> {
+        for group in ParquetMetaDataReader::new().parse_and_finish(other)?.row_groups() {
+            let mut copy = self.writer.next_row_group()?;
+            for column in group.columns() {
+                let chunk = ColumnCloseResult {
+                    bytes_written: column.compressed_size() as u64,
+                    rows_written: group.num_rows() as u64,
+                    metadata: column.clone(),
+                    bloom_filter: None,
+                    column_index: None,
+                    offset_index: None,
+                };
+                copy.append_column(other, chunk)?;
+            }
+            copy.close()?;
+        }
+        Ok(())
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        self.write_all_but(0)?;
+        self.writer.close().map(drop).map_err(self.file.failure())
+    }
+}
+
+/// There is a writer for each leaf of each column.
+fn encode(
+    schema: &SchemaRef,
+    batches: Vec<RecordBatch>,
+    writers: Vec<ArrowColumnWriter>,
+) -> Result<Vec<ArrowColumnChunk>, ParquetError> {
+    // Pages end where a writer's batches do, so it gets only one.
+    let rows = concat_batches(schema, &batches)?;
+    drop(batches);
+    let mut writers = writers.into_iter();
+    let mut chunks = Vec::new();
+    for (field, column) in schema.fields().iter().zip(rows.columns()) {
+        for (leaf, mut writer) in compute_leaves(field, column)?.iter().zip(&mut writers) {
+            writer.write(leaf)?;
+            chunks.push(writer.close()?);
+        }
+    }
+    Ok(chunks)
+}
