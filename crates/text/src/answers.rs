@@ -98,6 +98,11 @@ impl Conversation<'_> {
             // A lone space, as in Llama 2, is the model's to write.
             return Ok(header.filter(|header| !header.trim().is_empty()).unwrap_or_default().into());
         }
+        if let Some(header) = self.template.fixed_generation_prompt()
+            && self.rendered.text[start..].starts_with(header)
+        {
+            return Ok(header.into());
+        }
         let prompt = self.render(index, true)?;
         match prompt.strip_prefix(&self.rendered.text[..start]) {
             Some(header) => Ok(header.into()),

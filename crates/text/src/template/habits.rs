@@ -4,6 +4,7 @@ use serde_json::json;
 use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL_CALLS, USER};
 
 use super::Template;
+use super::rewrite::has_fixed_generation_prompt;
 use crate::search::common_prefix;
 
 /// How a template wants its messages.
@@ -68,6 +69,16 @@ pub(super) fn wants_parts(template: &Template) -> bool {
         rendered.is_ok_and(|rendered| rendered.text.contains(&question.content))
     };
     !writes(false) && writes(true)
+}
+
+/// The generation prompt, if it is the same for every conversation.
+pub(super) fn fixed_generation_prompt(template: &Template) -> Option<String> {
+    if template.sources.len() > 1 || !template.sources.values().all(|source| has_fixed_generation_prompt(source)) {
+        return None;
+    }
+    let question = Message::new(USER, "Well?");
+    let render = |generation_prompt| template.render(&[&question], &Chat::default(), generation_prompt).ok();
+    render(true)?.text.strip_prefix(&render(false)?.text).filter(|prompt| !prompt.is_empty()).map(String::from)
 }
 
 /// What a template writes around its turns, by which a text that has been through it is known.

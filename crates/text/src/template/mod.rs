@@ -55,6 +55,7 @@ pub struct Template {
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     frame: OnceLock<Option<Frame>>,
+    fixed_generation_prompt: OnceLock<Option<String>>,
 }
 
 impl Template {
@@ -150,6 +151,7 @@ impl Template {
             wants_parts: OnceLock::new(),
             call_styles: Default::default(),
             frame: OnceLock::new(),
+            fixed_generation_prompt: OnceLock::new(),
         })
     }
 
@@ -168,6 +170,10 @@ impl Template {
 
     pub(crate) fn frame(&self) -> Option<&Frame> {
         self.frame.get_or_init(|| Frame::of(self)).as_ref()
+    }
+
+    pub(crate) fn fixed_generation_prompt(&self) -> Option<&str> {
+        self.fixed_generation_prompt.get_or_init(|| habits::fixed_generation_prompt(self)).as_deref()
     }
 
     /// Renders `messages`, with the tools and arguments of `chat`.

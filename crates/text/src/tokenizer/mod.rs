@@ -5,6 +5,7 @@
 
 mod class_defaults;
 mod fast;
+mod file;
 mod frames;
 mod settings;
 mod spellings;
@@ -12,14 +13,14 @@ mod spellings;
 mod tests;
 mod word_piece;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use fast::Fast;
+use file::{File, special};
 pub use frames::Frame;
-use serde_json::{Value, json};
 pub use settings::Settings;
 use spellings::Spellings;
 use tokenmill_hub::Repo;
@@ -56,48 +57,48 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// `extra` are special tokens to add, after a pad token if there is none, as transformers would number them.
     pub fn load(repo: &Repo, extra: &[&str]) -> Result<Self> {
-        let file = format!("tokenizer.json of {}", repo.name());
+        let place = format!("tokenizer.json of {}", repo.name());
         let mut settings = Settings::load(repo)?;
         let json = match repo.read_optional("tokenizer.json")? {
             None => word_piece::tokenizer_json(repo, &settings)?,
             found => found,
         };
-        let Some(mut json) = json else {
+        let Some(json) = json else {
             let remedy = "Name one with `--tokenizer`, or write it with transformers' `save_pretrained`";
             return Err(Error::file(repo.name(), format!("it has no tokenizer.json. {remedy}")));
         };
-        let mut parsed: Value = serde_json::from_str(&json).map_err(|error| Error::file(&file, error))?;
+        let mut file: File = serde_json::from_str(&json).map_err(|error| Error::file(&place, error))?;
         let named_tokens = xxh3_64(format!("{:?}", settings.tokens).as_bytes());
-        let own_count = added_tokens(&parsed).count();
+        let own_count = file.added_tokens().count();
         // A default that the vocabulary lacks would have no row in the model.
         for (name, token) in std::mem::take(&mut settings.default_tokens) {
-            if added_tokens(&parsed).any(|added| added.text == token)
-                || vocabulary(&parsed).any(|(text, _)| text == token)
+            if file.added_tokens().any(|added| added.text == token) || file.vocabulary().any(|(text, _)| text == token)
             {
                 settings.added_tokens.push(special(&token));
                 settings.tokens.insert(name, token);
             }
         }
-        add_tokens(&mut parsed, &settings.added_tokens);
+        file.add_tokens(&settings.added_tokens);
         let mut added = Vec::new();
         if !extra.is_empty() {
             let pad = settings.token("pad_token").is_none().then_some(&"<|padding|>");
-            added = add_tokens(&mut parsed, &Vec::from_iter(pad.into_iter().chain(extra).map(|text| special(text))));
+            added = file.add_tokens(&Vec::from_iter(pad.into_iter().chain(extra).map(|text| special(text))));
         }
-        if !extra.is_empty() || added_tokens(&parsed).count() > own_count {
-            json = parsed.to_string();
+        let mut rewritten = None;
+        if !extra.is_empty() || file.added_tokens().count() > own_count {
+            rewritten = Some(file.rewritten(&json).map_err(|error| Error::file(&place, error))?);
         }
-        let specials = added_tokens(&parsed).filter(|token| token.is_special && !token.text.is_empty());
+        let specials = file.added_tokens().filter(|token| token.is_special && !token.text.is_empty());
         let special_tokens =
             AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(specials.map(|token| token.text));
         let mut tokenizer = Self {
             name: repo.name().into(),
-            special_tokens: special_tokens.map_err(|error| Error::file(&file, error))?,
-            spellings: Spellings::new(&parsed).ok_or_else(|| Error::file(&file, "it has no sound vocabulary"))?,
-            post_processor: parsed["post_processor"].to_string(),
-            fast: Fast::new(parsed),
+            special_tokens: special_tokens.map_err(|error| Error::file(&place, error))?,
+            spellings: Spellings::new(&file).ok_or_else(|| Error::file(&place, "it has no sound vocabulary"))?,
+            post_processor: file.parts["post_processor"].to_string(),
+            fast: Fast::new(file),
             exact: OnceLock::new(),
-            json,
+            json: rewritten.unwrap_or(json),
             named_tokens,
             settings,
             added,
@@ -106,7 +107,7 @@ impl Tokenizer {
             bos: None,
             eos: None,
         };
-        (tokenizer.prefix, tokenizer.suffix) = tokenizer.find_wrapping().map_err(|fault| Error::file(&file, fault))?;
+        (tokenizer.prefix, tokenizer.suffix) = tokenizer.find_wrapping().map_err(|fault| Error::file(&place, fault))?;
         tokenizer.bos = tokenizer.named("bos_token").or(tokenizer.prefix.first().copied());
         tokenizer.eos = tokenizer.named("eos_token");
         Ok(tokenizer)
@@ -155,11 +156,11 @@ impl Tokenizer {
     /// How many ids it has, and the sum of the CRC-32 of each id with its token. Python can check that against any
     /// tokenizer's `get_vocab()`.
     pub fn vocabulary_checksum(&self) -> (u32, u64) {
-        let json: Value = serde_json::from_str(&self.json).expect("it has been parsed before");
-        let added = added_tokens(&json).map(|token| (token.text, token.id));
-        let tokens: HashMap<u32, &str> = vocabulary(&json).chain(added).map(|(token, id)| (id, token)).collect();
+        let file: File = serde_json::from_str(&self.json).expect("it has been parsed before");
+        let added = file.added_tokens().map(|token| (token.text, token.id));
+        let tokens: HashMap<u32, &str> = file.vocabulary().chain(added).map(|(token, id)| (id, token)).collect();
         let checksum = |(id, token)| u64::from(crc32fast::hash(format!("{id} {token}").as_bytes()));
-        (id_count(&json), tokens.into_iter().map(checksum).sum())
+        (file.id_count(), tokens.into_iter().map(checksum).sum())
     }
 
     /// Where the text of a special token first lies in `text`.
@@ -206,74 +207,4 @@ fn tokenize(
     }
     pieces.tokenize(|piece| exact.get_model().tokenize(piece.get()))?;
     pieces.into_encoding(None, 0, OffsetType::Byte)
-}
-
-struct AddedToken<'a> {
-    text: &'a str,
-    id: u32,
-    is_special: bool,
-    /// Whether it takes in the whitespace beside it.
-    strips: bool,
-}
-
-fn added_tokens(json: &Value) -> impl Iterator<Item = AddedToken<'_>> {
-    json["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
-        let text = token["content"].as_str()?;
-        let id = token["id"].as_u64()? as u32;
-        Some(AddedToken {
-            text,
-            id,
-            is_special: token["special"] == true,
-            strips: token["lstrip"] == true || token["rstrip"] == true,
-        })
-    })
-}
-
-/// The model's own tokens with their ids: a map, or for Unigram a list of tokens with their scores.
-fn vocabulary(json: &Value) -> impl Iterator<Item = (&str, u32)> {
-    let vocab = &json["model"]["vocab"];
-    let mapped =
-        vocab.as_object().into_iter().flatten().filter_map(|(token, id)| Some((&**token, id.as_u64()? as u32)));
-    mapped
-        .chain(vocab.as_array().into_iter().flatten().zip(0..).filter_map(|(entry, id)| Some((entry[0].as_str()?, id))))
-}
-
-fn id_count(json: &Value) -> u32 {
-    let ids = vocabulary(json).map(|(_, id)| id).chain(added_tokens(json).map(|token| token.id));
-    ids.max().map_or(0, |last| last.saturating_add(1))
-}
-
-fn special(text: &str) -> Value {
-    json!({"content": text, "special": true})
-}
-
-/// Adds those that `json` lacks, as transformers would number them. Returns the ids that are new.
-fn add_tokens(json: &mut Value, tokens: &[Value]) -> Vec<u32> {
-    let mut listed: HashSet<String> = added_tokens(json).map(|token| token.text.into()).collect();
-    let lacking: Vec<(&Value, &str)> = (tokens.iter().filter_map(|token| Some((token, token["content"].as_str()?))))
-        .filter(|(_, text)| !text.is_empty() && listed.insert((*text).into()))
-        .collect();
-    if lacking.is_empty() {
-        return Vec::new();
-    }
-    let known: HashMap<&str, u32> = vocabulary(json).collect();
-    let first_new = id_count(json);
-    let mut new_ids = Vec::new();
-    let mut entries = Vec::new();
-    for (token, text) in lacking {
-        let id = known.get(text).copied().unwrap_or_else(|| {
-            new_ids.push(first_new + new_ids.len() as u32);
-            new_ids[new_ids.len() - 1]
-        });
-        let flag = |name: &str, default: bool| token[name].as_bool().unwrap_or(default);
-        let is_special = flag("special", false);
-        entries.push(json!({
-            "id": id, "content": text, "special": is_special, "single_word": flag("single_word", false),
-            "lstrip": flag("lstrip", false), "rstrip": flag("rstrip", false), "normalized": flag("normalized", !is_special),
-        }));
-    }
-    if let Some(all) = json.get_mut("added_tokens").and_then(Value::as_array_mut) {
-        all.extend(entries);
-    }
-    new_ids
 }

@@ -2,11 +2,22 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
-use super::{Offsets, added_tokens, id_count, vocabulary};
+use super::Offsets;
+use super::file::File;
 
 const MAX_IDS: u32 = 1 << 24;
+/// The table is larger than the fast caches. A loop that only reads this many tails waits for them all at once.
+const GATHERED: usize = 128;
+/// A mask for each length.
+const LAST_BYTES: [u128; 16] = {
+    let mut masks = [0; 16];
+    let mut length = 0;
+    while length < 16 {
+        masks[length] = !(u128::MAX >> (8 * length));
+        length += 1;
+    }
+    masks
+};
 
 pub(super) struct Spellings {
     tails: Vec<Tail>,
@@ -35,9 +46,10 @@ impl Tail {
     }
 
     /// Comparing two numbers is several times as fast as a call of `memcmp`.
-    fn ends(&self, text: &[u8; 16]) -> bool {
-        let difference = u128::from_le_bytes(self.0) ^ u128::from_le_bytes(*text);
-        difference.leading_zeros() as usize >= 8 * self.length()
+    fn ends(&self, text: &[u8]) -> bool {
+        let Some(&end) = text.last_chunk() else { return false };
+        let difference = u128::from_le_bytes(self.0) ^ u128::from_le_bytes(end);
+        self.length() > 0 && difference & LAST_BYTES[self.length() % 16] == 0
     }
 }
 
@@ -50,27 +62,21 @@ pub(super) fn byte_characters() -> impl Iterator<Item = char> {
     })
 }
 
-pub(super) fn is_byte_level(json: &Value) -> bool {
-    let splitter = &json["pre_tokenizer"];
-    let steps = splitter["pretokenizers"].as_array().into_iter().flatten();
-    steps.chain([splitter]).any(|step| step["type"] == "ByteLevel")
-}
-
 impl Spellings {
-    pub fn new(json: &Value) -> Option<Self> {
-        let count = Some(id_count(json)).filter(|count| (1..=MAX_IDS).contains(count))?;
+    pub fn new(file: &File) -> Option<Self> {
+        let count = Some(file.id_count()).filter(|count| (1..=MAX_IDS).contains(count))?;
         let mut spellings = Self {
             tails: vec![Tail::default(); count as usize],
             long: HashMap::new(),
-            stripping: added_tokens(json).filter(|token| token.strips).map(|token| token.id).collect(),
+            stripping: file.added_tokens().filter(|token| token.strips).map(|token| token.id).collect(),
         };
         let mut byte_of = [None; 0x200];
         for (character, byte) in byte_characters().zip(0..=255) {
             byte_of[character as usize] = Some(byte);
         }
-        let is_byte_level = is_byte_level(json);
+        let is_byte_level = file.is_byte_level();
         let mut bytes = Vec::new();
-        for (token, id) in vocabulary(json) {
+        for (token, id) in file.vocabulary() {
             bytes.clear();
             if is_byte_level {
                 bytes.extend(token.chars().filter_map(|character| *byte_of.get(character as usize)?));
@@ -81,7 +87,7 @@ impl Spellings {
             }
             spellings.set(id, &bytes);
         }
-        for token in added_tokens(json) {
+        for token in file.added_tokens() {
             spellings.set(token.id, token.text.as_bytes());
         }
         Some(spellings)
@@ -111,10 +117,17 @@ impl Spellings {
         // From the right, so that a space that the tokenizer puts before a text is the one left over.
         let mut offsets = vec![0..0; ids.len()];
         let mut rest = text.as_bytes();
-        for (offset, &id) in offsets.iter_mut().zip(ids).rev() {
-            let end = rest.len();
-            rest = &rest[..end - self.length_at_end(rest, id)?];
-            *offset = rest.len()..end.max(rest.len() + 1).min(text.len());
+        let mut tails = [Tail::default(); GATHERED];
+        for (offsets, ids) in offsets.rchunks_mut(GATHERED).zip(ids.rchunks(GATHERED)) {
+            for (tail, &id) in tails.iter_mut().zip(ids) {
+                *tail = *self.tails.get(id as usize)?;
+            }
+            for ((offset, &id), tail) in offsets.iter_mut().zip(ids).zip(&tails).rev() {
+                let end = rest.len();
+                let length = if tail.ends(rest) { tail.length() } else { self.length_at_end(rest, id)? };
+                rest = &rest[..end - length];
+                *offset = rest.len()..end.max(rest.len() + 1).min(text.len());
+            }
         }
         if !text.is_ascii() {
             for offset in &mut offsets {
@@ -125,17 +138,8 @@ impl Spellings {
     }
 
     /// How many bytes at the end of `text` the token stands for.
-    #[inline]
-    fn length_at_end(&self, text: &[u8], id: u32) -> Option<usize> {
-        let tail = self.tails.get(id as usize)?;
-        if tail.length() > 0 && text.last_chunk().is_some_and(|end| tail.ends(end)) {
-            return Some(tail.length());
-        }
-        self.compare_bytes(text, id)
-    }
-
     #[cold]
-    fn compare_bytes(&self, text: &[u8], id: u32) -> Option<usize> {
+    fn length_at_end(&self, text: &[u8], id: u32) -> Option<usize> {
         let spelling = self.get(id)?;
         if text.ends_with(spelling) {
             return Some(spelling.len());

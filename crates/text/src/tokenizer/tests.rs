@@ -7,6 +7,7 @@ use tokenizers_exact::models::bpe::BpeTrainer;
 use tokenmill_hub::Repo;
 
 use super::Tokenizer;
+use super::file::{File, special};
 use super::spellings::byte_characters;
 
 const PIECES: [&str; 34] = [
@@ -69,8 +70,15 @@ fn train(random: &mut Rng, (normalizer, splitter, has_every_byte): (Value, Value
             vocab.insert(format!("<0x{byte:02X}>"), vocab.len().into());
         }
     }
-    for token in ["<s>", "<|end|>"] {
-        super::add_tokens(&mut json, &[super::special(token)]);
+    let text = json.to_string();
+    let mut file: File = serde_json::from_str(&text).unwrap();
+    file.add_tokens(&["<s>", "<|end|>"].map(special));
+    json["added_tokens"] = file.parts["added_tokens"].take();
+    // Older files join the two sides of a merge.
+    if strips {
+        for merge in json["model"]["merges"].as_array_mut().unwrap() {
+            *merge = format!("{} {}", merge[0].as_str().unwrap(), merge[1].as_str().unwrap()).into();
+        }
     }
     json["added_tokens"][1]["rstrip"] = strips.into();
     json

@@ -1,0 +1,161 @@
+//! The contents of `tokenizer.json`. Its vocabulary and merges are nearly all of it, so they are not made into values.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct File<'a> {
+    #[serde(borrow)]
+    pub model: Model<'a>,
+    /// The added tokens, the normalizer and the other small parts.
+    #[serde(flatten)]
+    pub parts: Value,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Model<'a> {
+    #[serde(borrow)]
+    pub vocab: Vocabulary<'a>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub merges: Option<&'a RawValue>,
+    #[serde(flatten)]
+    pub options: Map<String, Value>,
+}
+
+pub(super) enum Vocabulary<'a> {
+    Ids(Vec<(Text<'a>, u32)>),
+    /// Unigram's tokens, in the order of their ids.
+    Scores(Vec<(Text<'a>, f64)>),
+}
+
+/// A string that is copied only if it has escapes.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+pub(super) struct AddedToken<'a> {
+    pub text: &'a str,
+    pub id: u32,
+    pub is_special: bool,
+    /// Whether it takes in the whitespace beside it.
+    pub strips: bool,
+}
+
+impl File<'_> {
+    pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken<'_>> {
+        self.parts["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
+            Some(AddedToken {
+                text: token["content"].as_str()?,
+                id: token["id"].as_u64()? as u32,
+                is_special: token["special"] == true,
+                strips: token["lstrip"] == true || token["rstrip"] == true,
+            })
+        })
+    }
+
+    /// The model's own tokens with their ids.
+    pub fn vocabulary(&self) -> Box<dyn Iterator<Item = (&str, u32)> + '_> {
+        match &self.model.vocab {
+            Vocabulary::Ids(tokens) => Box::new(tokens.iter().map(|(token, id)| (&*token.0, *id))),
+            Vocabulary::Scores(tokens) => Box::new(tokens.iter().map(|(token, _)| &*token.0).zip(0..)),
+        }
+    }
+
+    pub fn id_count(&self) -> u32 {
+        let ids = self.vocabulary().map(|(_, id)| id).chain(self.added_tokens().map(|token| token.id));
+        ids.max().map_or(0, |last| last.saturating_add(1))
+    }
+
+    pub fn is_byte_level(&self) -> bool {
+        let splitter = &self.parts["pre_tokenizer"];
+        let steps = splitter["pretokenizers"].as_array().into_iter().flatten();
+        steps.chain([splitter]).any(|step| step["type"] == "ByteLevel")
+    }
+
+    /// Adds those that it lacks, as transformers would number them. Returns the ids that are new.
+    pub fn add_tokens(&mut self, tokens: &[Value]) -> Vec<u32> {
+        let mut listed: HashSet<String> = self.added_tokens().map(|token| token.text.into()).collect();
+        let with_texts = tokens.iter().filter_map(|token| Some((token, token["content"].as_str()?)));
+        let lacking = Vec::from_iter(with_texts.filter(|(_, text)| !text.is_empty() && listed.insert((*text).into())));
+        if lacking.is_empty() {
+            return Vec::new();
+        }
+        let known: HashMap<&str, u32> = self.vocabulary().collect();
+        let first_new = self.id_count();
+        let mut new_ids = Vec::new();
+        let mut entries = Vec::new();
+        for (token, text) in lacking {
+            let id = known.get(text).copied().unwrap_or_else(|| {
+                new_ids.push(first_new + new_ids.len() as u32);
+                new_ids[new_ids.len() - 1]
+            });
+            let flag = |name: &str, default: bool| token[name].as_bool().unwrap_or(default);
+            let is_special = flag("special", false);
+            entries.push(json!({
+                "id": id,
+                "content": text,
+                "special": is_special,
+                "single_word": flag("single_word", false),
+                "lstrip": flag("lstrip", false),
+                "rstrip": flag("rstrip", false),
+                "normalized": flag("normalized", !is_special),
+            }));
+        }
+        if let Some(all) = self.parts.get_mut("added_tokens").and_then(Value::as_array_mut) {
+            all.extend(entries);
+        }
+        new_ids
+    }
+
+    /// The text that it was read from, with the tokens that have been added since.
+    pub fn rewritten(&self, original: &str) -> serde_json::Result<String> {
+        let mut whole: Value = serde_json::from_str(original)?;
+        if let Some(tokens) = whole.get_mut("added_tokens") {
+            *tokens = self.parts["added_tokens"].clone();
+        }
+        serde_json::to_string(&whole)
+    }
+}
+
+/// An entry for [`File::add_tokens`].
+pub(super) fn special(text: &str) -> Value {
+    json!({"content": text, "special": true})
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Vocabulary<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(VocabularyVisitor)
+    }
+}
+
+struct VocabularyVisitor;
+
+impl<'de> Visitor<'de> for VocabularyVisitor {
+    type Value = Vocabulary<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a vocabulary")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Vocabulary::Ids)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| entries.next_element().transpose()).collect::<Result<_, _>>().map(Vocabulary::Scores)
+    }
+}
+
+impl Serialize for Vocabulary<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Ids(tokens) => serializer.collect_map(tokens.iter().map(|(token, id)| (token, id))),
+            Self::Scores(tokens) => tokens.serialize(serializer),
+        }
+    }
+}
