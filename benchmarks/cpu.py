@@ -13,13 +13,19 @@ from peer import Peer
 JOBS = ["similarity", "embed", "score", "logprobs"]
 
 
-def best_time(work, rounds):
-    def timed():
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
-    return min(timed() for _ in range(rounds))
+
+def best_time(work, rounds):
+    return min(timed(work) for _ in range(rounds))
+
+
+def best_times(sides, rounds):
+    """The sides take turns, so that a slow spell of the machine does not fall on one alone."""
+    return [min(times) for times in zip(*([timed(work) for work in sides] for _ in range(rounds)), strict=True)]
 
 
 def checkpoint_for(job, name, folder):
@@ -59,8 +65,7 @@ def race_transformers_engine(job, model, rows, rounds):
     dtype = getattr(tokenmill, job)(rows[:2], loaded).summary["dtype"]
     peer = Peer(job, model, torch.bfloat16 if dtype == "bf16" else torch.float32, shares=True)
     peer.run(rows[:2])
-    ours = best_time(lambda: getattr(tokenmill, job)(rows, loaded), rounds)
-    tuned = best_time(lambda: peer.run(rows), rounds)
+    ours, tuned = best_times([lambda: getattr(tokenmill, job)(rows, loaded), lambda: peer.run(rows)], rounds)
     print(f"{job} in {dtype}, through transformers: {ours:.2f} s, {tuned / ours:.2f}x tuned PyTorch ({tuned:.2f} s)")
 
 

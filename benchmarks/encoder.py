@@ -1,11 +1,12 @@
 """Races `score` with an encoder against tuned PyTorch, on a file of documents."""
 
 import argparse
+from functools import partial
 
 import binary
 import torch
 import transformers
-from cpu import best_time
+from cpu import best_times
 
 # Sorted batches pad little. The best of these sizes counts, and 1 pads nothing.
 BATCH_SIZES = [1, 8]
@@ -28,15 +29,14 @@ def main():
     transformers.logging.disable_progress_bar()
 
     words = ["score", options.data, "--limit", options.limit, "--model", options.model, "--device", "cpu"]
-    _, summary, ours = min((binary.job(*words) for _ in range(options.rounds)), key=lambda run: run[2])
+    _, summary, _ = binary.job(*words)
     texts = [row["text"] for row in binary.job("convert", options.data, "--limit", options.limit)[0]]
     dtype = torch.bfloat16 if summary["dtype"] == "bf16" else torch.float32
     model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, dtype=dtype).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     in_pytorch(model, tokenizer, texts[:2], 1)
-    times = [
-        best_time(lambda size=size: in_pytorch(model, tokenizer, texts, size), options.rounds) for size in BATCH_SIZES
-    ]
+    peers = [partial(in_pytorch, model, tokenizer, texts, size) for size in BATCH_SIZES]
+    ours, *times = best_times([partial(binary.job, *words), *peers], options.rounds)
     print(f"{summary['profile']['tokens']:,} tokens in {ours:.2f} s, in {summary['dtype']}")
     print(f"{min(times) / ours:.2f}x tuned PyTorch ({min(times):.2f} s)")
 
