@@ -173,12 +173,16 @@ def test_datasets_reads_tools_that_differ_from_row_to_row():
         assert list(dataset.remove_columns("row")) == data
 
 
-def test_a_parquet_files_bytes_do_not_depend_on_its_checkpoints(model, cli):
-    source = write_rows("a.jsonl", [{"text": f"{index} is a number. " * 40} for index in range(9000)])
-    for name, interval in [("often", "1"), ("never", "1000000")]:
-        cli("tokenize", source, "--model", model, "--out", f"{name}.parquet", env={"TOKENMILL_CHECKPOINT_MS": interval})
-    assert Path("often.parquet").read_bytes() == Path("never.parquet").read_bytes()
-    assert pq.read_metadata("often.parquet").num_row_groups > 1
+def test_a_parquet_files_bytes_depend_neither_on_checkpoints_nor_on_threads(model, cli):
+    source = write_rows("a.jsonl", [{"text": f"{index} is a number. " * 40} for index in range(20000)])
+    for name, interval, threads in [("often", "1", 2), ("never", "1000000", 4), ("alone", "1000000", 1)]:
+        flags = ["--model", model, "--threads", threads, "--out", f"{name}.parquet"]
+        cli("tokenize", source, *flags, env={"TOKENMILL_CHECKPOINT_MS": interval})
+    assert (
+        Path("often.parquet").read_bytes() == Path("never.parquet").read_bytes() == Path("alone.parquet").read_bytes()
+    )
+    assert pq.read_metadata("often.parquet").num_row_groups > 2
+    assert pq.read_table("never.parquet", columns=["row"])["row"].to_pylist() == list(range(20000))
 
 
 def test_the_row_that_does_not_fit_a_tensor_is_named(small, model):

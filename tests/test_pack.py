@@ -69,6 +69,7 @@ def test_a_chat_is_never_split_and_keeps_its_labels(model):
     data = [chat("a", "b"), chat("Why? " * 40, "c"), chat("d", "e f")]
     result, alone = tokenmill.pack(data, model, LENGTH, no_pad=True), tokenmill.tokenize(data, model, max_length=LENGTH)
     assert reasons(result) == {1: "over the length limit"}
+    assert "`seq_len` is the length limit" in str(result) and "`max_length` is the length limit" in str(alone)
     assert {labels for row in rows(result) for labels in sequences(row, "labels")} == {
         tuple(row["labels"]) for row in rows(alone)
     }

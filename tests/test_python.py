@@ -190,3 +190,10 @@ def test_select_and_report_on_a_filtered_frame(model, pairs):
     assert picked.table.column_names == ["row", *frame.columns] and "fewer than 90 rows" in str(picked)
     assert "nothing was filtered" in str(tokenmill.select(frame, result, by="ches"))
     assert "as `data` to show them (the rows came from" in str(tokenmill.report(result))
+
+
+def test_a_result_in_a_parquet_file_is_a_table_too(model):
+    data = [{"text": "a b"}, {"text": "c"}]
+    assert tokenmill.tokenize(data, model, out="a.parquet").table.to_pylist() == rows(tokenmill.tokenize(data, model))
+    with pytest.raises(tokenmill.UsageError, match="the result is in"):
+        tokenmill.tokenize(data, model, out="a.jsonl").to_pandas()

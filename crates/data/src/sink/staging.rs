@@ -14,8 +14,8 @@ use crate::{Error, Result};
 /// Each file's length and hash.
 pub type Marks = BTreeMap<String, (u64, u64)>;
 
-/// A file is sent to the disk in the background each time it has grown by this much, so a commit has little to wait for.
-const WRITE_BACK_BYTES: u64 = 16 << 20;
+/// Each time a file has grown by this much it is synced in the background, so a commit has little to wait for.
+const WRITE_BACK_BYTES: u64 = 4 << 20;
 
 pub struct Staging {
     folder: PathBuf,
