@@ -33,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         if files is None or revision not in ("main", commit):
             return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound" if files else "RepoNotFound"})
         if action == "revision":
-            return self.reply(200, json.dumps({"id": found[2], "sha": commit}).encode())
+            siblings = [{"rfilename": path} for path in files]
+            return self.reply(200, json.dumps({"id": found[2], "sha": commit, "siblings": siblings}).encode())
         if action == "tree":
             start = int(parse_qs(url.query).get("cursor", [0])[0])
             page = [{"type": "file", "path": path, "size": len(files[path]), "oid": "0" * 40} for path in files]

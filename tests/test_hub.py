@@ -55,6 +55,22 @@ def test_configs_splits_and_paged_listings(cli):
         assert "no such" in cli("inspect", "me/data", "--revision", "v2", code=1, env=hub.env).stderr
 
 
+def test_a_mirror_that_serves_no_trees_gives_models_but_no_part_of_a_dataset(cli, model):
+    def has_no_trees(handler):
+        if is_tree := "/tree/" in handler.path:
+            handler.reply(404, b"")
+        return is_tree
+
+    job = ["similarity", PAIRS, "--limit", 2]
+    with serve({"me/model": files_of(model), "datasets/me/data": {"train.jsonl": texts("a")}}) as hub:
+        hub.interfere = has_no_trees
+        cli("modules", "me/model", env=hub.env)
+        cli(*job, "--model", "me/model", "--out", "mirror.jsonl", env=hub.env)
+        assert "does not list its files" in cli("inspect", "me/data", code=1, env=hub.env).stderr
+    cli(*job, "--model", model, "--out", "folder.jsonl")
+    assert read_rows("mirror.jsonl") == read_rows("folder.jsonl")
+
+
 def test_a_model_is_cached_where_python_finds_it_and_then_works_offline(cli, model):
     job = ["similarity", PAIRS, "--model", "me/model", "--limit", 2, "--overwrite", "--out", "out.jsonl"]
     with serve({"me/model": files_of(model)}) as hub:

@@ -37,6 +37,13 @@ pub(crate) struct Remote {
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
+    /// The files, with no sizes. The Hub cuts a long list short.
+    siblings: Option<Vec<Sibling>>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
 }
 
 #[derive(Deserialize)]
@@ -116,7 +123,7 @@ impl Remote {
         let client = self.client(what)?;
         let api = format!("{}/api/{}/{}", client.endpoint, plural(self.kind), self.id);
         let url = format!("{api}/revision/{}", utf8_percent_encode(revision, ESCAPED_IN_NAME));
-        let (Revision { sha: commit }, _) = client.json(&url, what, retries)?;
+        let (Revision { sha: commit, siblings }, _) = client.json(&url, what, retries)?;
         if commit.is_empty() || !commit.chars().all(|c| c.is_ascii_alphanumeric()) {
             return Err(Error::NotFound(what.into()));
         }
@@ -124,14 +131,17 @@ impl Remote {
             return Ok((commit, listing));
         }
 
-        let mut listing = Listing::new();
-        let mut page = Some(format!("{api}/tree/{commit}?recursive=true"));
-        while let Some(url) = page {
-            let entries: Vec<TreeEntry>;
-            (entries, page) = client.json(&url, what, RETRIES)?;
-            let files = entries.into_iter().filter(|entry| entry.kind == "file" && stays_inside(&entry.path));
-            listing.extend(files.map(|file| (file.path, file.size)));
-        }
+        let listing = match (list_tree(client, format!("{api}/tree/{commit}?recursive=true"), what), siblings) {
+            // Some mirrors serve no trees. A list cut short makes a model fail, but would lose a dataset's shards.
+            (Err(Error::NotFound(_)), Some(siblings)) if self.kind == Kind::Model => {
+                let paths = siblings.into_iter().map(|sibling| sibling.rfilename);
+                paths.filter(|path| stays_inside(path)).map(|path| (path, None)).collect()
+            }
+            (Err(Error::NotFound(_)), _) => {
+                return Err(Error::Hub { what: what.into(), source: "the server does not list its files".into() });
+            }
+            (listing, _) => listing?,
+        };
         save(&self.listing_path(&commit), &serde_json::json!(listing).to_string());
         Ok((commit, listing))
     }
@@ -169,6 +179,18 @@ impl Remote {
         }
         Ok(self.client.get_or_init(|| Client::new(self.page(), self.hub.on_download.clone())))
     }
+}
+
+fn list_tree(client: &Client, first_page: String, what: &str) -> Result<Listing> {
+    let mut listing = Listing::new();
+    let mut page = Some(first_page);
+    while let Some(url) = page {
+        let entries: Vec<TreeEntry>;
+        (entries, page) = client.json(&url, what, RETRIES)?;
+        let files = entries.into_iter().filter(|entry| entry.kind == "file" && stays_inside(&entry.path));
+        listing.extend(files.map(|file| (file.path, file.size)));
+    }
+    Ok(listing)
 }
 
 fn plural(kind: Kind) -> &'static str {
