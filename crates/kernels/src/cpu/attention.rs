@@ -9,7 +9,7 @@ use super::keys::{KEY_BLOCK, KeyBlocks, KeyPanels};
 use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
 use super::{Cpu, relative};
-use crate::isa::math::{exp2, multiply_by, soft_cap};
+use crate::isa::math::{bounded_exp2, exp2, multiply_by, soft_cap};
 use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, vectors, vectors_mut};
 use crate::{Attention, HeadsShape, Nodes, ScoreTerms};
 
@@ -261,7 +261,7 @@ impl Strip {
             let mut sum = isa.mul(isa.load(total), isa.splat(shrinks[query]));
             let weights = vectors_mut(&mut weights[self.covered.clone()]);
             for (weights, scores) in weights.iter_mut().zip(vectors(&scores[self.covered.clone()])) {
-                let weight = exp2(isa, isa.mul_add(isa.load(scores), scale, shift));
+                let weight = bounded_exp2::<S, A>(isa, isa.mul_add(isa.load(scores), scale, shift));
                 sum = isa.add(sum, weight);
                 A::store(isa, weight, weights);
             }

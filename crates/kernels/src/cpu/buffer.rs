@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::isa::PANEL;
+use crate::isa::{Isa, PANEL};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -95,6 +95,12 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 impl<'a, T> Shared<'a, T> {
     pub fn new(values: &'a mut [T], stride: usize) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), stride, borrow: PhantomData }
+    }
+
+    /// Asks for the start of a row, which may lie past the end.
+    #[inline(always)]
+    pub fn prefetch(&self, isa: impl Isa, row: usize, len: usize) {
+        isa.prefetch_values(self.start.wrapping_add(row * self.stride), len);
     }
 
     /// # Safety

@@ -104,7 +104,7 @@ impl Convolution {
                 let at = tap * (self.width / LANES) + index;
                 sum = isa.mul_add(isa.load(&weights[at]), isa.load(&window[at]), sum);
             }
-            isa.store(activate(isa, self.activation, sum), output);
+            isa.store(activate::<S, f32>(isa, self.activation, sum), output);
         }
         // An activation need not leave the padding zero.
         output[self.head_dim..].fill(0.0);
@@ -218,7 +218,7 @@ fn fill_chunk<S: Isa>(
         chunk.betas[offset] = inputs.betas.view::<f32>().row(node as usize)[value_head];
     }
     for betas in vectors_mut(&mut chunk.betas) {
-        isa.store(activate(isa, Activation::Sigmoid, isa.load(betas)), betas);
+        isa.store(activate::<S, f32>(isa, Activation::Sigmoid, isa.load(betas)), betas);
     }
 }
 

@@ -39,9 +39,9 @@ impl<A: Element> Epilogue for Activate<'_, A> {
         let outputs = unsafe { self.output.part(row, column / inputs, sums.len() / inputs) };
         for (output, sums) in vectors_mut(outputs).iter_mut().zip(vectors(sums).chunks_exact(inputs)) {
             let active = if self.is_gated {
-                activate_gate(isa, self.activation, isa.load(&sums[0]), isa.load(&sums[1]))
+                activate_gate::<S, A>(isa, self.activation, isa.load(&sums[0]), isa.load(&sums[1]))
             } else {
-                activate(isa, self.activation, isa.load(&sums[0]))
+                activate::<S, A>(isa, self.activation, isa.load(&sums[0]))
             };
             A::store(isa, active, output);
         }
@@ -62,7 +62,7 @@ impl<A: Element, V: Element> Epilogue for Gate<'_, A, V> {
         let outputs = unsafe { self.output.part(row, column, sums.len()) };
         let values = vectors(&self.values.row(row)[column..]);
         for ((output, sums), values) in vectors_mut(outputs).iter_mut().zip(vectors(sums)).zip(values) {
-            A::store(isa, activate_gate(isa, self.activation, isa.load(sums), V::load(isa, values)), output);
+            A::store(isa, activate_gate::<S, A>(isa, self.activation, isa.load(sums), V::load(isa, values)), output);
         }
     }
 }

@@ -10,11 +10,7 @@ use super::workers::{Scratch, Workers};
 use crate::isa::math::{add_scaled, convert};
 use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK};
 
-// A block of inputs (384 KiB in bf16), its sums (216 KiB) and two panels (128 KiB) stay in a 1 MiB L2 cache. Each
-// weight is then used for 192 rows when it has come from memory, which any server's bandwidth sustains on all cores.
-const BLOCK_ROWS: usize = 192;
 pub(super) const BLOCK_COLUMNS: usize = 256;
-const BLOCK_DEPTH_BYTES: usize = 2048;
 /// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
 const TASKS_PER_THREAD: usize = 8;
 /// Blocks are made smaller for the sake of more tasks, but with fewer rows a block would wait for its weights.
@@ -83,7 +79,7 @@ pub(super) struct Block<'a> {
 impl<'a> Block<'a> {
     /// Cuts rows, of which there may be none, into blocks that fit the cache.
     pub fn cut<S: Isa>(matrix: &'a Matrix, rows: Range<usize>) -> impl Iterator<Item = Self> {
-        Self::cut_within::<S>(matrix, rows, BLOCK_ROWS)
+        Self::cut_within::<S>(matrix, rows, S::BLOCKING.rows)
     }
 
     fn cut_within<S: Isa>(matrix: &'a Matrix, rows: Range<usize>, most_rows: usize) -> impl Iterator<Item = Self> {
@@ -102,7 +98,7 @@ pub(super) fn multiply<S: Isa, A: Element>(
     let rows = input.tensor.as_ref().rows;
     let tasks_per_block = epilogue.tasks_across(columns.len());
     let wanted_blocks = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(tasks_per_block);
-    let most_rows = (rows / wanted_blocks).clamp(LEAST_BLOCK_ROWS, BLOCK_ROWS);
+    let most_rows = (rows / wanted_blocks).clamp(LEAST_BLOCK_ROWS, S::BLOCKING.rows);
     let blocks: Vec<_> = Block::cut_within::<S>(matrix, 0..rows, most_rows).collect();
     multiply_blocks(workers, input, &Vec::from_iter(blocks.chunks(1)), columns, epilogue);
 }
@@ -156,16 +152,16 @@ fn sum_block<S: Isa, A: Element>(
     let Scratch { operand, operand_from, sums, spare } = scratch;
     let depth = block.matrix.depth;
     let a_stride = stride_for(depth);
-    let block_depth = even_part(depth, BLOCK_DEPTH_BYTES / size_of::<A>(), PANEL);
+    let block_depth = even_part(depth, S::BLOCKING.depth_bytes / size_of::<A>(), PANEL);
     let rows = block.rows.len();
-    let sums = sums.sized((BLOCK_ROWS + ROW_SLACK) * c_stride);
+    let sums = sums.sized((S::BLOCKING.rows + ROW_SLACK) * c_stride);
     isa.enter(
         #[inline(always)]
         || {
             let a = if input.is_ready::<A>() && input.rows.is_none() {
                 input.tensor.view::<A>().rows_from(block.rows.start)
             } else {
-                let operand = operand.sized((BLOCK_ROWS + ROW_SLACK) * a_stride);
+                let operand = operand.sized((S::BLOCKING.rows + ROW_SLACK) * a_stride);
                 if operand_from.replace(block.rows.start) != Some(block.rows.start) {
                     for (row, target) in block.rows.clone().zip(operand.chunks_mut(a_stride)) {
                         input.copy_row(isa, row, &mut target[..depth]);

@@ -88,7 +88,7 @@ fn score<S: Isa>(isa: S, kind: RouterScores, logits: &mut [f32], experts: usize)
         }
         RouterScores::Sigmoid => {
             for values in vectors_mut(logits) {
-                isa.store(activate(isa, Activation::Sigmoid, isa.load(values)), values);
+                isa.store(activate::<S, f32>(isa, Activation::Sigmoid, isa.load(values)), values);
             }
             1.0
         }

@@ -5,10 +5,13 @@
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 
-use super::{Element, PANEL, Tile};
+use super::{Blocking, CACHE_LINE, Element, Isa, PANEL, Tile};
 
 const TILE_ROWS: usize = 16;
 pub(super) const ROWS: usize = 2 * TILE_ROWS;
+
+/// A panel's part (36 KiB) stays in a 48 KiB L1 cache. Fewer rows would use weights faster than memory gives them.
+pub(super) const BLOCKING: Blocking = Blocking { rows: 384, depth_bytes: 1152 };
 
 /// Whether the processor has AMX and Linux lets this process use it.
 pub(super) fn is_usable() -> bool {
@@ -57,7 +60,8 @@ pub(super) unsafe fn configure() {
 /// Every method needs configured tiles. A load or store needs 16 valid rows of 64 bytes, `stride` bytes apart.
 pub(super) trait Tiles {
     unsafe fn zero<const T: usize>(&mut self);
-    unsafe fn load<const T: usize>(&mut self, from: *const u8, stride: usize);
+    /// Values that are streamed do not push others out of L1.
+    unsafe fn load<const T: usize, const STREAMS: bool>(&mut self, from: *const u8, stride: usize);
     unsafe fn store<const T: usize>(&mut self, to: *mut u8, stride: usize);
     unsafe fn dot<const C: usize, const A: usize, const B: usize>(&mut self);
 }
@@ -73,11 +77,16 @@ impl Tiles for Hardware {
     }
 
     #[inline(always)]
-    unsafe fn load<const T: usize>(&mut self, from: *const u8, stride: usize) {
+    unsafe fn load<const T: usize, const STREAMS: bool>(&mut self, from: *const u8, stride: usize) {
         // SAFETY: the trait's contract.
         unsafe {
-            asm!("tileloadd tmm{}, [{} + {} * 1]", const T, in(reg) from, in(reg) stride,
-                options(nostack, readonly, preserves_flags));
+            if STREAMS {
+                asm!("tileloaddt1 tmm{}, [{} + {} * 1]", const T, in(reg) from, in(reg) stride,
+                    options(nostack, readonly, preserves_flags));
+            } else {
+                asm!("tileloadd tmm{}, [{} + {} * 1]", const T, in(reg) from, in(reg) stride,
+                    options(nostack, readonly, preserves_flags));
+            }
         }
     }
 
@@ -100,39 +109,68 @@ impl Tiles for Hardware {
 }
 
 /// # Safety
-/// The tiles are configured, both types are bf16, and `tile` is valid for [`ROWS`] rows.
+/// The tiles are configured, both types are bf16, and `tile` is valid for `rows` rows, a multiple of [`ROWS`].
 #[inline(always)]
-pub(super) unsafe fn multiply<A: Element, B: Element>(tiles: &mut impl Tiles, tile: Tile<A, B>) {
+pub(super) unsafe fn multiply<A: Element, B: Element>(
+    isa: impl Isa,
+    tiles: &mut impl Tiles,
+    mut tile: Tile<A, B>,
+    rows: usize,
+) {
+    // L2 cannot feed both sides at the multiplier's rate. So one side stays in L1, and the other streams past it.
+    // SAFETY: the caller's contract.
+    unsafe {
+        if rows == ROWS {
+            return multiply_block::<false, true, A, B>(isa, tiles, tile);
+        }
+        for _ in 0..rows / ROWS {
+            multiply_block::<true, false, A, B>(isa, tiles, tile.split(ROWS));
+        }
+    }
+}
+
+/// # Safety
+/// As for [`multiply`], with [`ROWS`] rows.
+#[inline(always)]
+unsafe fn multiply_block<const STREAMS_A: bool, const STREAMS_B: bool, A: Element, B: Element>(
+    isa: impl Isa,
+    tiles: &mut impl Tiles,
+    tile: Tile<A, B>,
+) {
     let a_stride = tile.a_stride * 2;
     let b_stride = PANEL * 4;
     let c_stride = tile.c_stride * 4;
+    let steps = tile.depth / PANEL;
+    // A burst of prefetches would take longer than the whole block's products.
+    let fetch_step = tile.upcoming_bytes(ROWS).div_ceil(steps).next_multiple_of(CACHE_LINE);
     // SAFETY: A is read in 32 rows and B in 16 rows of words, 32 deep at a time, and the depth is a multiple of 32.
     unsafe {
         let top = tile.c.cast::<u8>();
         let bottom = tile.c.cast::<u8>().add(TILE_ROWS * c_stride);
         if tile.accumulate {
-            tiles.load::<0>(top, c_stride);
-            tiles.load::<1>(top.add(64), c_stride);
-            tiles.load::<2>(bottom, c_stride);
-            tiles.load::<3>(bottom.add(64), c_stride);
+            tiles.load::<0, false>(top, c_stride);
+            tiles.load::<1, false>(top.add(64), c_stride);
+            tiles.load::<2, false>(bottom, c_stride);
+            tiles.load::<3, false>(bottom.add(64), c_stride);
         } else {
             tiles.zero::<0>();
             tiles.zero::<1>();
             tiles.zero::<2>();
             tiles.zero::<3>();
         }
-        for depth in (0..tile.depth).step_by(PANEL) {
-            let a = tile.a.add(depth).cast::<u8>();
-            let b = tile.b.add(depth * PANEL).cast::<u8>();
+        for step in 0..steps {
+            let a = tile.a.add(step * PANEL).cast::<u8>();
+            let b = tile.b.add(step * PANEL * PANEL).cast::<u8>();
             // Tile registers are not renamed, so each load comes as late as it can and overlaps a product.
-            tiles.load::<4>(a, a_stride);
-            tiles.load::<6>(b, b_stride);
+            tiles.load::<4, STREAMS_A>(a, a_stride);
+            tiles.load::<6, STREAMS_B>(b, b_stride);
             tiles.dot::<0, 4, 6>();
-            tiles.load::<7>(b.add(64), b_stride);
+            tiles.load::<7, STREAMS_B>(b.add(64), b_stride);
             tiles.dot::<1, 4, 7>();
-            tiles.load::<5>(a.add(TILE_ROWS * a_stride), a_stride);
+            tiles.load::<5, STREAMS_A>(a.add(TILE_ROWS * a_stride), a_stride);
             tiles.dot::<2, 5, 6>();
             tiles.dot::<3, 5, 7>();
+            isa.prefetch_values(tile.upcoming.wrapping_add(step * fetch_step), fetch_step);
         }
         tiles.store::<0>(top, c_stride);
         tiles.store::<1>(top.add(64), c_stride);
@@ -161,7 +199,7 @@ pub(super) unsafe fn spin(steps: usize) -> usize {
 pub(crate) mod model {
     use half::bf16;
 
-    use super::{CONFIGURATION, Element, ROWS, TILE_ROWS, Tile, Tiles};
+    use super::{CONFIGURATION, Element, TILE_ROWS, Tile, Tiles};
     use crate::isa::Isa;
 
     struct Model([[[u32; 16]; TILE_ROWS]; 8]);
@@ -175,7 +213,7 @@ pub(crate) mod model {
             self.0[T] = Default::default();
         }
 
-        unsafe fn load<const T: usize>(&mut self, from: *const u8, stride: usize) {
+        unsafe fn load<const T: usize, const STREAMS: bool>(&mut self, from: *const u8, stride: usize) {
             let (rows, bytes) = shape(T);
             for row in 0..rows {
                 // SAFETY: the trait's contract.
@@ -206,13 +244,11 @@ pub(crate) mod model {
     }
 
     /// # Safety
-    /// Both types are bf16, and `tile` is valid for `rows` rows, a multiple of [`ROWS`].
-    pub(crate) unsafe fn multiply<A: Element, B: Element>(isa: impl Isa, mut tile: Tile<A, B>, rows: usize) {
+    /// Both types are bf16, and `tile` is valid for `rows` rows, a multiple of [`super::ROWS`].
+    pub(crate) unsafe fn multiply<A: Element, B: Element>(isa: impl Isa, tile: Tile<A, B>, rows: usize) {
         // Registers start as NaN, so that a tile used before it is written shows.
         let mut model = Model([[[u32::MAX; 16]; TILE_ROWS]; 8]);
-        for _ in 0..rows / ROWS {
-            // SAFETY: the caller's contract.
-            unsafe { super::multiply(&mut model, tile.take(isa, ROWS)) }
-        }
+        // SAFETY: the caller's contract.
+        unsafe { super::multiply(isa, &mut model, tile, rows) }
     }
 }

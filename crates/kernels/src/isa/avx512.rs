@@ -7,7 +7,7 @@ use half::bf16;
 
 use super::portable::store_rounded;
 use super::product::{spin_chains, spin_widened, widen_pairs};
-use super::{Element, Isa, LANES, PANEL, Tile, amx, for_each_register};
+use super::{Blocking, Element, Isa, LANES, PANEL, Tile, amx, for_each_register};
 
 pub(crate) const PLAIN: u8 = 0;
 pub(crate) const BF16: u8 = 1;
@@ -96,6 +96,7 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
 
     const ROW_STEP: usize = if LEVEL == AMX { amx::ROWS } else { TILE_ROWS };
     const DEPTH_STEP: usize = if LEVEL == AMX { PANEL } else { LANES };
+    const BLOCKING: Blocking = if LEVEL == AMX { amx::BLOCKING } else { Blocking::VECTORS };
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -146,6 +147,12 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
     }
 
     #[inline(always)]
+    fn div_roughly(self, a: Self::Vector, [b]: Self::Vector) -> Self::Vector {
+        // SAFETY: the token proves the instruction set.
+        self.mul(a, [unsafe { _mm512_rcp14_ps(b) }])
+    }
+
+    #[inline(always)]
     fn shift_bits_left(self, [vector]: Self::Vector, bits: i32) -> Self::Vector {
         // SAFETY: the token proves the instruction set.
         [unsafe { _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(vector), _mm512_set1_epi32(bits))) }]
@@ -180,11 +187,7 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
         // SAFETY: the caller's contract. Each arm has checked the level and the types that its kernel needs.
         unsafe {
             match (LEVEL, A::PER_WORD, B::PER_WORD) {
-                (AMX, 2, 2) => {
-                    for _ in 0..rows / amx::ROWS {
-                        amx::multiply(&mut amx::Hardware, tile.take(self, amx::ROWS));
-                    }
-                }
+                (AMX, 2, 2) => amx::multiply(self, &mut amx::Hardware, tile, rows),
                 (BF16, 2, 2) | (_, 1, 2) => {
                     let fetch_step = tile.upcoming_bytes(TILE_ROWS).div_ceil(tile.depth / 2 / RUN_WORDS);
                     for _ in 0..rows / TILE_ROWS {

@@ -1,4 +1,5 @@
-//! Element-wise functions. Each transcendental one is within a few units of f32's last place.
+//! Element-wise functions. Each transcendental one is within a few units of f32's last place, or, where its result is
+//! rounded to bf16, a small part of that rounding.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
@@ -31,6 +32,18 @@ pub(crate) fn convert<S: Isa, E: Element>(isa: S, values: &[f32], converted: &mu
 /// `2^x`. It is exactly 1 at 0, and exactly 0 from -127 down, which is how masked scores vanish.
 #[inline(always)]
 pub(crate) fn exp2<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
+    exp2_for::<S, f32>(isa, x)
+}
+
+/// [`exp2`] for a result that will be rounded to `E`.
+#[inline(always)]
+fn exp2_for<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
+    bounded_exp2::<S, E>(isa, isa.min(isa.splat(127.0), x))
+}
+
+/// [`exp2_for`], where `x` is known to be at most 127.
+#[inline(always)]
+pub(crate) fn bounded_exp2<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
     // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
     const ROUND: f32 = 12_582_912.0 + 127.0;
     const TAYLOR: [f32; 7] = {
@@ -42,10 +55,13 @@ pub(crate) fn exp2<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
         }
         terms
     };
-    let x = isa.min(isa.splat(127.0), isa.max(isa.splat(-127.0), x));
+    // The cubic of least relative error from -0.5 to 0.5. That error is 1e-4, where rounding to bf16 makes 4e-3.
+    const CUBIC: [f32; 4] = [0.055_009, 0.242_211, 0.693_283, 1.0];
+    let x = isa.max(isa.splat(-127.0), x);
     let whole = isa.add(x, isa.splat(ROUND));
     let fraction = isa.sub(x, isa.sub(whole, isa.splat(ROUND)));
-    isa.mul(polynomial(isa, fraction, TAYLOR), isa.shift_bits_left(whole, 23))
+    let power = if E::PER_WORD == 2 { polynomial(isa, fraction, CUBIC) } else { polynomial(isa, fraction, TAYLOR) };
+    isa.mul(power, isa.shift_bits_left(whole, 23))
 }
 
 #[inline(always)]
@@ -65,45 +81,57 @@ fn polynomial<S: Isa, const N: usize>(isa: S, x: S::Vector, coefficients: [f32; 
 
 /// `numerator / (1 + e^(factor * x))`
 #[inline(always)]
-fn logistic<S: Isa>(isa: S, numerator: S::Vector, factor: f32, x: S::Vector) -> S::Vector {
-    isa.div(numerator, isa.add(isa.splat(1.0), exp2(isa, isa.mul(x, isa.splat(factor * LOG2_E)))))
+fn logistic<S: Isa, E: Element>(isa: S, numerator: S::Vector, factor: f32, x: S::Vector) -> S::Vector {
+    let power = exp2_for::<S, E>(isa, isa.mul(x, isa.splat(factor * LOG2_E)));
+    divide_for::<S, E>(isa, numerator, isa.add(isa.splat(1.0), power))
+}
+
+/// A quotient that will be rounded to `E`.
+#[inline(always)]
+fn divide_for<S: Isa, E: Element>(isa: S, a: S::Vector, b: S::Vector) -> S::Vector {
+    if E::PER_WORD == 2 { isa.div_roughly(a, b) } else { isa.div(a, b) }
 }
 
 /// `cap * tanh(scale * x / cap)`
 #[inline(always)]
 pub(crate) fn soft_cap<S: Isa>(isa: S, x: S::Vector, scale: f32, cap: f32) -> S::Vector {
-    isa.sub(isa.splat(cap), logistic(isa, isa.splat(2.0 * cap), 2.0 * scale / cap, x))
+    isa.sub(isa.splat(cap), logistic::<S, f32>(isa, isa.splat(2.0 * cap), 2.0 * scale / cap, x))
 }
 
 /// `activation(gate) * up`
 #[inline(always)]
-pub(crate) fn activate_gate<S: Isa>(isa: S, activation: Activation, gate: S::Vector, mut up: S::Vector) -> S::Vector {
+pub(crate) fn activate_gate<S: Isa, E: Element>(
+    isa: S,
+    activation: Activation,
+    gate: S::Vector,
+    mut up: S::Vector,
+) -> S::Vector {
     if let Activation::ClampedSwiglu { limit, .. } = activation {
         up = isa.add(isa.min(isa.splat(limit), isa.max(isa.splat(-limit), up)), isa.splat(1.0));
     }
-    isa.mul(activate(isa, activation, gate), up)
+    isa.mul(activate::<S, E>(isa, activation, gate), up)
 }
 
 #[inline(always)]
-pub(crate) fn activate<S: Isa>(isa: S, activation: Activation, x: S::Vector) -> S::Vector {
+pub(crate) fn activate<S: Isa, E: Element>(isa: S, activation: Activation, x: S::Vector) -> S::Vector {
     match activation {
-        Activation::Silu => logistic(isa, x, -1.0, x),
+        Activation::Silu => logistic::<S, E>(isa, x, -1.0, x),
         Activation::Relu => isa.max(isa.splat(0.0), x),
-        Activation::Sigmoid => logistic(isa, isa.splat(1.0), -1.0, x),
+        Activation::Sigmoid => logistic::<S, E>(isa, isa.splat(1.0), -1.0, x),
         Activation::ClampedSwiglu { alpha, limit } => {
             let clamped = isa.min(isa.splat(limit), x);
-            logistic(isa, clamped, -alpha, clamped)
+            logistic::<S, E>(isa, clamped, -alpha, clamped)
         }
         Activation::GeluTanh => {
             let cubic = isa.mul(x, polynomial(isa, isa.mul(x, x), [0.044_715, 1.0]));
-            logistic(isa, x, -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, cubic)
+            logistic::<S, E>(isa, x, -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, cubic)
         }
         Activation::Gelu => {
             // erfc by Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
             const ERFC: [f32; 6] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0];
             let size = isa.mask_bits(x, 0x7fff_ffff);
-            let t = isa.div(isa.splat(1.0), polynomial(isa, size, [0.327_591_1 * FRAC_1_SQRT_2, 1.0]));
-            let bell = exp2(isa, isa.mul(isa.mul(x, x), isa.splat(-0.5 * LOG2_E)));
+            let t = divide_for::<S, E>(isa, isa.splat(1.0), polynomial(isa, size, [0.327_591_1 * FRAC_1_SQRT_2, 1.0]));
+            let bell = bounded_exp2::<S, E>(isa, isa.mul(isa.mul(x, x), isa.splat(-0.5 * LOG2_E)));
             let erfc = isa.mul(polynomial(isa, t, ERFC), bell);
             isa.mul_add(isa.mul(size, isa.splat(-0.5)), erfc, isa.max(isa.splat(0.0), x))
         }

@@ -18,9 +18,10 @@ mod product;
 
 pub(crate) use element::Element;
 use half::bf16;
-pub(crate) use product::{PANEL, Product, ROW_SLACK, Tile};
+pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile};
 
 pub(crate) const LANES: usize = 16;
+const CACHE_LINE: usize = 64;
 
 pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// Laid out as `[f32; LANES]`.
@@ -32,6 +33,7 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize = Self::ROW_STEP;
     /// A product's depth is a multiple of this, which divides [`PANEL`].
     const DEPTH_STEP: usize = LANES;
+    const BLOCKING: Blocking = Blocking::VECTORS;
 
     /// Runs `work`, which must be inlined, with this instruction set enabled.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -46,6 +48,11 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a / b` to 14 bits or more, where that is faster.
+    #[inline(always)]
+    fn div_roughly(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.div(a, b)
+    }
     /// `a * b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// A NaN in `b` comes through, so that no fault is clamped out of sight.
@@ -68,6 +75,14 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// Asks for the cache line at `address`, which need not be valid, to be brought into L2.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// The same for each line of `len` values.
+    #[inline(always)]
+    fn prefetch_values<T>(self, start: *const T, len: usize) {
+        for offset in (0..len * size_of::<T>()).step_by(CACHE_LINE) {
+            self.prefetch(start.cast::<u8>().wrapping_add(offset));
+        }
+    }
 
     /// Computes `rows` rows of a product, a multiple of [`Isa::ROW_STEP`].
     ///

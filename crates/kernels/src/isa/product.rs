@@ -7,13 +7,26 @@ use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{Element, Isa, LANES};
+use super::{CACHE_LINE, Element, Isa, LANES};
 
 /// A panel's width, and the multiple to which every depth is padded.
 pub(crate) const PANEL: usize = 32;
 
 /// A product may read and write up to this many rows past those asked for, so buffers leave room.
 pub(crate) const ROW_SLACK: usize = 32;
+
+/// The most of a large product that is multiplied by one panel at a time.
+pub(crate) struct Blocking {
+    pub rows: usize,
+    /// Of a row of A.
+    pub depth_bytes: usize,
+}
+
+impl Blocking {
+    /// The inputs (384 KiB), their sums (216 KiB) and two panels (128 KiB) stay in a 1 MiB L2 cache. Each weight is then
+    /// used for 192 rows when it has come from memory, which any server's bandwidth sustains on all cores.
+    pub const VECTORS: Self = Self { rows: 192, depth_bytes: 2048 };
+}
 
 /// `c = a · b`, or `c += a · b`. Each sum runs along the depth in order, so cutting the depth changes no bit.
 pub(crate) struct Product<'a, A, B> {
@@ -55,8 +68,6 @@ impl<A: Element, B: Element> Product<'_, A, B> {
     }
 }
 
-const CACHE_LINE: usize = 64;
-
 /// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
 const WIDENED_DEPTH: usize = 5 * PANEL;
 
@@ -89,7 +100,7 @@ impl<A: Element, B: Element> Tile<A, B> {
 
     /// Splits off the next `rows` rows, and fetches their share of the upcoming panel.
     #[inline(always)]
-    pub fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
+    fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
         for line in 0..rows * self.lines_per_row {
             isa.prefetch(self.upcoming.wrapping_add(line * CACHE_LINE));
         }
