@@ -3,7 +3,15 @@ use super::{assert_close, download, on_every_device, upload};
 use crate::{Activation, Device, Input, Logits, Pick, Precision, Weights};
 
 /// Rows, inputs and outputs. Each size is once past a block, and once no multiple of a tile.
-const SIZES: [[usize; 3]; 4] = [[1, 32, 32], [200, 45, 70], [9, 1058, 33], [35, 64, 300]];
+const SIZES: [[usize; 3]; 4] = [[1, 32, 32], [400, 45, 70], [9, 1058, 33], [35, 64, 300]];
+const ACTIVATIONS: [Activation; 6] = [
+    Activation::Silu,
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::ClampedSwiglu { alpha: 1.7, limit: 0.8 },
+    Activation::Relu,
+    Activation::Sigmoid,
+];
 
 #[test]
 fn linear_with_each_start_and_end() {
@@ -33,10 +41,7 @@ fn linear_with_each_start_and_end() {
 #[test]
 fn activations_with_and_without_a_gate() {
     on_every_device(|device, random| {
-        let clamped = Activation::ClampedSwiglu { alpha: 1.7, limit: 0.8 };
-        let activations =
-            [Activation::Silu, Activation::Gelu, Activation::GeluTanh, clamped, Activation::Relu, Activation::Sigmoid];
-        for ([rows, inputs, outputs], activation) in SIZES.into_iter().cycle().zip(activations) {
+        for ([rows, inputs, outputs], activation) in SIZES.into_iter().cycle().zip(ACTIVATIONS) {
             let x = naive::table(random, rows, inputs);
             let gate = Dense::new(random, outputs, inputs);
             let up = Dense::new(random, outputs, inputs);
@@ -62,6 +67,26 @@ fn activations_with_and_without_a_gate() {
                 let found = device.linear_activation(Input::plain(&tensor), &matrix, activation).unwrap();
                 let values = download(device, &found).concat();
                 assert_close(device, &values, &expected);
+            }
+        }
+    });
+}
+
+#[test]
+fn an_activation_errs_by_little_more_than_the_rounding_of_its_result() {
+    // Every bf16 value from 1/256 to 64, in both signs.
+    let sizes = (0x3b80..0x4280).map(|bits| half::bf16::from_bits(bits).to_f64());
+    let inputs: Vec<f64> = sizes.flat_map(|size| [size, -size]).collect();
+    on_every_device(|device, _| {
+        let tensor = upload(device, &inputs.chunks(32).map(Vec::from).collect());
+        let identity = device.load_matrix(&Weights::Plain(Dense::identity(32).linear())).unwrap();
+        let tolerance = if device.precision() == Precision::Bf16 { 1.05 / 256.0 } else { 1e-5 };
+        for activation in ACTIVATIONS {
+            let found = device.linear_activation(Input::plain(&tensor), &identity, activation).unwrap();
+            for (&input, found) in inputs.iter().zip(download(device, &found).concat()) {
+                let expected = naive::activate(activation, input);
+                let error = (found - expected).abs();
+                assert!(error <= tolerance * expected.abs() + 1e-6, "{activation:?} of {input} is {found}");
             }
         }
     });
