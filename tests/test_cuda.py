@@ -53,7 +53,8 @@ def on_gpu(cli, fake):
 
 
 def assert_matches_the_cpu(job, model, dtype, data=ROWS, **options):
-    expected = getattr(tokenmill, job)(data, model, dtype=dtype, device="cpu", **options).table.to_pydict()
+    # The CPU's own bf16 would add rounding errors that differ from one processor to the next.
+    expected = getattr(tokenmill, job)(data, model, dtype="f32", device="cpu", **options).table.to_pydict()
     for name, values in expected.items():
         assert (
             relative_error([row[name] for row in read_rows("out.jsonl")], values) < {"f32": 1e-4, "bf16": 2e-2}[dtype]

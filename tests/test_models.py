@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 from pathlib import Path
 
 import checkpoints
@@ -35,7 +36,9 @@ def test_bf16_is_as_close_as_pytorchs(architecture):
         Peer("embed", model, dtype).run(ROWS)["embeddings"] for dtype in (torch.float32, torch.bfloat16)
     )
     ours = tokenmill.embed(ROWS, model, dtype="bf16").table["embeddings"].to_pylist()
-    assert 1e-4 < relative_error(ours, expected) <= relative_error(theirs, expected)
+    # Any rounding may send a token to another expert, and that one row would decide a mean.
+    our_error, their_error = (statistics.median(map(relative_error, found, expected)) for found in (ours, theirs))
+    assert 1e-4 < our_error <= their_error
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
