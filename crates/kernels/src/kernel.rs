@@ -115,7 +115,8 @@ pub(crate) fn products_agree(candidate: impl Isa, trusted: impl Isa) -> bool {
         let c_stride = PANEL + 16;
         let mut sums = vec![1.0; rows * c_stride];
         for accumulate in [false, true] {
-            isa.enter(|| Product { rows, a, a_stride, b, c: &mut sums, c_stride, accumulate, upcoming: b }.run(isa));
+            let c = &mut sums;
+            isa.enter(|| Product { rows, a, a_stride, b, beside: None, c, c_stride, accumulate, upcoming: b }.run(isa));
         }
         sums
     }

@@ -10,7 +10,7 @@ use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
 use super::{Cpu, relative};
 use crate::isa::math::{bounded_exp2, exp2, multiply_by, soft_cap};
-use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, vectors, vectors_mut};
+use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, panel_steps, vectors, vectors_mut};
 use crate::{Attention, HeadsShape, Nodes, ScoreTerms};
 
 /// About this many queries share each block of keys while it is in the cache.
@@ -119,10 +119,11 @@ pub(super) fn attend<S: Isa, A: Element>(
 
                     let a = queries.rows_from(first_query + first);
                     let a_stride = queries.stride;
-                    for offset in covered.clone().step_by(PANEL) {
+                    for (offset, beside) in panel_steps(covered.clone(), S::pairs_panels::<A>()) {
                         let b = panels.keys(head, block, offset);
+                        let beside = beside.map(|offset| panels.keys(head, block, offset));
                         let c = &mut scores[offset..];
-                        Product { rows, a, a_stride, b, c, c_stride: stride, accumulate: false, upcoming: &[] }
+                        Product { rows, a, a_stride, b, beside, c, c_stride: stride, accumulate: false, upcoming: &[] }
                             .run(isa);
                     }
 
@@ -148,11 +149,12 @@ pub(super) fn attend<S: Isa, A: Element>(
 
                     let a = &weights[covered.start..];
                     let a_stride = stride;
-                    for left in (0..width).step_by(PANEL) {
+                    for (left, beside) in panel_steps(0..width, S::pairs_panels::<A>()) {
                         let b = panels.values(head, block, left, covered.clone());
+                        let beside = beside.map(|left| panels.values(head, block, left, covered.clone()));
                         let c = &mut outputs[left..];
-                        Product { rows, a, a_stride, b, c, c_stride: output_stride, accumulate: true, upcoming: &[] }
-                            .run(isa);
+                        let c_stride = output_stride;
+                        Product { rows, a, a_stride, b, beside, c, c_stride, accumulate: true, upcoming: &[] }.run(isa);
                     }
                 }
             }

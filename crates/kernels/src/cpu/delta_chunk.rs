@@ -11,7 +11,7 @@
 use super::buffer::stride_for;
 use super::matrix::set_columns;
 use crate::isa::math::{exp, multiply_by};
-use crate::isa::{Isa, LANES, PANEL, Product, ROW_SLACK, vectors, vectors_mut};
+use crate::isa::{Isa, LANES, PANEL, Product, ROW_SLACK, panel_steps, vectors, vectors_mut};
 
 /// The positions of a chunk. Its keys make one panel.
 pub(super) const CHUNK: usize = PANEL;
@@ -186,9 +186,12 @@ fn multiply<S: Isa>(isa: S, left: Left<'_>, panels: &[f32], sums: &mut [f32], c_
     isa.enter(
         #[inline(always)]
         || {
-            for (index, b) in panels.chunks_exact(depth * PANEL).enumerate() {
-                let c = &mut sums[index * PANEL..];
-                Product { rows, a, a_stride, b, c, c_stride, accumulate, upcoming: &[] }.run(isa);
+            let panel = |column: usize| &panels[column * depth..][..PANEL * depth];
+            for (column, beside) in panel_steps(0..panels.len() / depth, S::pairs_panels::<f32>()) {
+                let b = panel(column);
+                let beside = beside.map(panel);
+                let c = &mut sums[column..];
+                Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming: &[] }.run(isa);
             }
         },
     );

@@ -8,7 +8,7 @@ use super::norm::PaddedNorm;
 use super::tensor::Tensor;
 use super::workers::{Scratch, Workers};
 use crate::isa::math::{add_scaled, convert};
-use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK};
+use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, panel_steps};
 
 pub(super) const BLOCK_COLUMNS: usize = 256;
 /// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
@@ -153,6 +153,7 @@ fn sum_block<S: Isa, A: Element>(
     let depth = block.matrix.depth;
     let a_stride = stride_for(depth);
     let block_depth = even_part(depth, S::BLOCKING.depth_bytes / size_of::<A>(), PANEL);
+    let in_pairs = S::pairs_panels::<A>() && !block.matrix.is_narrow();
     let rows = block.rows.len();
     let sums = sums.sized((S::BLOCKING.rows + ROW_SLACK) * c_stride);
     isa.enter(
@@ -171,10 +172,11 @@ fn sum_block<S: Isa, A: Element>(
             };
 
             for start in (0..depth).step_by(block_depth) {
-                for column in columns.clone().step_by(PANEL) {
+                for (column, beside) in panel_steps(columns.clone(), in_pairs) {
                     let part = |column, start| PanelPart { column, depths: start..depth.min(start + block_depth) };
-                    let upcoming = if column + PANEL < columns.end {
-                        part(column + PANEL, start)
+                    let next = beside.unwrap_or(column) + PANEL;
+                    let upcoming = if next < columns.end {
+                        part(next, start)
                     } else if start + block_depth < depth {
                         part(columns.start, start + block_depth)
                     } else {
@@ -183,12 +185,12 @@ fn sum_block<S: Isa, A: Element>(
                     let a = &a[start..];
                     let c = &mut sums[column - columns.start..];
                     let accumulate = start > 0;
-                    match block.matrix.panel::<A>(part(column, start), upcoming, spare) {
-                        Panel::Bf16([b, upcoming]) => {
-                            Product { rows, a, a_stride, b, c, c_stride, accumulate, upcoming }.run(isa)
+                    match block.matrix.panel::<A>(part(column, start), beside, upcoming, spare) {
+                        Panel::Bf16([b, upcoming], beside) => {
+                            Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa)
                         }
-                        Panel::F32([b, upcoming]) => {
-                            Product { rows, a, a_stride, b, c, c_stride, accumulate, upcoming }.run(isa)
+                        Panel::F32([b, upcoming], beside) => {
+                            Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa)
                         }
                     }
                 }

@@ -24,10 +24,10 @@ pub(super) struct PanelPart {
     pub depths: Range<usize>,
 }
 
-/// The weights to multiply by, and those to fetch meanwhile.
+/// The weights to multiply by and those to fetch meanwhile, and then the panel beside the first.
 pub(super) enum Panel<'a> {
-    Bf16([&'a [bf16]; 2]),
-    F32([&'a [f32]; 2]),
+    Bf16([&'a [bf16]; 2], Option<&'a [bf16]>),
+    F32([&'a [f32]; 2], Option<&'a [f32]>),
 }
 
 /// A weight matrix as consecutive panels, with zeros in the padding of both dimensions.
@@ -89,30 +89,42 @@ impl Matrix {
         Ok(Self { shape, panels, depth, columns: runs.len() * LANES, bias })
     }
 
-    /// For a product that takes in `A`. Narrow weights are widened into `spare`. `upcoming` may lie past the end.
+    pub(super) fn is_narrow(&self) -> bool {
+        matches!(self.panels, Panels::Narrow(_))
+    }
+
+    /// For a product that takes in `A`. Narrow weights are widened into `spare`, and have no panel `beside`. `upcoming`
+    /// may lie past the end.
     #[inline(always)]
     pub(super) fn panel<'a, A: Element>(
         &'a self,
         part: PanelPart,
+        beside: Option<usize>,
         upcoming: PanelPart,
         spare: &'a mut Buffer<f32>,
     ) -> Panel<'a> {
         let place = |PanelPart { column, depths }| {
             column * self.depth + depths.start * PANEL..column * self.depth + depths.end * PANEL
         };
+        let beside = beside.map(|column| place(PanelPart { column, depths: part.depths.clone() }));
         match &self.panels {
             Panels::Bf16(panels) => {
-                Panel::Bf16([&panels[place(part)], panels.get(place(upcoming)).unwrap_or_default()])
+                let upcoming = panels.get(place(upcoming)).unwrap_or_default();
+                Panel::Bf16([&panels[place(part)], upcoming], beside.map(|beside| &panels[beside]))
             }
-            Panels::F32(panels) => Panel::F32([&panels[place(part)], panels.get(place(upcoming)).unwrap_or_default()]),
+            Panels::F32(panels) => {
+                let upcoming = panels.get(place(upcoming)).unwrap_or_default();
+                Panel::F32([&panels[place(part)], upcoming], beside.map(|beside| &panels[beside]))
+            }
             Panels::Narrow(panels) => {
+                assert!(beside.is_none());
                 let words = spare.sized(part.depths.len() * PANEL / A::PER_WORD);
                 panels.widen::<A>(part, bytemuck::cast_slice_mut(words));
                 let codes = panels.codes(&upcoming);
                 if A::PER_WORD == 2 {
-                    Panel::Bf16([bytemuck::cast_slice(words), bytemuck::cast_slice(codes)])
+                    Panel::Bf16([bytemuck::cast_slice(words), bytemuck::cast_slice(codes)], None)
                 } else {
-                    Panel::F32([words, bytemuck::cast_slice(codes)])
+                    Panel::F32([words, bytemuck::cast_slice(codes)], None)
                 }
             }
         }

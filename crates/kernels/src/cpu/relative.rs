@@ -43,7 +43,8 @@ pub(super) fn head_products<S: Isa, A: Element>(
                     _ => &zeros,
                 });
                 let c = &mut sums[first..];
-                Product { rows, a, a_stride: heads.stride, b: panel, c, c_stride, accumulate: false, upcoming: &[] }
+                let a_stride = heads.stride;
+                Product { rows, a, a_stride, b: panel, beside: None, c, c_stride, accumulate: false, upcoming: &[] }
                     .run(isa);
             }
             for (row, sums) in (first_row..first_row + rows).zip(sums.chunks(c_stride)) {

@@ -6,7 +6,7 @@ use std::mem::transmute;
 use half::bf16;
 
 use super::portable::store_rounded;
-use super::product::{spin_chains, spin_widened, widen_pairs};
+use super::product::{spin_chains, spin_widened};
 use super::{Blocking, Element, Isa, LANES, PANEL, Tile, amx, for_each_register};
 
 pub(crate) const PLAIN: u8 = 0;
@@ -38,11 +38,11 @@ impl<const LEVEL: u8> Avx512<LEVEL> {
         unsafe { [_mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))] }
     }
 
-    /// Multiplies by a bf16 panel, which is widened in registers if A is f32. It prefetches once in each run of words,
-    /// `fetch_step` bytes further on. A burst of prefetches would fill the queue that its own loads need.
+    /// Multiplies in bf16. It prefetches once in each run of words, `fetch_step` bytes further on. A burst of prefetches
+    /// would fill the queue that its own loads need.
     ///
     /// # Safety
-    /// B is bf16, A is f32 unless `LEVEL` is at least [`BF16`], and the tile is valid for [`TILE_ROWS`] rows.
+    /// A and B are bf16, `LEVEL` is at least [`BF16`], and the tile is valid for [`TILE_ROWS`] rows.
     #[inline(always)]
     unsafe fn multiply_pairs<A: Element, B: Element>(self, tile: Tile<A, B>, fetch_step: usize) {
         // SAFETY: every access is to one of the tile's rows, below `depth`, within the panel.
@@ -54,20 +54,9 @@ impl<const LEVEL: u8> Avx512<LEVEL> {
                 for word in (0..RUN_WORDS).map(|word| run * RUN_WORDS + word) {
                     let words = tile.b.cast::<f32>().add(word * PANEL).cast::<[f32; LANES]>();
                     let b = [self.load(&*words), self.load(&*words.add(1))];
-                    if A::PER_WORD == 2 {
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let a = self.splat(a_word(row, word));
-                            *sums = [self.dot_pairs(a, b[0], sums[0]), self.dot_pairs(a, b[1], sums[1])];
-                        }
-                    } else {
-                        let left = widen_pairs(self, b[0]);
-                        let right = widen_pairs(self, b[1]);
-                        for half in 0..2 {
-                            for (row, sums) in sums.iter_mut().enumerate() {
-                                let a = self.splat(a_word(row, 2 * word + half));
-                                *sums = [self.mul_add(a, left[half], sums[0]), self.mul_add(a, right[half], sums[1])];
-                            }
-                        }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let a = self.splat(a_word(row, word));
+                        *sums = [self.dot_pairs(a, b[0], sums[0]), self.dot_pairs(a, b[1], sums[1])];
                     }
                 }
             }
@@ -97,6 +86,11 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
     const ROW_STEP: usize = if LEVEL == AMX { amx::ROWS } else { TILE_ROWS };
     const DEPTH_STEP: usize = if LEVEL == AMX { PANEL } else { LANES };
     const BLOCKING: Blocking = if LEVEL == AMX { amx::BLOCKING } else { Blocking::VECTORS };
+
+    #[inline(always)]
+    fn pairs_panels<A: Element>() -> bool {
+        LEVEL == PLAIN || A::PER_WORD == 1
+    }
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -188,12 +182,14 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
         unsafe {
             match (LEVEL, A::PER_WORD, B::PER_WORD) {
                 (AMX, 2, 2) => amx::multiply(self, &mut amx::Hardware, tile, rows),
-                (BF16, 2, 2) | (_, 1, 2) => {
+                (BF16, 2, 2) => {
                     let fetch_step = tile.upcoming_bytes(TILE_ROWS).div_ceil(tile.depth / 2 / RUN_WORDS);
                     for _ in 0..rows / TILE_ROWS {
                         self.multiply_pairs(tile.split(TILE_ROWS), fetch_step);
                     }
                 }
+                // This takes 10 loads for 24 multiply-adds, where one panel takes 10 for 16.
+                _ if tile.beside.is_some() => tile.multiply_widened::<Self, 6, 4>(self, rows),
                 _ => tile.multiply_widened::<Self, TILE_ROWS, 2>(self, rows),
             }
         }

@@ -18,7 +18,7 @@ mod product;
 
 pub(crate) use element::Element;
 use half::bf16;
-pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile};
+pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile, panel_steps};
 
 pub(crate) const LANES: usize = 16;
 const CACHE_LINE: usize = 64;
@@ -34,6 +34,12 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// A product's depth is a multiple of this, which divides [`PANEL`].
     const DEPTH_STEP: usize = LANES;
     const BLOCKING: Blocking = Blocking::VECTORS;
+
+    /// Whether a product that takes in `A` may have two panels, which is then faster.
+    #[inline(always)]
+    fn pairs_panels<A: Element>() -> bool {
+        false
+    }
 
     /// Runs `work`, which must be inlined, with this instruction set enabled.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -87,7 +93,8 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// Computes `rows` rows of a product, a multiple of [`Isa::ROW_STEP`].
     ///
     /// # Safety
-    /// `tile` is valid for that many rows, and the call is made within [`Isa::enter`].
+    /// `tile` is valid for that many rows, with one panel unless [`Isa::pairs_panels`]. The call is made within
+    /// [`Isa::enter`].
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize);
 
     /// Keeps the multipliers busy from registers alone, and returns the floating-point operations done.

@@ -1,4 +1,4 @@
-//! The one matrix product: some rows of A times one panel of B.
+//! The one matrix product: some rows of A times one or two panels of B.
 //!
 //! A panel is 32 columns wide and is stored as 32-bit words, `[depth / PER_WORD][32]`. A bf16 word holds two
 //! neighbours along the depth, which is what both `vdpbf16ps` and AMX read.
@@ -11,6 +11,7 @@ use super::{CACHE_LINE, Element, Isa, LANES};
 
 /// A panel's width, and the multiple to which every depth is padded.
 pub(crate) const PANEL: usize = 32;
+const PANEL_VECTORS: usize = PANEL / LANES;
 
 /// A product may read and write up to this many rows past those asked for, so buffers leave room.
 pub(crate) const ROW_SLACK: usize = 32;
@@ -34,11 +35,21 @@ pub(crate) struct Product<'a, A, B> {
     pub a: &'a [A],
     pub a_stride: usize,
     pub b: &'a [B],
+    /// A second panel of the same depth, whose sums follow the first's. It needs [`Isa::pairs_panels`].
+    pub beside: Option<&'a [B]>,
     pub c: &'a mut [f32],
     pub c_stride: usize,
     pub accumulate: bool,
     /// The panel that comes next, to be fetched while this one is multiplied.
     pub upcoming: &'a [B],
+}
+
+/// For each product that `columns` take: the first column of its panel, and that of the panel beside it.
+#[inline(always)]
+pub(crate) fn panel_steps(columns: Range<usize>, in_pairs: bool) -> impl Iterator<Item = (usize, Option<usize>)> {
+    let end = columns.end;
+    let beside = move |column| (in_pairs && column + PANEL < end).then_some(column + PANEL);
+    columns.step_by(if in_pairs { 2 * PANEL } else { PANEL }).map(move |column| (column, beside(column)))
 }
 
 impl<A: Element, B: Element> Product<'_, A, B> {
@@ -47,20 +58,25 @@ impl<A: Element, B: Element> Product<'_, A, B> {
     pub fn run<S: Isa>(self, isa: S) {
         let rows = self.rows.next_multiple_of(S::ROW_STEP);
         let depth = self.b.len() / PANEL;
+        let columns = if self.beside.is_some() { 2 * PANEL } else { PANEL };
+        assert!(self.beside.is_none_or(|beside| S::pairs_panels::<A>() && beside.len() == self.b.len()));
         assert!(rows > 0 && self.b.len().is_multiple_of(S::DEPTH_STEP * PANEL));
         assert!(self.a.len() >= (rows - 1).saturating_mul(self.a_stride).saturating_add(depth));
-        assert!(self.c.len() >= (rows - 1).saturating_mul(self.c_stride).saturating_add(PANEL));
-        assert!(self.b.as_ptr().cast::<f32>().is_aligned());
+        assert!(self.c.len() >= (rows - 1).saturating_mul(self.c_stride).saturating_add(columns));
+        let beside = self.beside.map(<[B]>::as_ptr);
+        assert!(self.b.as_ptr().cast::<f32>().is_aligned() && beside.is_none_or(|b| b.cast::<f32>().is_aligned()));
         let tile = Tile {
             a: self.a.as_ptr(),
             a_stride: self.a_stride,
             b: self.b.as_ptr(),
+            beside,
             depth,
             c: self.c.as_mut_ptr(),
             c_stride: self.c_stride,
             accumulate: self.accumulate,
             // A prefetch of an unmapped address walks the page tables each time.
             upcoming: if self.upcoming.is_empty() { self.b } else { self.upcoming }.as_ptr().cast(),
+            upcoming_gap: beside.map_or(0, |beside| beside.addr().wrapping_sub(self.b.as_ptr().addr())),
             lines_per_row: (size_of_val(self.upcoming) / CACHE_LINE).div_ceil(rows),
         };
         // SAFETY: the assertions above cover every row, and callers run within `enter`.
@@ -68,21 +84,24 @@ impl<A: Element, B: Element> Product<'_, A, B> {
     }
 }
 
-/// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
+/// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows. Two panels share it.
 const WIDENED_DEPTH: usize = 5 * PANEL;
 
 /// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
-/// values in each that nothing else uses, and `b` is a panel whose depth is a multiple of [`Isa::DEPTH_STEP`].
+/// values in each for each panel, which nothing else uses, and the panels' depth is a multiple of [`Isa::DEPTH_STEP`].
 #[derive(Clone, Copy)]
 pub(crate) struct Tile<A, B> {
     pub a: *const A,
     pub a_stride: usize,
     pub b: *const B,
+    pub beside: Option<*const B>,
     pub depth: usize,
     pub c: *mut f32,
     pub c_stride: usize,
     pub accumulate: bool,
     pub upcoming: *const u8,
+    /// The bytes from the upcoming panel to the one beside it.
+    upcoming_gap: usize,
     /// Each row's share of the upcoming panel.
     lines_per_row: usize,
 }
@@ -98,13 +117,22 @@ impl<A: Element, B: Element> Tile<A, B> {
         taken
     }
 
-    /// Splits off the next `rows` rows, and fetches their share of the upcoming panel.
+    /// Splits off the next `rows` rows, and fetches their share of the upcoming panels.
     #[inline(always)]
     fn take<S: Isa>(&mut self, isa: S, rows: usize) -> Self {
         for line in 0..rows * self.lines_per_row {
-            isa.prefetch(self.upcoming.wrapping_add(line * CACHE_LINE));
+            let address = self.upcoming.wrapping_add(line * CACHE_LINE);
+            isa.prefetch(address);
+            if self.beside.is_some() {
+                isa.prefetch(address.wrapping_add(self.upcoming_gap));
+            }
         }
         self.split(rows)
+    }
+
+    #[inline(always)]
+    fn panels(&self) -> [*const B; 2] {
+        [self.b, self.beside.unwrap_or(self.b)]
     }
 
     #[inline(always)]
@@ -113,52 +141,60 @@ impl<A: Element, B: Element> Tile<A, B> {
     }
 
     /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. A bf16 panel is widened a part at a time,
-    /// once for all the rows: AVX2 has no registers to spare for doing it in the tile.
+    /// once for all the rows. Doing it in the tile would take registers, and turns of the multipliers.
     ///
     /// # Safety
-    /// The tile is valid for `rows` rows, an even number.
+    /// The tile is valid for `rows` rows, an even number. It has two panels just if `WIDE` vectors span two.
     #[inline(always)]
     pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, rows: usize) {
         if B::PER_WORD == 1 {
+            let whole = self.part(0..self.depth, self.panels().map(<*const B>::cast));
             // SAFETY: the caller's contract, and B is f32.
-            return unsafe { self.part(0..self.depth, self.b.cast()).multiply_floats::<S, ROWS, WIDE>(isa, rows) };
+            return unsafe { whole.multiply_floats::<S, ROWS, WIDE>(isa, rows) };
         }
-        let mut wide = [[[MaybeUninit::<S::Vector>::uninit(); PANEL / LANES]; 2]; WIDENED_DEPTH / 2];
-        let step = self.depth.div_ceil(self.depth.div_ceil(WIDENED_DEPTH)).next_multiple_of(PANEL);
+        let panels = WIDE.div_ceil(PANEL_VECTORS);
+        let most_depth = (WIDENED_DEPTH / panels).next_multiple_of(PANEL);
+        let mut wide = [[[[MaybeUninit::<S::Vector>::uninit(); PANEL_VECTORS]; 2]; WIDENED_DEPTH / 2]; 2];
+        let step = self.depth.div_ceil(self.depth.div_ceil(most_depth)).next_multiple_of(PANEL);
         for start in (0..self.depth).step_by(step) {
             let depths = start..self.depth.min(start + step);
-            for (depth, [even, odd]) in depths.clone().step_by(2).zip(&mut wide) {
-                // SAFETY: `depth` lies within the panel, which is aligned for words.
-                let words = unsafe { &*self.b.add(depth * PANEL).cast::<[[f32; LANES]; PANEL / LANES]>() };
-                for ((words, even), odd) in words.iter().zip(even).zip(odd) {
-                    let [first, second] = widen_pairs(isa, isa.load(words));
-                    even.write(first);
-                    odd.write(second);
+            for (panel, wide) in self.panels().into_iter().zip(&mut wide).take(panels) {
+                for (depth, [even, odd]) in depths.clone().step_by(2).zip(wide) {
+                    // SAFETY: `depth` lies within the panel, which is aligned for words.
+                    let words = unsafe { &*panel.add(depth * PANEL).cast::<[[f32; LANES]; PANEL_VECTORS]>() };
+                    for ((words, even), odd) in words.iter().zip(even).zip(odd) {
+                        let [first, second] = widen_pairs(isa, isa.load(words));
+                        even.write(first);
+                        odd.write(second);
+                    }
                 }
             }
-            // SAFETY: the caller's contract, and `wide` now starts with an f32 panel of these depths.
-            unsafe { self.part(depths, wide.as_ptr().cast()).multiply_floats::<S, ROWS, WIDE>(isa, rows) }
+            let part = self.part(depths, [wide[0].as_ptr().cast(), wide[1].as_ptr().cast()]);
+            // SAFETY: the caller's contract, and `wide` now has an f32 panel of these depths for each of the tile's.
+            unsafe { part.multiply_floats::<S, ROWS, WIDE>(isa, rows) }
         }
     }
 
-    /// The part of the product at these depths, whose panel is `b`. It fetches the same part of the upcoming panel.
+    /// The part of the product at these depths, with these panels. It fetches the same part of the upcoming panels.
     #[inline(always)]
-    fn part(self, depths: Range<usize>, b: *const f32) -> Tile<A, f32> {
+    fn part(self, depths: Range<usize>, [b, beside]: [*const f32; 2]) -> Tile<A, f32> {
         Tile {
             a: self.a.wrapping_add(depths.start),
             a_stride: self.a_stride,
             b,
+            beside: self.beside.and(Some(beside)),
             depth: depths.len(),
             c: self.c,
             c_stride: self.c_stride,
             accumulate: self.accumulate || depths.start > 0,
             upcoming: self.upcoming.wrapping_add(depths.start * PANEL * size_of::<B>()),
+            upcoming_gap: self.upcoming_gap,
             lines_per_row: (self.lines_per_row * depths.len()).div_ceil(self.depth),
         }
     }
 
     /// # Safety
-    /// The tile is valid for `ROWS` rows, and `WIDE` vectors from `column` lie within the panel.
+    /// The tile is valid for `ROWS` rows, and `WIDE` vectors from `column` lie within its panels.
     #[inline(always)]
     pub unsafe fn load_sums<S: Isa, const ROWS: usize, const WIDE: usize>(
         self,
@@ -197,14 +233,14 @@ impl<A: Element, B: Element> Tile<A, B> {
 
 impl<A: Element> Tile<A, f32> {
     /// # Safety
-    /// The tile is valid for `rows` rows, an even number.
+    /// As for [`Tile::multiply_widened`].
     #[inline(always)]
     unsafe fn multiply_floats<S: Isa, const ROWS: usize, const WIDE: usize>(mut self, isa: S, mut rows: usize) {
         while rows > 0 {
             let step = if rows >= ROWS { ROWS } else { 2 };
             let tile = self.take(isa, step);
             for column in (0..PANEL).step_by(WIDE * LANES) {
-                // SAFETY: `step` rows remain, and the columns lie within the panel.
+                // SAFETY: `step` rows remain, and the columns lie within the panels.
                 unsafe {
                     if step == ROWS {
                         tile.multiply_in_registers::<S, ROWS, WIDE>(isa, column)
@@ -230,7 +266,8 @@ impl<A: Element> Tile<A, f32> {
                     let depth = run * UNROLLED + offset;
                     let mut b = [isa.splat(0.0); WIDE];
                     for (index, b) in b.iter_mut().enumerate() {
-                        *b = isa.load(&*self.b.add(depth * PANEL + column + index * LANES).cast());
+                        let panel = self.panels()[index / PANEL_VECTORS];
+                        *b = isa.load(&*panel.add(depth * PANEL + column + index % PANEL_VECTORS * LANES).cast());
                     }
                     for (row, sums) in sums.iter_mut().enumerate() {
                         let a = isa.splat((*self.a.add(row * self.a_stride + depth)).widen());
@@ -247,7 +284,7 @@ impl<A: Element> Tile<A, f32> {
 
 /// The first and the second bf16 value of each word, as f32.
 #[inline(always)]
-pub(super) fn widen_pairs<S: Isa>(isa: S, words: S::Vector) -> [S::Vector; 2] {
+fn widen_pairs<S: Isa>(isa: S, words: S::Vector) -> [S::Vector; 2] {
     [isa.shift_bits_left(words, 16), isa.mask_bits(words, 0xffff_0000)]
 }
 
