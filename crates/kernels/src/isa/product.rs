@@ -85,7 +85,7 @@ impl<A: Element, B: Element> Product<'_, A, B> {
 }
 
 /// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows. Two panels share it.
-const WIDENED_DEPTH: usize = 5 * PANEL;
+const PART_DEPTH: usize = 5 * PANEL;
 
 /// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
 /// values in each for each panel, which nothing else uses, and the panels' depth is a multiple of [`Isa::DEPTH_STEP`].
@@ -140,38 +140,30 @@ impl<A: Element, B: Element> Tile<A, B> {
         rows * self.lines_per_row * CACHE_LINE
     }
 
-    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. A bf16 panel is widened a part at a time,
-    /// once for all the rows. Doing it in the tile would take registers, and turns of the multipliers.
+    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. All the rows go past one part of the
+    /// panels, which stays in L1. A bf16 part is widened first: in the tile that would take the multipliers' turns.
     ///
     /// # Safety
     /// The tile is valid for `rows` rows, an even number. It has two panels just if `WIDE` vectors span two.
     #[inline(always)]
     pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, rows: usize) {
-        if B::PER_WORD == 1 {
-            let whole = self.part(0..self.depth, self.panels().map(<*const B>::cast));
-            // SAFETY: the caller's contract, and B is f32.
-            return unsafe { whole.multiply_floats::<S, ROWS, WIDE>(isa, rows) };
-        }
-        let panels = WIDE.div_ceil(PANEL_VECTORS);
-        let most_depth = (WIDENED_DEPTH / panels).next_multiple_of(PANEL);
-        let mut wide = [[[[MaybeUninit::<S::Vector>::uninit(); PANEL_VECTORS]; 2]; WIDENED_DEPTH / 2]; 2];
+        let panel_count = WIDE.div_ceil(PANEL_VECTORS);
+        let most_depth = (PART_DEPTH / panel_count).next_multiple_of(PANEL);
         let step = self.depth.div_ceil(self.depth.div_ceil(most_depth)).next_multiple_of(PANEL);
+        let mut wide = [[[[MaybeUninit::uninit(); PANEL_VECTORS]; 2]; PART_DEPTH / 2]; 2];
         for start in (0..self.depth).step_by(step) {
             let depths = start..self.depth.min(start + step);
-            for (panel, wide) in self.panels().into_iter().zip(&mut wide).take(panels) {
-                for (depth, [even, odd]) in depths.clone().step_by(2).zip(wide) {
-                    // SAFETY: `depth` lies within the panel, which is aligned for words.
-                    let words = unsafe { &*panel.add(depth * PANEL).cast::<[[f32; LANES]; PANEL_VECTORS]>() };
-                    for ((words, even), odd) in words.iter().zip(even).zip(odd) {
-                        let [first, second] = widen_pairs(isa, isa.load(words));
-                        even.write(first);
-                        odd.write(second);
-                    }
+            let mut floats = self.panels().map(|panel| panel.wrapping_add(start * PANEL).cast::<f32>());
+            if B::PER_WORD == 2 {
+                for (part, wide) in floats.iter_mut().zip(&mut wide).take(panel_count) {
+                    // SAFETY: the panel has these depths, and is aligned for words.
+                    let words = unsafe { std::slice::from_raw_parts(part.cast(), depths.len() / 2) };
+                    widen(isa, words, wide);
+                    *part = wide.as_ptr().cast();
                 }
             }
-            let part = self.part(depths, [wide[0].as_ptr().cast(), wide[1].as_ptr().cast()]);
-            // SAFETY: the caller's contract, and `wide` now has an f32 panel of these depths for each of the tile's.
-            unsafe { part.multiply_floats::<S, ROWS, WIDE>(isa, rows) }
+            // SAFETY: the caller's contract, and `floats` has an f32 panel of these depths for each of the tile's.
+            unsafe { self.part(depths, floats).multiply_floats::<S, ROWS, WIDE>(isa, rows) }
         }
     }
 
@@ -261,6 +253,8 @@ impl<A: Element> Tile<A, f32> {
         // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
         unsafe {
             let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
+            // Left to itself, the compiler works out each row's address from the last, at every step.
+            let rows: [*const A; ROWS] = black_box(std::array::from_fn(|row| self.a.add(row * self.a_stride)));
             for run in 0..self.depth / UNROLLED {
                 for offset in 0..UNROLLED {
                     let depth = run * UNROLLED + offset;
@@ -269,8 +263,8 @@ impl<A: Element> Tile<A, f32> {
                         let panel = self.panels()[index / PANEL_VECTORS];
                         *b = isa.load(&*panel.add(depth * PANEL + column + index % PANEL_VECTORS * LANES).cast());
                     }
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let a = isa.splat((*self.a.add(row * self.a_stride + depth)).widen());
+                    for (row, sums) in rows.iter().zip(&mut sums) {
+                        let a = isa.splat((*row.add(depth)).widen());
                         for (sum, b) in sums.iter_mut().zip(b) {
                             *sum = isa.mul_add(a, b, *sum);
                         }
@@ -282,10 +276,20 @@ impl<A: Element> Tile<A, f32> {
     }
 }
 
-/// The first and the second bf16 value of each word, as f32.
+/// Turns each row of a bf16 panel into the two rows of an f32 panel that its words hold.
 #[inline(always)]
-fn widen_pairs<S: Isa>(isa: S, words: S::Vector) -> [S::Vector; 2] {
-    [isa.shift_bits_left(words, 16), isa.mask_bits(words, 0xffff_0000)]
+fn widen<S: Isa>(
+    isa: S,
+    rows: &[[[f32; LANES]; PANEL_VECTORS]],
+    wide: &mut [[[MaybeUninit<S::Vector>; PANEL_VECTORS]; 2]],
+) {
+    for (row, [even, odd]) in rows.iter().zip(wide) {
+        for ((words, even), odd) in row.iter().zip(even).zip(odd) {
+            let words = isa.load(words);
+            even.write(isa.shift_bits_left(words, 16));
+            odd.write(isa.mask_bits(words, 0xffff_0000));
+        }
+    }
 }
 
 /// Runs `CHAINS` independent chains of `step`, enough to hide its latency, and returns the vector steps done.
