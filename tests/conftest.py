@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import subprocess
 
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
@@ -9,6 +10,9 @@ import pytest
 import tokenizers
 import transformers
 from binary import BINARY
+
+# A shell starts background jobs with Ctrl-C ignored, and Python then installs no handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 LLAMA_2_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"
