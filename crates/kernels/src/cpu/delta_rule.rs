@@ -7,12 +7,10 @@ use super::buffer::View;
 use super::delta_chunk::{CHUNK, Chunk};
 use super::norm::PaddedNorm;
 use super::tensor::Tensor;
-use super::workers::Workers;
+use super::workers::{Workers, wanted_tasks};
 use crate::isa::math::{activate, multiply_by};
 use crate::isa::{Element, Isa, LANES, PANEL, vectors, vectors_mut};
 use crate::{Activation, DeltaInputs, DeltaRule, DeltaShape, NormShape, Segment, Trie, Walk};
-
-const TASKS_PER_THREAD: usize = 8;
 
 pub struct PackedDeltaRule {
     shape: DeltaShape,
@@ -128,7 +126,7 @@ pub(super) fn run<S: Isa, A: Element>(
     let state_size = key_width * value_width;
     let chunk_size: usize = Chunk::sizes(key_width, value_width).iter().sum();
     let window_size = (CHUNK + taps) * key_width.max(value_width);
-    let walks = Walk::plan(trie, CHUNK, (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(value_heads));
+    let walks = Walk::plan(trie, CHUNK, wanted_tasks().div_ceil(value_heads));
     let output = output.shared::<f32>();
 
     workers.run(

@@ -6,13 +6,11 @@ use super::buffer::stride_for;
 use super::matrix::{Matrix, Panel, PanelPart};
 use super::norm::PaddedNorm;
 use super::tensor::Tensor;
-use super::workers::{Scratch, Workers};
+use super::workers::{Scratch, Workers, wanted_tasks};
 use crate::isa::math::{add_scaled, convert};
 use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, panel_steps};
 
 pub(super) const BLOCK_COLUMNS: usize = 256;
-/// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
-const TASKS_PER_THREAD: usize = 8;
 /// Blocks are made smaller for the sake of more tasks, but with fewer rows a block would wait for its weights.
 const LEAST_BLOCK_ROWS: usize = 48;
 
@@ -97,7 +95,7 @@ pub(super) fn multiply<S: Isa, A: Element>(
 ) {
     let rows = input.tensor.as_ref().rows;
     let tasks_per_block = epilogue.tasks_across(columns.len());
-    let wanted_blocks = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(tasks_per_block);
+    let wanted_blocks = wanted_tasks().div_ceil(tasks_per_block);
     let most_rows = (rows / wanted_blocks).clamp(LEAST_BLOCK_ROWS, S::BLOCKING.rows);
     let blocks: Vec<_> = Block::cut_within::<S>(matrix, 0..rows, most_rows).collect();
     multiply_blocks(workers, input, &Vec::from_iter(blocks.chunks(1)), columns, epilogue);

@@ -9,6 +9,13 @@ use crate::isa::Isa;
 
 /// The rows in one task of an operation that goes row by row.
 pub(super) const TASK_ROWS: usize = 32;
+/// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
+const TASKS_PER_THREAD: usize = 8;
+
+/// The fewest tasks that an operation should be cut into.
+pub(super) fn wanted_tasks() -> usize {
+    TASKS_PER_THREAD * rayon::current_num_threads()
+}
 
 /// One thread's working memory.
 pub(super) struct Scratch<A> {
