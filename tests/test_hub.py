@@ -55,12 +55,13 @@ def test_configs_splits_and_paged_listings(cli):
         assert "no such" in cli("inspect", "me/data", "--revision", "v2", code=1, env=hub.env).stderr
 
 
-def test_a_mirror_that_serves_no_trees_gives_models_but_no_part_of_a_dataset(cli, model):
-    def has_no_trees(handler):
-        if is_tree := "/tree/" in handler.path:
-            handler.reply(404, b"")
-        return is_tree
+def has_no_trees(handler):
+    if is_tree := "/tree/" in handler.path:
+        handler.reply(404, b"")
+    return is_tree
 
+
+def test_a_mirror_that_serves_no_trees_gives_models_but_no_part_of_a_dataset(cli, model):
     job = ["similarity", PAIRS, "--limit", 2]
     with serve({"me/model": files_of(model), "datasets/me/data": {"train.jsonl": texts("a")}}) as hub:
         hub.interfere = has_no_trees
@@ -69,6 +70,19 @@ def test_a_mirror_that_serves_no_trees_gives_models_but_no_part_of_a_dataset(cli
         assert "does not list its files" in cli("inspect", "me/data", code=1, env=hub.env).stderr
     cli(*job, "--model", model, "--out", "folder.jsonl")
     assert read_rows("mirror.jsonl") == read_rows("folder.jsonl")
+
+
+def test_a_mirrors_list_of_files_gives_way_to_a_tree(cli, model):
+    with serve({"me/model": files_of(model)}) as hub:
+        plain, hub.interfere = hub.interfere, has_no_trees
+        cli("modules", "me/model", env=hub.env)
+        [config] = Path().glob("**/models--me--model/snapshots/*/config.json")
+        config.write_text("{")
+        os.utime(config.parents[2] / "refs/main", (0, 0))
+        hub.interfere = plain
+        cli("modules", "me/model", env=hub.env)
+    # Only a tree has the size by which the damage shows.
+    assert config.read_bytes() == files_of(model)["config.json"]
 
 
 def test_a_model_is_cached_where_python_finds_it_and_then_works_offline(cli, model):

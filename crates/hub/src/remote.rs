@@ -76,6 +76,10 @@ impl Remote {
         {
             return Ok(Self { listing, ..remote });
         }
+        let saved = saved.or_else(|| remote.saved_listing(&provisional(&remote.commit)));
+        if is_fresh && let Some(listing) = saved {
+            return Ok(Self { listing, ..remote });
+        }
         let saved = saved.or_else(|| remote.listing_without_sizes());
         // With a listing at hand, a busy Hub is not waited for.
         match remote.look_up(revision, &what, if saved.is_some() { 0 } else { RETRIES }) {
@@ -131,27 +135,28 @@ impl Remote {
             return Ok((commit, listing));
         }
 
-        let listing = match (list_tree(client, format!("{api}/tree/{commit}?recursive=true"), what), siblings) {
-            // Some mirrors serve no trees. A list cut short makes a model fail, but would lose a dataset's shards.
-            (Err(Error::NotFound(_)), Some(siblings)) if self.kind == Kind::Model => {
+        let tree = list_tree(client, format!("{api}/tree/{commit}?recursive=true"), what)?;
+        let (name, listing) = match (tree, siblings) {
+            (Some(listing), _) => (commit.clone(), listing),
+            // A model is taken to have too few files for this list to be cut short. A dataset could lose shards.
+            (None, Some(siblings)) if self.kind == Kind::Model => {
                 let paths = siblings.into_iter().map(|sibling| sibling.rfilename);
-                paths.filter(|path| stays_inside(path)).map(|path| (path, None)).collect()
+                (provisional(&commit), paths.filter(|path| stays_inside(path)).map(|path| (path, None)).collect())
             }
-            (Err(Error::NotFound(_)), _) => {
+            (None, _) => {
                 return Err(Error::Hub { what: what.into(), source: "the server does not list its files".into() });
             }
-            (listing, _) => listing?,
         };
-        save(&self.listing_path(&commit), &serde_json::json!(listing).to_string());
+        save(&self.listing_path(&name), &serde_json::json!(listing).to_string());
         Ok((commit, listing))
     }
 
-    fn listing_path(&self, commit: &str) -> PathBuf {
-        self.folder.join(".tokenmill").join(format!("{commit}.json"))
+    fn listing_path(&self, name: &str) -> PathBuf {
+        self.folder.join(".tokenmill").join(format!("{name}.json"))
     }
 
-    fn saved_listing(&self, commit: &str) -> Option<Listing> {
-        serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
+    fn saved_listing(&self, name: &str) -> Option<Listing> {
+        serde_json::from_slice(&fs::read(self.listing_path(name)).ok()?).ok()
     }
 
     /// As the first release saved it.
@@ -181,16 +186,25 @@ impl Remote {
     }
 }
 
-fn list_tree(client: &Client, first_page: String, what: &str) -> Result<Listing> {
+/// `None` from a mirror that serves no trees.
+fn list_tree(client: &Client, first_page: String, what: &str) -> Result<Option<Listing>> {
     let mut listing = Listing::new();
-    let mut page = Some(first_page);
+    let mut page = Some(first_page.clone());
     while let Some(url) = page {
         let entries: Vec<TreeEntry>;
-        (entries, page) = client.json(&url, what, RETRIES)?;
+        (entries, page) = match client.json(&url, what, RETRIES) {
+            Err(Error::NotFound(_)) if url == first_page => return Ok(None),
+            reply => reply?,
+        };
         let files = entries.into_iter().filter(|entry| entry.kind == "file" && stays_inside(&entry.path));
         listing.extend(files.map(|file| (file.path, file.size)));
     }
-    Ok(listing)
+    Ok(Some(listing))
+}
+
+/// The name under which a commit's `siblings` are saved, apart from its tree, so that a later look-up can still get that.
+fn provisional(commit: &str) -> String {
+    format!("{commit}.siblings")
 }
 
 fn plural(kind: Kind) -> &'static str {
