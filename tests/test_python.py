@@ -55,6 +55,14 @@ def test_faults_are_exceptions_with_the_command_lines_messages(model, cli):
         tokenmill.similarity(PAIRS, model, max_lenght=3)
 
 
+def test_a_result_does_not_pass_off_a_later_jobs_file_as_its_own():
+    first = tokenmill.convert([{"text": "a"}], out="out.parquet")
+    second = tokenmill.convert([{"text": "b"}], out="out.parquet", overwrite=True)
+    assert second.table["text"].to_pylist() == ["b"]
+    with pytest.raises(tokenmill.UsageError, match="no longer the file"):
+        first.to_pandas()
+
+
 def test_ctrl_c_stops_a_job_that_has_released_the_gil(model, monkeypatch):
     def interrupt():
         while not Path("out.parquet.partial/checkpoint").exists() and not Path("out.parquet").exists():

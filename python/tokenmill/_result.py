@@ -42,6 +42,9 @@ class Result:
     html: str | None = None
     """The page of a report."""
 
+    def __post_init__(self) -> None:
+        self._written = _identity(self.path)
+
     @property
     def path(self) -> Path | None:
         """Where the job wrote, if it was given `out`."""
@@ -54,6 +57,8 @@ class Result:
         import pyarrow.parquet as pq
 
         if self.path and self.path.suffix.lower() == ".parquet":
+            if _identity(self.path) != self._written:
+                raise UsageError(f"{self.path} is no longer the file that this job wrote")
             return pq.read_table(self.path)
         if not self._batches:
             in_file = f"the result is in {self.path}. Read that, or leave `out` out to get the rows in memory"
@@ -109,6 +114,14 @@ class Result:
         for row in self.table.slice(0, ROWS_SHOWN).to_pylist():
             lines.append("".join(f"<td>{html.escape(_shortened(value))}</td>" for value in row.values()))
         return shown + "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+def _identity(path: Path | None) -> tuple[int, int] | None:
+    """What tells a file from another that takes its name."""
+    if not (path and path.exists()):
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _shortened(value: object) -> str:
