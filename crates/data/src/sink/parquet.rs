@@ -24,6 +24,7 @@ const WAITING: &str = "waiting-";
 
 pub(super) struct Parquet {
     schema: SchemaRef,
+    group_bytes: usize,
     encoders: usize,
     part: Option<Part>,
     /// `None` until the rows that an earlier run left waiting have been looked for.
@@ -41,8 +42,9 @@ struct Group {
 
 impl Parquet {
     pub fn new(schema: SchemaRef, threads: usize) -> Self {
+        let group_bytes = GROUP_BYTES.max(GROUP_BYTES_PER_COLUMN * schema.fields().len());
         // A job on one thread waits for each group.
-        Self { schema, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None }
+        Self { schema, group_bytes, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None }
     }
 
     fn group(&mut self, staging: &mut Staging) -> Result<&mut Group> {
@@ -63,7 +65,8 @@ impl Parquet {
         }
         let part = self.part.as_mut().expect("a part is open");
         part.start_group(&self.schema, batches)?;
-        part.write_all_but(self.encoders)
+        // Where groups are larger, fewer are under way.
+        part.write_all_but(self.encoders * GROUP_BYTES / self.group_bytes)
     }
 
     fn close_part(&mut self) -> Result<()> {
@@ -110,7 +113,7 @@ fn row_bytes(batch: &RecordBatch, row: usize) -> usize {
 impl Sink for Parquet {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let batch = rows.into_batch();
-        let limit = GROUP_BYTES.max(GROUP_BYTES_PER_COLUMN * batch.num_columns());
+        let limit = self.group_bytes;
         let mut start = 0;
         for row in 0..batch.num_rows() {
             let group = self.group(staging)?;
