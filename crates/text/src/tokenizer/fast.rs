@@ -52,8 +52,10 @@ fn add_missing_bytes(vocabulary: &mut Vec<(Text, u32)>, first_placeholder: u32, 
         return;
     }
     // An added token that is not in the vocabulary would be numbered after the placeholders.
-    let known: HashSet<&str> = vocabulary.iter().map(|(token, _)| &*token.0).collect();
-    new.extend(added.iter().filter(|(text, _)| !known.contains(text.as_str())).cloned());
+    let placeholders = new.iter().map(|(text, _)| text.as_str());
+    let known: HashSet<&str> = vocabulary.iter().map(|(token, _)| &*token.0).chain(placeholders).collect();
+    let unknown = Vec::from_iter(added.iter().filter(|(text, _)| !known.contains(text.as_str())).cloned());
+    new.extend(unknown);
     vocabulary.extend(new.into_iter().map(|(text, id)| (Text(text.into()), id)));
 }
 
