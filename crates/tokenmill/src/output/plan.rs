@@ -129,7 +129,8 @@ impl Plan {
         }
         if summary.dropped.contains_key(OVER_THE_LIMIT) {
             let limit = if self.settings.seq_len.is_some() { "`--seq-len`" } else { "`--max-length`" };
-            summary.notes.push(format!("{limit} is the length limit. `--overflow right` cuts a longer text instead"));
+            let remedy = "`--overflow right` cuts a longer text instead, if any of it fits";
+            summary.notes.push(format!("{limit} is the length limit, unless the model's own is lower. {remedy}"));
         }
         if summary.rows_written == 0 {
             summary.notes.push("every row was dropped, so the result is empty".into());
