@@ -16,7 +16,7 @@ const PANEL_VECTORS: usize = PANEL / LANES;
 /// A product may read and write up to this many rows past those asked for, so buffers leave room.
 pub(crate) const ROW_SLACK: usize = 32;
 
-/// The most of a large product that is multiplied by one panel at a time.
+/// The most of a large product that one [`Product`] takes.
 pub(crate) struct Blocking {
     pub rows: usize,
     /// Of a row of A.
@@ -24,8 +24,8 @@ pub(crate) struct Blocking {
 }
 
 impl Blocking {
-    /// The inputs (384 KiB), their sums (216 KiB) and two panels (128 KiB) stay in a 1 MiB L2 cache. Each weight is then
-    /// used for 192 rows when it has come from memory, which any server's bandwidth sustains on all cores.
+    /// The inputs (384 KiB), their sums (216 KiB) and up to four panels (256 KiB) stay in a 1 MiB L2 cache. Each weight
+    /// is then used for 192 rows when it has come from memory, which any server's bandwidth sustains on all cores.
     pub const VECTORS: Self = Self { rows: 192, depth_bytes: 2048 };
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Product<'a, A, B> {
     pub c: &'a mut [f32],
     pub c_stride: usize,
     pub accumulate: bool,
-    /// The panel that comes next, to be fetched while this one is multiplied.
+    /// The panel that comes next, to be fetched meanwhile. With `beside`, the one beside it is fetched too.
     pub upcoming: &'a [B],
 }
 
@@ -84,7 +84,8 @@ impl<A: Element, B: Element> Product<'_, A, B> {
     }
 }
 
-/// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows. Two panels share it.
+/// This much of a panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
+/// Of two panels, a part is 96 deep and takes 24 KiB.
 const PART_DEPTH: usize = 5 * PANEL;
 
 /// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
