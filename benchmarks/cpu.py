@@ -19,10 +19,6 @@ def timed(work):
     return time.perf_counter() - start
 
 
-def best_time(work, rounds):
-    return min(timed(work) for _ in range(rounds))
-
-
 def best_times(sides, rounds):
     """The sides take turns, so that a slow spell of the machine does not fall on one alone."""
     return [min(times) for times in zip(*([timed(work) for work in sides] for _ in range(rounds)), strict=True)]
@@ -43,9 +39,9 @@ def race(job, model, rows, source, peaks, rounds):
     sharing = profile["tokens"] / profile["tokens_computed"]
     peer = Peer(job, model, torch.bfloat16 if summary["dtype"] == "bf16" else torch.float32, shares=True)
     peer.run(rows[:2])
-    tuned = best_time(lambda: peer.run(rows), rounds)
+    [tuned] = best_times([lambda: peer.run(rows)], rounds)
     peer.shares = False
-    unshared = best_time(lambda: peer.run(rows), 1)
+    unshared = timed(lambda: peer.run(rows))
 
     useful = sum(cost["flops"] for cost in profile["work"].values())
     print(f"\n{job} in {summary['dtype']}: {seconds:.2f} s, {profile['tokens'] / seconds:,.0f} tokens/s")

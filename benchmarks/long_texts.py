@@ -9,7 +9,7 @@ import binary
 import checkpoints
 import torch
 import transformers
-from cpu import best_time
+from cpu import timed
 
 
 def main():
@@ -39,7 +39,7 @@ def main():
             ids = torch.tensor([tokenizer.encode(text)[:length]])
             assert summary["profile"]["tokens"] == ids.numel() == length
             with torch.inference_mode():
-                theirs = best_time(lambda ids=ids: network(ids, use_cache=False), 1)
+                theirs = timed(lambda ids=ids: network(ids, use_cache=False))
             print(
                 f"{length:,} tokens: {ours:.1f} s, {memory / 1e6:.0f} MB, {theirs / ours:.2f}x PyTorch ({theirs:.1f} s)"
             )

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::buffer::{Shared, View};
-use super::linear::{BLOCK_COLUMNS, Epilogue, even_part};
+use super::linear::{BLOCK_COLUMNS, Epilogue};
 use super::norm::PaddedNorm;
 use super::tensor::{Heads, Tensor};
 use super::workers::{TASK_ROWS, Workers};
 use crate::HeadsShape;
 use crate::isa::math::convert;
-use crate::isa::{Element, Isa, PANEL, vectors_mut};
+use crate::isa::{Element, Isa, PANEL, even_part, vectors_mut};
 
 /// The widest head, padding included.
 pub(super) const MAX_HEAD: usize = 512;

@@ -8,7 +8,7 @@ use super::norm::PaddedNorm;
 use super::tensor::Tensor;
 use super::workers::{Scratch, Workers, wanted_tasks};
 use crate::isa::math::{add_scaled, convert};
-use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, panel_steps};
+use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, even_part, panel_steps};
 
 pub(super) const BLOCK_COLUMNS: usize = 256;
 /// Blocks are made smaller for the sake of more tasks, but with fewer rows a block would wait for its weights.
@@ -195,9 +195,4 @@ fn sum_block<S: Isa, A: Element>(
             }
         },
     );
-}
-
-/// The size that cuts `total` into the fewest parts of at most `most`, as evenly as multiples of `step` allow.
-pub(super) fn even_part(total: usize, most: usize, step: usize) -> usize {
-    total.div_ceil(total.div_ceil(most)).next_multiple_of(step)
 }

@@ -18,7 +18,7 @@ mod product;
 
 pub(crate) use element::Element;
 use half::bf16;
-pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile, panel_steps};
+pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile, even_part, panel_steps};
 
 pub(crate) const LANES: usize = 16;
 const CACHE_LINE: usize = 64;

@@ -44,6 +44,12 @@ pub(crate) struct Product<'a, A, B> {
     pub upcoming: &'a [B],
 }
 
+/// The size that cuts `total` into the fewest parts of at most `most`, as evenly as multiples of `step` allow.
+#[inline(always)]
+pub(crate) fn even_part(total: usize, most: usize, step: usize) -> usize {
+    total.div_ceil(total.div_ceil(most)).next_multiple_of(step)
+}
+
 /// For each product that `columns` take: the first column of its panel, and that of the panel beside it.
 #[inline(always)]
 pub(crate) fn panel_steps(columns: Range<usize>, in_pairs: bool) -> impl Iterator<Item = (usize, Option<usize>)> {
@@ -150,7 +156,7 @@ impl<A: Element, B: Element> Tile<A, B> {
     pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, rows: usize) {
         let panel_count = WIDE.div_ceil(PANEL_VECTORS);
         let most_depth = (PART_DEPTH / panel_count).next_multiple_of(PANEL);
-        let step = self.depth.div_ceil(self.depth.div_ceil(most_depth)).next_multiple_of(PANEL);
+        let step = even_part(self.depth, most_depth, PANEL);
         let mut wide = [[[[MaybeUninit::uninit(); PANEL_VECTORS]; 2]; PART_DEPTH / 2]; 2];
         for start in (0..self.depth).step_by(step) {
             let depths = start..self.depth.min(start + step);
