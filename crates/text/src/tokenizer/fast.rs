@@ -1,62 +1,36 @@
 //! `tokenizers` 1.x, for the vocabularies and texts where it gives the ids that 0.23 does.
 
-use std::collections::HashSet;
-
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
-use tokenizers::pipeline::{EncodeOptions, Override, PipelineToken, PipelineTokenizer};
+use tokenizers::{EncodeOptions, Token};
 
 use super::file::{File, Model, Text, Vocabulary};
-use super::spellings::byte_characters;
+use super::unicode::{has_dated_tables, has_recent_character};
 
 pub(super) struct Fast {
-    tokenizer: PipelineTokenizer,
-    /// Ids from here on stand for bytes that the vocabulary lacks.
-    first_placeholder: u32,
+    tokenizer: tokenizers::Tokenizer,
+    /// Whether 0.23 may read a recent character in another way.
+    has_dated_tables: bool,
 }
 
 impl Fast {
-    pub fn new(mut file: File) -> Option<Self> {
+    pub fn new(file: File) -> Option<Self> {
         let added: Vec<_> = file.added_tokens().map(|token| (token.text.to_owned(), token.id)).collect();
-        let first_placeholder = file.id_count();
-        if file.is_byte_level()
-            && let Vocabulary::Ids(vocabulary) = &mut file.model.vocab
-        {
-            add_missing_bytes(vocabulary, first_placeholder, &added);
-        }
-        let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, first_placeholder };
+        let has_dated_tables = has_dated_tables(&file);
+        let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, has_dated_tables };
         let keeps_id = |(text, id): &(String, u32)| fast.encode(text, false).is_some_and(|ids| ids.contains(id));
         added.iter().all(keeps_id).then_some(fast)
     }
 
     pub fn encode(&self, text: &str, wrapped: bool) -> Option<Vec<u32>> {
-        let options = EncodeOptions {
-            add_special_tokens: wrapped,
-            padding: Override::Off,
-            truncation: Override::Off,
-            ..EncodeOptions::default()
-        };
+        if self.has_dated_tables && has_recent_character(text) {
+            return None;
+        }
+        let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();
         let mut tokens = Vec::with_capacity(text.len() / 3 + 4);
         self.tokenizer.encode_into(text, &options, &mut tokens).ok()?;
-        let ids: Vec<u32> = tokens.into_iter().map(PipelineToken::id).collect();
-        (ids.iter().copied().fold(0, u32::max) < self.first_placeholder).then_some(ids)
+        Some(tokens.into_iter().map(Token::id).collect())
     }
-}
-
-/// 1.x refuses a vocabulary that lacks a byte, where 0.23 leaves that byte out of the text.
-fn add_missing_bytes(vocabulary: &mut Vec<(Text, u32)>, first_placeholder: u32, added: &[(String, u32)]) {
-    let letters: HashSet<char> = vocabulary.iter().filter_map(|(token, _)| token.0.parse().ok()).collect();
-    let missing = byte_characters().filter(|character| !letters.contains(character));
-    let mut new = Vec::from_iter(missing.map(String::from).zip(first_placeholder..));
-    if new.is_empty() {
-        return;
-    }
-    // An added token that is not in the vocabulary would be numbered after the placeholders.
-    let placeholders = new.iter().map(|(text, _)| text.as_str());
-    let known: HashSet<&str> = vocabulary.iter().map(|(token, _)| &*token.0).chain(placeholders).collect();
-    let unknown = Vec::from_iter(added.iter().filter(|(text, _)| !known.contains(text.as_str())).cloned());
-    new.extend(unknown);
-    vocabulary.extend(new.into_iter().map(|(text, id)| (Text(text.into()), id)));
 }
 
 /// The library converts the small parts, given a model with no tokens.

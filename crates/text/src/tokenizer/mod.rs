@@ -1,6 +1,6 @@
 //! A model's `tokenizer.json`, as the `tokenizers` library reads it.
 //!
-//! Version 1 of that library is some 30 times faster than 0.23, but gives no offsets and refuses some vocabularies.
+//! Version 1 of that library is some 30 times faster than 0.23, but gives no offsets and refuses some tokenizers.
 //! Each text goes to it first, and to 0.23 only where it has no sure answer.
 
 mod class_defaults;
@@ -11,6 +11,7 @@ mod settings;
 mod spellings;
 #[cfg(test)]
 mod tests;
+mod unicode;
 mod word_piece;
 
 use std::collections::HashMap;
