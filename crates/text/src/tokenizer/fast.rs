@@ -1,34 +1,47 @@
 //! `tokenizers` 1.x, for the vocabularies and texts where it gives the ids that 0.23 does.
 
+use std::borrow::Cow;
+
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use tokenizers::{EncodeOptions, Token};
 
+use super::cuts::Cuts;
 use super::file::{File, Model, Text, Vocabulary};
-use super::unicode::{has_dated_tables, has_recent_character};
+use super::unicode::has_recent_character;
+
+/// The normalizers and pre-tokenizers whose Unicode tables are older in 0.23, where some are from Unicode 8.
+const DATED_STEPS: [&str; 9] =
+    ["NFC", "NFD", "NFKC", "NFKD", "StripAccents", "BertNormalizer", "BertPreTokenizer", "Punctuation", "Digits"];
 
 pub(super) struct Fast {
     tokenizer: tokenizers::Tokenizer,
-    /// Whether 0.23 may read a recent character in another way.
-    has_dated_tables: bool,
+    cuts: Option<Cuts>,
+    has_dated_step: bool,
 }
 
 impl Fast {
-    pub fn new(file: File) -> Option<Self> {
+    pub fn new(mut file: File) -> Option<Self> {
         let added: Vec<_> = file.added_tokens().map(|token| (token.text.to_owned(), token.id)).collect();
-        let has_dated_tables = has_dated_tables(&file);
-        let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, has_dated_tables };
+        let cuts = Cuts::install(&mut file);
+        let steps = format!("{} {}", file.parts["normalizer"], file.parts["pre_tokenizer"]);
+        let has_dated_step = DATED_STEPS.iter().any(|step| steps.contains(step));
+        let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, cuts, has_dated_step };
         let keeps_id = |(text, id): &(String, u32)| fast.encode(text, false).is_some_and(|ids| ids.contains(id));
         added.iter().all(keeps_id).then_some(fast)
     }
 
     pub fn encode(&self, text: &str, wrapped: bool) -> Option<Vec<u32>> {
-        if self.has_dated_tables && has_recent_character(text) {
+        if self.has_dated_step && has_recent_character(text) {
             return None;
         }
+        let text = match &self.cuts {
+            Some(cuts) => Cow::Owned(cuts.marked(text)?),
+            None => Cow::Borrowed(text),
+        };
         let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();
         let mut tokens = Vec::with_capacity(text.len() / 3 + 4);
-        self.tokenizer.encode_into(text, &options, &mut tokens).ok()?;
+        self.tokenizer.encode_into(&text, &options, &mut tokens).ok()?;
         Some(tokens.into_iter().map(Token::id).collect())
     }
 }

@@ -42,6 +42,7 @@ pub(super) struct AddedToken<'a> {
     pub text: &'a str,
     pub id: u32,
     pub is_special: bool,
+    pub is_single_word: bool,
     /// Whether it takes in the whitespace beside it.
     pub strips: bool,
 }
@@ -53,6 +54,7 @@ impl File<'_> {
                 text: token["content"].as_str()?,
                 id: token["id"].as_u64()? as u32,
                 is_special: token["special"] == true,
+                is_single_word: token["single_word"] == true,
                 strips: token["lstrip"] == true || token["rstrip"] == true,
             })
         })

@@ -4,6 +4,7 @@
 //! Each text goes to it first, and to 0.23 only where it has no sure answer.
 
 mod class_defaults;
+mod cuts;
 mod fast;
 mod file;
 mod frames;

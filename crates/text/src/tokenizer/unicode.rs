@@ -1,44 +1,66 @@
-//! The characters on which the two versions of `tokenizers` may differ. Some of 0.23's tables are as old as Unicode 8.
+//! Classes of characters that every text is searched for, which must cost little beside tokenizing it.
 
 use std::sync::LazyLock;
 
 use regex_syntax::hir::{Class, HirKind};
+use wide::u8x32;
 
-use super::file::File;
+const BLOCK_BYTES: usize = 32;
 
-/// The normalizers and pre-tokenizers that read those tables.
-const DATED_STEPS: [&str; 9] =
-    ["NFC", "NFD", "NFKC", "NFKD", "StripAccents", "BertNormalizer", "BertPreTokenizer", "Punctuation", "Digits"];
+/// Those added since Unicode 8, and two that are no longer punctuation. Emoji are left out, since no step alters one.
+static RECENT: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[[\P{Age=8.0}--\p{Emoji}]\u{166D}\u{111C9}]"));
+/// Rust's own tables may be of a later Unicode than the pattern's.
+static MAY_BE_NUMERAL: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[\p{N}\p{Unassigned}]"));
 
-/// Those added since Unicode 8, and two that are no longer punctuation. No such step alters an emoji.
-const RECENT: &str = r"[[\P{Age=8.0}--\p{Emoji}]\u{166D}\u{111C9}]";
-
-/// ASCII is passed over in blocks of this many bytes.
-const BLOCK: usize = 32;
-
-static IS_RECENT: LazyLock<Vec<bool>> = LazyLock::new(|| {
-    let pattern = regex_syntax::parse(RECENT).expect("it is a sound pattern");
+/// Whether each code point is in a pattern's class.
+fn table(class: &str) -> Vec<bool> {
+    let pattern = regex_syntax::parse(class).expect("it is a sound pattern");
     let HirKind::Class(Class::Unicode(class)) = pattern.kind() else { unreachable!("it is one class") };
     let mut table = vec![false; char::MAX as usize + 1];
     for range in class.iter() {
         table[range.start() as usize..=range.end() as usize].fill(true);
     }
     table
-});
-
-pub(super) fn has_dated_tables(file: &File) -> bool {
-    let steps = format!("{} {}", file.parts["normalizer"], file.parts["pre_tokenizer"]);
-    DATED_STEPS.iter().any(|step| steps.contains(step))
 }
 
+/// Whether it has a character that the oldest tables of `tokenizers` 0.23 may read in another way than today's.
 pub(super) fn has_recent_character(text: &str) -> bool {
-    let mut rest = text;
-    while !rest.is_empty() {
-        let (block, after) = rest.split_at(rest.floor_char_boundary(BLOCK));
-        if !block.is_ascii() && block.chars().any(|character| IS_RECENT[character as usize]) {
-            return true;
+    let mut is_found = false;
+    for_each_in(&RECENT, text, |_, _| is_found = true);
+    is_found
+}
+
+/// Calls `visit` with each character that [`char::is_numeric`], and its offset.
+pub(super) fn for_each_numeral(text: &str, mut visit: impl FnMut(usize, char)) {
+    for_each_in(&MAY_BE_NUMERAL, text, |offset, character| {
+        if character.is_numeric() {
+            visit(offset, character);
         }
-        rest = after;
+    });
+}
+
+/// Calls `visit` with each character of a class that has no ASCII but digits. Other ASCII is passed over in vectors.
+fn for_each_in(class: &[bool], text: &str, mut visit: impl FnMut(usize, char)) {
+    let (blocks, rest) = text.as_bytes().as_chunks::<BLOCK_BYTES>();
+    let mut last = [0; BLOCK_BYTES];
+    last[..rest.len()].copy_from_slice(rest);
+    for (index, block) in blocks.iter().chain([&last]).enumerate() {
+        let mut starts = digits_and_leading_bytes(block);
+        while starts != 0 {
+            let offset = index * BLOCK_BYTES + starts.trailing_zeros() as usize;
+            starts &= starts - 1;
+            let character = text[offset..].chars().next().expect("a character starts here");
+            if class[character as usize] {
+                visit(offset, character);
+            }
+        }
     }
-    false
+}
+
+/// A bit for each byte that is a digit, or the first of a character's several.
+fn digits_and_leading_bytes(block: &[u8; BLOCK_BYTES]) -> u32 {
+    let bytes = u8x32::from_array(*block);
+    let is_digit = (bytes - u8x32::splat(b'0')).simd_lt(u8x32::splat(10));
+    let is_leading = bytes.simd_ge(u8x32::splat(0xc0));
+    (is_digit | is_leading).to_bitmask()
 }

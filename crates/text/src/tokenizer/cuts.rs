@@ -1,0 +1,161 @@
+//! Cuts in a text that change no id, for two kinds of tokenizer that the library splits slowly.
+//!
+//! BPE makes only tokens of the vocabulary, so the vocabulary shows where no merge can reach across. The library takes
+//! no pre-tokenizer of ours. So each cut is written into the text as a [`MARK`], which the library splits at and drops.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::file::File;
+use super::unicode::for_each_numeral;
+
+const MARK: char = '\0';
+/// How SentencePiece writes a space.
+const SPACE: char = '▁';
+
+pub(super) enum Cuts {
+    /// Before each word. Llama 2's and Gemma's tokenizers merge a text whole, so no word is ever found in the cache.
+    Words {
+        /// The characters after which a space is no place to cut.
+        joining: Vec<char>,
+    },
+    /// In place of a `Digits` step, which has the library start GPT-2's pattern again at each digit. Where no token
+    /// joins a digit to anything, few of those cuts matter.
+    Numerals,
+}
+
+impl Cuts {
+    /// Rewrites the file's pre-tokenizer for marked texts, if cuts are of use to it.
+    pub fn install(file: &mut File) -> Option<Self> {
+        if !is_plain_bpe(file) {
+            return None;
+        }
+        let at_marks = json!({"type": "CharDelimiterSplit", "delimiter": MARK});
+        if can_cut_at_numerals(file) {
+            file.parts["pre_tokenizer"]["pretokenizers"][0] = at_marks;
+            return Some(Self::Numerals);
+        }
+        if !merges_texts_whole(file) {
+            return None;
+        }
+        let joining = joining_characters(file)?;
+        let splitter = &mut file.parts["pre_tokenizer"];
+        if splitter["type"] == "Metaspace" {
+            *splitter = json!({"type": "Sequence", "pretokenizers": [splitter, at_marks]});
+        } else {
+            *splitter = at_marks;
+        }
+        Some(Self::Words { joining })
+    }
+
+    /// `None` for a text that has a mark of its own.
+    pub fn marked(&self, text: &str) -> Option<String> {
+        if memchr::memchr(MARK as u8, text.as_bytes()).is_some() {
+            return None;
+        }
+        let mut marked = String::with_capacity(text.len() + text.len() / 4);
+        let mut copied = 0;
+        let cut = |position: usize| {
+            marked.push_str(&text[copied..position]);
+            marked.push(MARK);
+            copied = position;
+        };
+        match self {
+            Self::Words { joining } => cut_before_words(text, joining, cut),
+            Self::Numerals => cut_at_numerals(text, cut),
+        }
+        marked.push_str(&text[copied..]);
+        Some(marked)
+    }
+}
+
+fn cut_before_words(text: &str, joining: &[char], mut cut: impl FnMut(usize)) {
+    for space in memchr::memchr_iter(b' ', text.as_bytes()) {
+        let before = text[..space].chars().next_back();
+        if before.is_some_and(|before| !before.is_whitespace() && !joining.contains(&before)) {
+            cut(space);
+        }
+    }
+}
+
+/// Two kinds of cut matter. The pattern would split a run of whitespace before a digit, and a token may hold a part of
+/// a numeral that takes several bytes.
+fn cut_at_numerals(text: &str, mut cut: impl FnMut(usize)) {
+    for_each_numeral(text, |position, numeral| {
+        if !numeral.is_ascii() {
+            cut(position);
+            cut(position + numeral.len_utf8());
+        } else if ends_with_two_spaces(&text[..position]) {
+            cut(position);
+        }
+    });
+}
+
+fn ends_with_two_spaces(text: &str) -> bool {
+    text.chars().rev().take(2).filter(|character| character.is_whitespace()).count() == 2
+}
+
+/// Whether its ids follow from merges alone, and its added tokens are found whatever stands beside them.
+fn is_plain_bpe(file: &File) -> bool {
+    let is_unset = |name: &str| file.model.options.get(name).is_none_or(|v| v.is_null() || v == false || v == "");
+    file.model.merges.is_some()
+        && ["ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"].into_iter().all(is_unset)
+        && file.added_tokens().all(|token| !token.is_single_word && !token.text.contains(MARK))
+}
+
+fn can_cut_at_numerals(file: &File) -> bool {
+    let Some([digits, bytes]) = file.parts["pre_tokenizer"]["pretokenizers"].as_array().map(Vec::as_slice) else {
+        return false;
+    };
+    let isolates_digits = digits["type"] == "Digits" && digits["individual_digits"] == true;
+    let splits_as_gpt2 = bytes["type"] == "ByteLevel" && bytes["use_regex"] != false;
+    let changes_text = !file.parts["normalizer"].is_null() || bytes["add_prefix_space"] != false;
+    if !isolates_digits || !splits_as_gpt2 || changes_text {
+        return false;
+    }
+    let added = BTreeSet::from_iter(file.added_tokens().map(|token| token.text));
+    let joins_digit = |token: &str| token.len() > 1 && token.bytes().any(|byte| byte.is_ascii_digit());
+    let may_be_cut = |token: &&str| Cuts::Numerals.marked(&format!("  {token}")).is_none_or(|text| text.contains(MARK));
+    !file.vocabulary().any(|(token, _)| joins_digit(token) && !added.contains(token)) && !added.iter().any(may_be_cut)
+}
+
+/// Whether all that comes before the merges is SentencePiece's way with spaces.
+fn merges_texts_whole(file: &File) -> bool {
+    let normalizer = &file.parts["normalizer"];
+    let steps = normalizer["normalizers"].as_array().map_or(std::slice::from_ref(normalizer), Vec::as_slice);
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE});
+    if !steps.iter().all(|step| step.is_null() || step["type"] == "Prepend" || *step == replace) {
+        return false;
+    }
+    let splitter = &file.parts["pre_tokenizer"];
+    if splitter["type"] == "Metaspace" {
+        return splitter["split"] == false && splitter["replacement"] == json!(SPACE);
+    }
+    // Gemma 3 splits at spaces, of which its normalizer has left none.
+    let splits_at_spaces = splitter["pattern"] == json!({"String": " "}) && splitter["invert"] == false;
+    steps.last() == Some(&replace) && (splitter.is_null() || splits_at_spaces)
+}
+
+/// Those that come before a space within a token, or end an added token. `None` where the vocabulary does not tell.
+fn joining_characters(file: &File) -> Option<Vec<char>> {
+    // Without bytes to fall back on, unknown characters could fuse or vanish at a cut.
+    let has = |wanted: &str| file.vocabulary().any(|(token, _)| token == wanted);
+    if file.model.options.get("byte_fallback") != Some(&Value::Bool(true)) || !has("<0xF0>") || !has("▁") {
+        return None;
+    }
+    let mut joining = BTreeSet::from([SPACE]);
+    let tokens = file.vocabulary().map(|(token, _)| token).chain(file.added_tokens().map(|token| token.text));
+    for token in tokens {
+        for (space, _) in token.match_indices([' ', SPACE]) {
+            // Such a token joins a byte to a space, and many characters end in that byte.
+            if token[..space].contains("<0x") {
+                return None;
+            }
+            joining.extend(token[..space].chars().next_back());
+        }
+    }
+    // A mark after an added token would hide that the next piece starts with a space.
+    joining.extend(file.added_tokens().filter_map(|token| token.text.chars().next_back()));
+    Some(Vec::from_iter(joining))
+}

@@ -1,0 +1,56 @@
+//! Each character under each step that reads Unicode's tables, against `tokenizers` 0.23.
+
+use serde_json::{Value, json};
+
+use super::{LLAMA_3, load_both};
+use crate::tokenizer::spellings::byte_characters;
+use crate::tokenizer::unicode::has_recent_character;
+
+/// Its ids show every byte of a text, and where each word ends.
+fn revealing(normalizer: Value, splitter: Value) -> Value {
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let steps = if splitter.is_null() { json!([bytes]) } else { json!([splitter, bytes]) };
+    let tokens = byte_characters().flat_map(|byte| [byte.to_string(), format!("{byte}</w>")]);
+    let vocab = Value::from_iter(tokens.zip(0..));
+    json!({
+        "version": "1.0", "added_tokens": [], "normalizer": normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "end_of_word_suffix": "</w>"},
+    })
+}
+
+#[test]
+fn every_character_is_read_as_the_exact_library_reads_it() {
+    let step = |name: &str| json!({"type": name});
+    let bert = json!({
+        "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "strip_accents": null,
+        "lowercase": true,
+    });
+    let normalizers = ["NFC", "NFD", "NFKC", "NFKD", "StripAccents", "Lowercase"].map(step).into_iter().chain([bert]);
+    let splitters = [
+        step("BertPreTokenizer"),
+        step("Whitespace"),
+        json!({"type": "Punctuation", "behavior": "Isolated"}),
+        json!({"type": "Digits", "individual_digits": true}),
+        json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Isolated", "invert": false}),
+    ];
+    let normalizing = normalizers.map(|normalizer| revealing(normalizer, Value::Null));
+    let splitting = splitters.map(|splitter| revealing(Value::Null, splitter));
+
+    // The gaps are the long runs of ideographs, Hangul syllables and unused code points.
+    let ranges = ['\0'..'\u{3500}', '\u{9f00}'..'\u{ad00}', '\u{f800}'..'\u{14000}', '\u{16800}'..'\u{17100}'];
+    let characters = ranges.into_iter().flatten().chain('\u{1bc00}'..'\u{20100}');
+    let words = characters.map(|character| format!("a{character}\u{301}\u{323} {character}a "));
+    let (recent, old): (Vec<_>, Vec<_>) = words.partition(|word| has_recent_character(word));
+
+    for json in normalizing.chain(splitting) {
+        let (ours, exact) = load_both(&json);
+        let about = format!("{} {}", json["normalizer"], json["pre_tokenizer"]);
+        for text in old.chunks(8).chain(recent.chunks(8)).map(<[String]>::concat) {
+            let expected = exact.encode_fast(&*text, false).unwrap();
+            assert_eq!(ours.encode(&text).unwrap(), expected.get_ids(), "{text:?} under {about}");
+        }
+        let fast = ours.fast.as_ref().and_then(|fast| fast.encode("naïve 日本語 — 🥰", false));
+        assert!(fast.is_some(), "a common text took the slow path under {about}");
+    }
+}

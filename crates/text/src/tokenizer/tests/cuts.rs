@@ -1,0 +1,137 @@
+//! Texts that are cut, against `tokenizers` 0.23 on whole ones. The vocabularies are random, so many allow no cut.
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use super::{load_both, text};
+use crate::tokenizer::cuts::Cuts;
+use crate::tokenizer::file::File;
+use crate::tokenizer::spellings::byte_characters;
+
+/// A BPE vocabulary of single characters, and of random merges of those in `merging`. Few tokens make many merges.
+fn randomly_merged(
+    random: &mut Rng,
+    alphabet: Vec<String>,
+    merging: &[&str],
+    may_join: fn(&str, &str) -> bool,
+) -> Value {
+    let mut tokens = alphabet;
+    let mut sides = Vec::from_iter(merging.iter().map(|side| side.to_string()));
+    let mut merges = Vec::new();
+    for _ in 0..80 {
+        // Most sides are short, so that most merges can happen.
+        let count = if random.bool() { merging.len() } else { sides.len() };
+        let left = sides[random.usize(..count)].clone();
+        let right = sides[random.usize(..count)].clone();
+        let merged = format!("{left}{right}");
+        if may_join(&left, &right) && !tokens.contains(&merged) {
+            tokens.push(merged.clone());
+            sides.push(merged);
+            merges.push([left, right]);
+        }
+    }
+    json!({"type": "BPE", "vocab": Value::from_iter(tokens.into_iter().zip(0..)), "merges": merges})
+}
+
+/// Adds a random few of `added` to a tokenizer, compares it on random texts, and returns whether it cuts them.
+fn compare_cut(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str]) -> bool {
+    json["version"] = "1.0".into();
+    json["added_tokens"] = json!([]);
+    let mut entries = Vec::new();
+    let strips_right = random.u8(..4) == 0;
+    // 0.23 reads a space twice, or panics, where one added token strips it and another starts with it.
+    for text in added.iter().filter(|text| !strips_right || !text.starts_with(char::is_whitespace)) {
+        let mut one_in = |count| random.u8(..count) == 0;
+        if one_in(3) {
+            entries.push(json!({
+                "content": text, "normalized": one_in(3), "lstrip": one_in(6), "rstrip": strips_right,
+                "single_word": one_in(12) && !text.trim().is_empty(),
+            }));
+        }
+    }
+    let written = json.to_string();
+    let mut file: File = serde_json::from_str(&written).unwrap();
+    file.add_tokens(&entries);
+    json["added_tokens"] = file.parts["added_tokens"].clone();
+    let (ours, exact) = load_both(&json);
+    for _ in 0..150 {
+        let text = text(random, pieces);
+        let expected = exact.encode_fast(&*text, false).unwrap();
+        assert_eq!(ours.encode(&text).unwrap(), expected.get_ids(), "{text:?} under {json}");
+    }
+    ours.fast.is_some() && Cuts::install(&mut file).is_some()
+}
+
+#[test]
+fn cuts_before_words_change_no_id() {
+    let mut random = Rng::with_seed(6);
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let prepend = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]});
+    let metaspace = |scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    let at_spaces =
+        json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+    let families = [
+        (prepend, Value::Null),
+        (replace.clone(), Value::Null),
+        (replace, at_spaces),
+        (Value::Null, metaspace("first")),
+        (Value::Null, metaspace("always")),
+    ];
+    // Some vocabularies join a space to nothing but spaces, some to one character as Gemma's does, and some to any.
+    let rules: [fn(&str, &str) -> bool; 3] = [
+        |left, right| !right.starts_with('▁') || left.ends_with('▁'),
+        |left, right| !right.starts_with('▁') || left.ends_with(['▁', 'é']),
+        |_, _| true,
+    ];
+    let merging = ["a", "b", "é", "▁", "▁", "<0x97>"];
+    let pieces = ["a", "b", "é", "×", " ", " ", " ", "▁", "\n", "\u{a0}", "<s>", "a b", "ab ", "ba"];
+    for (normalizer, splitter) in families {
+        let mut cut = 0;
+        for may_join in rules.repeat(12) {
+            let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+            let alphabet = ["a", "b", "é", "▁"].map(String::from).into_iter().chain(bytes).collect();
+            let mut model = randomly_merged(&mut random, alphabet, &merging, may_join);
+            model["byte_fallback"] = true.into();
+            let json = json!({"normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
+            cut += usize::from(compare_cut(&mut random, json, &["<s>", "a b", " ×", "\n\n"], &pieces));
+        }
+        assert!(cut >= 12, "only {cut} tokenizers cut their texts under {normalizer} {splitter}");
+    }
+}
+
+#[test]
+fn cuts_at_numerals_change_no_id() {
+    let mut random = Rng::with_seed(7);
+    let splitter = json!({"type": "Sequence", "pretokenizers": [
+        {"type": "Digits", "individual_digits": true},
+        {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true},
+    ]});
+    // A space, a line feed, and the bytes of `²` and of a no-break space.
+    let merging = ["a", "'", "s", "1", "Ġ", "Ġ", "Ċ", "Â", "²", "ł"];
+    let rules: [fn(&str, &str) -> bool; 2] = [|left, right| left != "1" && right != "1", |_, _| true];
+    // U+11DE0 is a digit to Rust, and too new to be one to the pattern.
+    // U+11DE0 is a digit to Rust, and too new to be one to the pattern.
+    let pieces = [
+        "a",
+        "'s",
+        "1",
+        "12",
+        "²",
+        "\u{11de0}",
+        " ",
+        " ",
+        " ",
+        "\n",
+        "\u{a0}",
+        "<1>",
+        ".",
+        "long enough to fill a block",
+    ];
+    let mut cut = 0;
+    for may_join in rules.repeat(60) {
+        let model = randomly_merged(&mut random, byte_characters().map(String::from).collect(), &merging, may_join);
+        let json = json!({"pre_tokenizer": splitter, "model": model});
+        cut += usize::from(compare_cut(&mut random, json, &["<1>", "  ", " 1", "a²"], &pieces));
+    }
+    assert!(cut >= 12, "only {cut} tokenizers cut their texts");
+}
