@@ -41,7 +41,7 @@ pub struct Huginn {
     /// Has no effect, as in the script
     #[arg(long, default_value = "main")]
     pub dataset_config: String,
-    /// PackedRows are one token longer than this
+    /// Rows are one token longer than this
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(..1 << 24))]
     pub max_length: u32,
     #[arg(long)]
