@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::file::File;
 use super::unicode::for_each_numeral;
@@ -15,13 +15,13 @@ const MARK: char = '\0';
 const SPACE: char = '▁';
 
 pub(super) enum Cuts {
-    /// Before each word. Llama 2's and Gemma's tokenizers merge a text whole, so no word is ever found in the cache.
+    /// Before each word. Llama 2's and Gemma's tokenizers merge a text whole, so the library's word cache is unused.
     Words {
         /// The characters after which a space is no place to cut.
         joining: Vec<char>,
     },
-    /// In place of a `Digits` step, which has the library start GPT-2's pattern again at each digit. Where no token
-    /// joins a digit to anything, few of those cuts matter.
+    /// In place of a `Digits` step, after which the library starts GPT-2's pattern again at each digit. The pattern
+    /// leaves a digit only with other digits and a space, so most of those cuts are needless if no merge joins one.
     Numerals,
 }
 
@@ -73,34 +73,35 @@ impl Cuts {
 fn cut_before_words(text: &str, joining: &[char], mut cut: impl FnMut(usize)) {
     for space in memchr::memchr_iter(b' ', text.as_bytes()) {
         let before = text[..space].chars().next_back();
+        // An added token may strip a whole run of whitespace.
         if before.is_some_and(|before| !before.is_whitespace() && !joining.contains(&before)) {
             cut(space);
         }
     }
 }
 
-/// Two kinds of cut matter. The pattern would split a run of whitespace before a digit, and a token may hold a part of
-/// a numeral that takes several bytes.
+/// The cuts of `Digits` that are still needed. A token may hold one byte of a longer numeral. And the pattern alone
+/// would take the last space of `"a  1"` away from the first.
 fn cut_at_numerals(text: &str, mut cut: impl FnMut(usize)) {
     for_each_numeral(text, |position, numeral| {
         if !numeral.is_ascii() {
             cut(position);
             cut(position + numeral.len_utf8());
-        } else if ends_with_two_spaces(&text[..position]) {
+        } else if ends_with_whitespace_run(&text[..position]) {
             cut(position);
         }
     });
 }
 
-fn ends_with_two_spaces(text: &str) -> bool {
-    text.chars().rev().take(2).filter(|character| character.is_whitespace()).count() == 2
+fn ends_with_whitespace_run(text: &str) -> bool {
+    text.strip_suffix(char::is_whitespace).is_some_and(|rest| rest.ends_with(char::is_whitespace))
 }
 
 /// Whether its ids follow from merges alone, and its added tokens are found whatever stands beside them.
 fn is_plain_bpe(file: &File) -> bool {
-    let is_unset = |name: &str| file.model.options.get(name).is_none_or(|v| v.is_null() || v == false || v == "");
+    let other_rules = ["ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"];
     file.model.merges.is_some()
-        && ["ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"].into_iter().all(is_unset)
+        && !other_rules.into_iter().any(|option| file.model.is_set(option))
         && file.added_tokens().all(|token| !token.is_single_word && !token.text.contains(MARK))
 }
 
@@ -111,13 +112,20 @@ fn can_cut_at_numerals(file: &File) -> bool {
     let isolates_digits = digits["type"] == "Digits" && digits["individual_digits"] == true;
     let splits_as_gpt2 = bytes["type"] == "ByteLevel" && bytes["use_regex"] != false;
     let changes_text = !file.parts["normalizer"].is_null() || bytes["add_prefix_space"] != false;
-    if !isolates_digits || !splits_as_gpt2 || changes_text {
+    if !isolates_digits || !splits_as_gpt2 || changes_text || file.model.is_set("fuse_unk") {
         return false;
     }
+    // Added tokens are taken out first, so no merge makes one. Only ASCII is spelled the same in the vocabulary.
     let added = BTreeSet::from_iter(file.added_tokens().map(|token| token.text));
+    let is_added = |token: &str| token.is_ascii() && added.contains(token);
     let joins_digit = |token: &str| token.len() > 1 && token.bytes().any(|byte| byte.is_ascii_digit());
-    let may_be_cut = |token: &&str| Cuts::Numerals.marked(&format!("  {token}")).is_none_or(|text| text.contains(MARK));
-    !file.vocabulary().any(|(token, _)| joins_digit(token) && !added.contains(token)) && !added.iter().any(may_be_cut)
+    if file.vocabulary().any(|(token, _)| joins_digit(token) && !is_added(token)) {
+        return false;
+    }
+    // No mark may fall within an added token, even after whitespace.
+    let stays_whole =
+        |token: &&str| Cuts::Numerals.marked(&format!("  {token}")).is_some_and(|text| !text.contains(MARK));
+    added.iter().all(stays_whole)
 }
 
 /// Whether all that comes before the merges is SentencePiece's way with spaces.
@@ -125,7 +133,8 @@ fn merges_texts_whole(file: &File) -> bool {
     let normalizer = &file.parts["normalizer"];
     let steps = normalizer["normalizers"].as_array().map_or(std::slice::from_ref(normalizer), Vec::as_slice);
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE});
-    if !steps.iter().all(|step| step.is_null() || step["type"] == "Prepend" || *step == replace) {
+    let prepend = json!({"type": "Prepend", "prepend": SPACE});
+    if !steps.iter().all(|step| step.is_null() || *step == prepend || *step == replace) {
         return false;
     }
     let splitter = &file.parts["pre_tokenizer"];
@@ -137,11 +146,11 @@ fn merges_texts_whole(file: &File) -> bool {
     steps.last() == Some(&replace) && (splitter.is_null() || splits_at_spaces)
 }
 
-/// Those that come before a space within a token, or end an added token. `None` where the vocabulary does not tell.
+/// The characters that come before a space within a token, or end an added token. `None` where they cannot be told.
 fn joining_characters(file: &File) -> Option<Vec<char>> {
-    // Without bytes to fall back on, unknown characters could fuse or vanish at a cut.
-    let has = |wanted: &str| file.vocabulary().any(|(token, _)| token == wanted);
-    if file.model.options.get("byte_fallback") != Some(&Value::Bool(true)) || !has("<0xF0>") || !has("▁") {
+    // An unknown character could fuse or vanish at a cut, so each must be known, if only by its bytes.
+    let has_space = file.vocabulary().any(|(token, _)| token.chars().eq([SPACE]));
+    if !has_space || !file.falls_back_on_bytes() {
         return None;
     }
     let mut joining = BTreeSet::from([SPACE]);
@@ -155,7 +164,7 @@ fn joining_characters(file: &File) -> Option<Vec<char>> {
             joining.extend(token[..space].chars().next_back());
         }
     }
-    // A mark after an added token would hide that the next piece starts with a space.
+    // After an added token, `Metaspace` would see a mark in place of the space, and prepend a second one.
     joining.extend(file.added_tokens().filter_map(|token| token.text.chars().next_back()));
     Some(Vec::from_iter(joining))
 }

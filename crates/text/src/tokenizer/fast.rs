@@ -10,7 +10,7 @@ use super::cuts::Cuts;
 use super::file::{File, Model, Text, Vocabulary};
 use super::unicode::has_recent_character;
 
-/// The normalizers and pre-tokenizers whose Unicode tables are older in 0.23, where some are from Unicode 8.
+/// The normalizers and pre-tokenizers that have older Unicode tables in 0.23. The oldest are of Unicode 8.
 const DATED_STEPS: [&str; 9] =
     ["NFC", "NFD", "NFKC", "NFKD", "StripAccents", "BertNormalizer", "BertPreTokenizer", "Punctuation", "Digits"];
 
@@ -22,8 +22,13 @@ pub(super) struct Fast {
 
 impl Fast {
     pub fn new(mut file: File) -> Option<Self> {
+        // 1.x would leave out a byte that the vocabulary lacks.
+        if file.is_byte_level() && file.falls_back_on_bytes() {
+            return None;
+        }
         let added: Vec<_> = file.added_tokens().map(|token| (token.text.to_owned(), token.id)).collect();
         let cuts = Cuts::install(&mut file);
+        // A `Digits` step that cuts have replaced does not count, since they find numerals as 0.23 does.
         let steps = format!("{} {}", file.parts["normalizer"], file.parts["pre_tokenizer"]);
         let has_dated_step = DATED_STEPS.iter().any(|step| steps.contains(step));
         let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, cuts, has_dated_step };

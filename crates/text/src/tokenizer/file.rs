@@ -47,6 +47,12 @@ pub(super) struct AddedToken<'a> {
     pub strips: bool,
 }
 
+impl Model<'_> {
+    pub fn is_set(&self, option: &str) -> bool {
+        self.options.get(option).is_some_and(|value| !value.is_null() && value != false && value != "")
+    }
+}
+
 impl File<'_> {
     pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken<'_>> {
         self.parts["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
@@ -77,6 +83,11 @@ impl File<'_> {
         let splitter = &self.parts["pre_tokenizer"];
         let steps = splitter["pretokenizers"].as_array().into_iter().flatten();
         steps.chain([splitter]).any(|step| step["type"] == "ByteLevel")
+    }
+
+    /// Whether it writes a character that it lacks as tokens such as `<0x0A>`.
+    pub fn falls_back_on_bytes(&self) -> bool {
+        self.model.is_set("byte_fallback") && self.vocabulary().any(|(token, _)| token.starts_with("<0x"))
     }
 
     /// Adds those that it lacks, as transformers would number them. Returns the ids that are new.

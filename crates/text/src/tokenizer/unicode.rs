@@ -7,9 +7,9 @@ use wide::u8x32;
 
 const BLOCK_BYTES: usize = 32;
 
-/// Those added since Unicode 8, and two that are no longer punctuation. Emoji are left out, since no step alters one.
+/// The characters added since Unicode 8, and two that are no longer punctuation. Emoji are read alike, and left out.
 static RECENT: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[[\P{Age=8.0}--\p{Emoji}]\u{166D}\u{111C9}]"));
-/// Rust's own tables may be of a later Unicode than the pattern's.
+/// A look-up is faster than [`char::is_numeric`], which may know numerals that are unassigned to `regex_syntax`.
 static MAY_BE_NUMERAL: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[\p{N}\p{Unassigned}]"));
 
 /// Whether each code point is in a pattern's class.

@@ -110,7 +110,6 @@ fn cuts_at_numerals_change_no_id() {
     let merging = ["a", "'", "s", "1", "Ġ", "Ġ", "Ċ", "Â", "²", "ł"];
     let rules: [fn(&str, &str) -> bool; 2] = [|left, right| left != "1" && right != "1", |_, _| true];
     // U+11DE0 is a digit to Rust, and too new to be one to the pattern.
-    // U+11DE0 is a digit to Rust, and too new to be one to the pattern.
     let pieces = [
         "a",
         "'s",
@@ -134,4 +133,51 @@ fn cuts_at_numerals_change_no_id() {
         cut += usize::from(compare_cut(&mut random, json, &["<1>", "  ", " 1", "a²"], &pieces));
     }
     assert!(cut >= 12, "only {cut} tokenizers cut their texts");
+}
+
+#[test]
+fn odd_tokenizers_keep_their_ids() {
+    let added = |text: &str, id: usize| {
+        json!([{
+            "id": id, "content": text, "special": false, "normalized": true, "single_word": false, "lstrip": false,
+            "rstrip": false,
+        }])
+    };
+    let numbered = |tokens: &[&str]| {
+        let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+        Value::from_iter(tokens.iter().map(|token| token.to_string()).chain(bytes).zip(0..))
+    };
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    let digits = json!({"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, bytes]});
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let prepend = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "x"}, replace]});
+
+    let lacks_a_byte = json!({
+        "pre_tokenizer": bytes, "added_tokens": [],
+        "model": {"vocab": numbered(&["a"]), "merges": [], "byte_fallback": true},
+    });
+    let fuses_unknown_digits = json!({
+        "pre_tokenizer": digits, "added_tokens": [],
+        "model": {"vocab": {"a": 0, "?": 1}, "merges": [], "unk_token": "?", "fuse_unk": true},
+    });
+    let adds_a_merged_spelling = json!({
+        "pre_tokenizer": digits, "added_tokens": added("Ġ1", 3),
+        "model": {"vocab": {"a": 0, "Ġ": 1, "1": 2, "Ġ1": 3}, "merges": [["Ġ", "1"]]},
+    });
+    let prepends_a_letter = json!({
+        "normalizer": prepend, "added_tokens": added(" y", 257),
+        "model": {"vocab": numbered(&["▁"]), "merges": [], "byte_fallback": true},
+    });
+    let cases = [
+        (lacks_a_byte, "a\u{4}a"),
+        (fuses_unknown_digits, "a77"),
+        (adds_a_merged_spelling, "a 1"),
+        (prepends_a_letter, "ax y"),
+    ];
+    for (mut json, text) in cases {
+        json["version"] = "1.0".into();
+        json["model"]["type"] = "BPE".into();
+        let (ours, exact) = load_both(&json);
+        assert_eq!(ours.encode(text).unwrap(), exact.encode_fast(text, false).unwrap().get_ids(), "{text:?}");
+    }
 }
