@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from functools import partial
 
 import binary
 import checkpoints
@@ -33,13 +34,15 @@ def checkpoint_for(job, name, folder):
 
 
 def race(job, model, rows, source, peaks, rounds):
-    runs = [binary.job(job, source, "--model", model, "--device", "cpu", suffix=".parquet") for _ in range(rounds)]
-    _, summary, seconds = min(runs, key=lambda run: run[2])
+    run = partial(binary.job, job, source, "--model", model, "--device", "cpu", suffix=".parquet")
+    _, trial, _ = run("--limit", 2)
+    peer = Peer(job, model, torch.bfloat16 if trial["dtype"] == "bf16" else torch.float32, shares=True)
+    peer.run(rows[:2])
+    runs = []
+    _, tuned = best_times([lambda: runs.append(run()), lambda: peer.run(rows)], rounds)
+    _, summary, seconds = min(runs, key=lambda result: result[2])
     profile, peak = summary["profile"], peaks[summary["dtype"]]
     sharing = profile["tokens"] / profile["tokens_computed"]
-    peer = Peer(job, model, torch.bfloat16 if summary["dtype"] == "bf16" else torch.float32, shares=True)
-    peer.run(rows[:2])
-    [tuned] = best_times([lambda: peer.run(rows)], rounds)
     peer.shares = False
     unshared = timed(lambda: peer.run(rows))
 
