@@ -8,9 +8,9 @@ pub(crate) fn holds_near_end(text: &str, part: &str) -> bool {
     memchr::memrchr_iter(first, end).any(|at| end[at..].starts_with(part.as_bytes())) || text.contains(part)
 }
 
-/// What follows `part`, which is likely to open the text.
+/// What follows `part`, which has been trimmed and is likely to open the text.
 pub(crate) fn after_first<'a>(text: &'a str, part: &str) -> Option<&'a str> {
-    text.strip_prefix(part).or_else(|| Some(text.split_once(part)?.1))
+    text.trim_start().strip_prefix(part).or_else(|| Some(text.split_once(part)?.1))
 }
 
 /// The bytes of the whole characters that both texts open with.
