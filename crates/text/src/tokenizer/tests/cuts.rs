@@ -168,7 +168,12 @@ fn odd_tokenizers_keep_their_ids() {
         "normalizer": prepend, "added_tokens": added(" y", 257),
         "model": {"vocab": numbered(&["▁"]), "merges": [], "byte_fallback": true},
     });
+    let cuts_within_a_character = json!({
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [bytes, {"type": "Digits", "individual_digits": true}]},
+        "added_tokens": [], "model": {"vocab": {"a": 0, "Ã": 1, "¼": 2, "Ã¼": 3}, "merges": [["Ã", "¼"]]},
+    });
     let cases = [
+        (cuts_within_a_character, "aü"),
         (lacks_a_byte, "a\u{4}a"),
         (fuses_unknown_digits, "a77"),
         (adds_a_merged_spelling, "a 1"),

@@ -2,6 +2,7 @@
 
 mod characters;
 mod cuts;
+mod patterns;
 
 use fastrand::Rng;
 use serde_json::{Value, json};

@@ -1,0 +1,79 @@
+//! 1.x runs each well-known pattern as a machine of its own, where 0.23 runs the regular expression.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use tokenizers_exact::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
+
+use super::{LLAMA_3, byte_characters, load_both, text};
+
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+/// Something of each class that the patterns tell apart.
+const PIECES: [&str; 30] = [
+    "a", "s", "ll", "A", "S", "RE", "ſ", "ǅ", "ʰ", "語", "の", "क", "\u{93f}", "\u{301}", "'", "'", "1", "123", "²",
+    " ", " ", "\n", "\r", "\t", "\u{a0}", "\u{85}", "/", ".", "😀", "\u{200d}",
+];
+
+/// The pattern of gpt-oss, or of Mistral's Tekken, which has no contractions and splits each digit off.
+fn cased_words(contraction: &str, digits: &str) -> String {
+    let opener = r"[^\r\n\p{L}\p{N}]?";
+    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+    let words = format!("{opener}{upper}*{lower}+{contraction}|{opener}{upper}+{lower}*{contraction}");
+    format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+")
+}
+
+/// Each word of the texts is one token, so the ids differ wherever the words do.
+fn model_of_whole_words(splitter: &Value, texts: &[String]) -> Value {
+    let splitter: PreTokenizerWrapper = serde_json::from_str(&splitter.to_string()).unwrap();
+    let mut tokens = BTreeSet::from_iter(byte_characters().map(String::from));
+    for text in texts {
+        let mut words = PreTokenizedString::from(text.as_str());
+        splitter.pre_tokenize(&mut words).unwrap();
+        let words = words.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        tokens.extend(words.into_iter().map(|(word, ..)| word.to_owned()));
+    }
+    let vocab = Value::from_iter(tokens.into_iter().zip(0..));
+    json!({"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": true})
+}
+
+#[test]
+fn each_pattern_splits_as_its_regular_expression_does() {
+    let isolating = |pattern: &str| {
+        let pattern = json!({"Regex": pattern});
+        json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
+    };
+    let qwen_2 = LLAMA_3.replace("{1,3}", "");
+    let qwen_3_5 = qwen_2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}");
+    let gpt_oss = cased_words(&format!("{CONTRACTION}?"), r"\p{N}{1,3}");
+    let splits = [
+        isolating(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"),
+        isolating(LLAMA_3),
+        isolating(&qwen_2),
+        isolating(&qwen_3_5),
+        isolating(&gpt_oss),
+        isolating(&cased_words("", r"\p{N}")),
+        // Converters from tiktoken write a pattern this way.
+        json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Removed", "invert": true}),
+    ];
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let mut random = Rng::with_seed(8);
+    for split in splits {
+        // The machines take 64 bytes at a time, so the texts are longer, and some have long runs.
+        let mut long_text = || {
+            let run = PIECES[random.usize(..PIECES.len())].repeat(random.usize(..70));
+            [text(&mut random, &PIECES), text(&mut random, &PIECES), run, text(&mut random, &PIECES)].concat()
+        };
+        let texts = Vec::from_iter((0..500).map(|_| long_text()));
+        let splitter = json!({"type": "Sequence", "pretokenizers": [split, bytes]});
+        let model = model_of_whole_words(&splitter, &texts);
+        let (ours, exact) =
+            load_both(&json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "model": model}));
+        let fast = ours.fast.as_ref().unwrap_or_else(|| panic!("1.x refuses {split}"));
+        for text in &texts {
+            let expected = exact.encode_fast(text.as_str(), false).unwrap();
+            assert_eq!(fast.encode(text, false).unwrap(), expected.get_ids(), "{text:?} under {split}");
+        }
+    }
+}
