@@ -45,6 +45,8 @@ pub struct PackedRows {
     pub seq_lengths: Vec<i32>,
     /// How many sequences each row holds.
     pub counts: Vec<usize>,
+    /// How many of the tokens are padding.
+    pub padding: usize,
     /// Where the open row starts in `ids`, and in `seq_lengths`.
     open_token: usize,
     open_sequence: usize,
@@ -81,6 +83,7 @@ impl PackedRows {
         self.mask.resize(self.ids.len(), 1);
         if let Some(Padding { length, token }) = padding {
             let end = self.open_token + length;
+            self.padding += end - self.ids.len();
             self.ids.resize(end, token as i32);
             self.labels.resize(end, IGNORE);
             self.mask.resize(end, 0);

@@ -96,7 +96,7 @@ fn csv_cell(column: &str, cell: &str) -> Value {
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str, Fault> {
-    str::from_utf8(bytes).map_err(|error| {
+    simdutf8::compat::from_utf8(bytes).map_err(|error| {
         let at = error.valid_up_to();
         Fault::new(format!("invalid UTF-8 at byte {} (0x{:02x}); save the file as UTF-8", at + 1, bytes[at]))
     })

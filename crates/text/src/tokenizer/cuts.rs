@@ -3,6 +3,7 @@
 //! BPE makes only tokens of the vocabulary, so the vocabulary shows where no merge can reach across. The library takes
 //! no pre-tokenizer of ours. So each cut is written into the text as a [`MARK`], which the library splits at and drops.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use serde_json::json;
@@ -50,13 +51,16 @@ impl Cuts {
     }
 
     /// `None` for a text that has a mark of its own.
-    pub fn marked(&self, text: &str) -> Option<String> {
+    pub fn marked<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
         if memchr::memchr(MARK as u8, text.as_bytes()).is_some() {
             return None;
         }
-        let mut marked = String::with_capacity(text.len() + text.len() / 4);
+        let mut marked = String::new();
         let mut copied = 0;
         let cut = |position: usize| {
+            if marked.is_empty() {
+                marked.reserve(text.len() + text.len() / 4);
+            }
             marked.push_str(&text[copied..position]);
             marked.push(MARK);
             copied = position;
@@ -65,8 +69,11 @@ impl Cuts {
             Self::Words { joining } => cut_before_words(text, joining, cut),
             Self::Numerals => cut_at_numerals(text, cut),
         }
+        if marked.is_empty() {
+            return Some(Cow::Borrowed(text));
+        }
         marked.push_str(&text[copied..]);
-        Some(marked)
+        Some(Cow::Owned(marked))
     }
 }
 

@@ -41,7 +41,7 @@ impl Fast {
             return None;
         }
         let text = match &self.cuts {
-            Some(cuts) => Cow::Owned(cuts.marked(text)?),
+            Some(cuts) => cuts.marked(text)?,
             None => Cow::Borrowed(text),
         };
         let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();

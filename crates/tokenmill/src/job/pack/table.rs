@@ -25,7 +25,7 @@ pub(crate) fn part(table: &Table, length: usize, mut ledger: Ledger, mut rows: P
         *ledger.tally.fills.entry((100 * tokens / length) as u32).or_default() += 1;
     }
     ledger.tally.count(Count::PackedRows, rows.widths.len());
-    ledger.tally.count(Count::Padding, rows.mask.iter().filter(|&&on| on == 0).count());
+    ledger.tally.count(Count::Padding, rows.padding);
     // Rows differ in how many sequences they hold, so a tensor of `seq_lengths` is padded with zeros.
     if table.format.is_tensors() {
         let mut lengths = rows.seq_lengths.into_iter();
