@@ -80,9 +80,26 @@ impl File<'_> {
     }
 
     pub fn is_byte_level(&self) -> bool {
+        self.splitting_steps().iter().any(|step| step["type"] == "ByteLevel")
+    }
+
+    /// Whether each token spells the next piece of a text. Bytes may be left out, but none is added or replaced.
+    pub fn only_cuts_texts(&self) -> bool {
+        let only_cuts = |step: &Value| match step["type"].as_str() {
+            Some("ByteLevel") => step["add_prefix_space"] == false,
+            Some("Split" | "Digits") => true,
+            _ => false,
+        };
+        let additions = ["unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix"];
+        self.is_byte_level()
+            && self.parts["normalizer"].is_null()
+            && self.splitting_steps().iter().all(only_cuts)
+            && !additions.into_iter().any(|option| self.model.is_set(option))
+    }
+
+    fn splitting_steps(&self) -> &[Value] {
         let splitter = &self.parts["pre_tokenizer"];
-        let steps = splitter["pretokenizers"].as_array().into_iter().flatten();
-        steps.chain([splitter]).any(|step| step["type"] == "ByteLevel")
+        splitter["pretokenizers"].as_array().map_or(std::slice::from_ref(splitter), Vec::as_slice)
     }
 
     /// Whether it writes a character that it lacks as tokens such as `<0x0A>`.

@@ -25,6 +25,8 @@ pub(super) struct Spellings {
     long: HashMap<u32, Box<[u8]>>,
     /// The tokens that may stand for more than they spell.
     stripping: Vec<u32>,
+    /// Each token's length, where tokens are always pieces of the text. Unlike the tails, it stays in a fast cache.
+    lengths: Option<Vec<u16>>,
 }
 
 /// A length in the first byte, and a short spelling in the last ones. So one read of memory checks a token.
@@ -69,6 +71,7 @@ impl Spellings {
             tails: vec![Tail::default(); count as usize],
             long: HashMap::new(),
             stripping: file.added_tokens().filter(|token| token.strips).map(|token| token.id).collect(),
+            lengths: file.only_cuts_texts().then(|| vec![0; count as usize]),
         };
         let mut byte_of = [None; 0x200];
         for (character, byte) in byte_characters().zip(0..=255) {
@@ -94,6 +97,13 @@ impl Spellings {
     }
 
     fn set(&mut self, id: u32, spelling: &[u8]) {
+        if let Some(lengths) = &mut self.lengths {
+            let known = &mut lengths[id as usize];
+            match u16::try_from(spelling.len()) {
+                Ok(length) if *known == 0 || *known == length => *known = length,
+                _ => self.lengths = None,
+            }
+        }
         let tail = Tail::new(spelling);
         if tail.is_none() {
             self.long.insert(id, spelling.into());
@@ -114,6 +124,19 @@ impl Spellings {
         if self.stripping.iter().any(|id| ids.contains(id)) {
             return None;
         }
+        let mut offsets = match &self.lengths {
+            Some(lengths) => offsets_by_length(text, ids, lengths)?,
+            None => self.offsets_by_spelling(text, ids)?,
+        };
+        if !text.is_ascii() {
+            for offset in &mut offsets {
+                *offset = text.floor_char_boundary(offset.start)..text.ceil_char_boundary(offset.end);
+            }
+        }
+        Some(offsets)
+    }
+
+    fn offsets_by_spelling(&self, text: &str, ids: &[u32]) -> Option<Offsets> {
         // From the right, so that a space that the tokenizer puts before a text is the one left over.
         let mut offsets = vec![0..0; ids.len()];
         let mut rest = text.as_bytes();
@@ -129,11 +152,6 @@ impl Spellings {
                 *offset = rest.len()..end.max(rest.len() + 1).min(text.len());
             }
         }
-        if !text.is_ascii() {
-            for offset in &mut offsets {
-                *offset = text.floor_char_boundary(offset.start)..text.ceil_char_boundary(offset.end);
-            }
-        }
         rest.is_empty().then_some(offsets)
     }
 
@@ -146,6 +164,18 @@ impl Spellings {
         }
         text.ends_with(spelling.strip_prefix(b" ")?).then(|| spelling.len() - 1)
     }
+}
+
+/// Pieces of a text whose lengths add up to its own have left nothing out.
+fn offsets_by_length(text: &str, ids: &[u32], lengths: &[u16]) -> Option<Offsets> {
+    let mut offsets = vec![0..0; ids.len()];
+    let mut start = 0;
+    for (offset, &id) in offsets.iter_mut().zip(ids) {
+        let end = start + usize::from(*lengths.get(id as usize)?);
+        *offset = start..end;
+        start = end;
+    }
+    (start == text.len()).then_some(offsets)
 }
 
 /// The byte that a token such as `<0x0A>` stands for.

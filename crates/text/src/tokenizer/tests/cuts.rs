@@ -136,7 +136,7 @@ fn cuts_at_numerals_change_no_id() {
 }
 
 #[test]
-fn odd_tokenizers_keep_their_ids() {
+fn odd_tokenizers_keep_their_ids_and_offsets() {
     let added = |text: &str, id: usize| {
         json!([{
             "id": id, "content": text, "special": false, "normalized": true, "single_word": false, "lstrip": false,
@@ -172,7 +172,18 @@ fn odd_tokenizers_keep_their_ids() {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [bytes, {"type": "Digits", "individual_digits": true}]},
         "added_tokens": [], "model": {"vocab": {"a": 0, "Ã": 1, "¼": 2, "Ã¼": 3}, "merges": [["Ã", "¼"]]},
     });
+    // In both, the tokens' lengths add up to the text's by chance.
+    let respells_a_token = json!({
+        "pre_tokenizer": bytes, "added_tokens": added("Ġ", 1),
+        "model": {"vocab": {"a": 0, "Ġ": 1}, "merges": []},
+    });
+    let writes_unknown_bytes = json!({
+        "pre_tokenizer": bytes, "added_tokens": [],
+        "model": {"vocab": {"a": 0, "??": 1}, "merges": [], "unk_token": "??", "fuse_unk": true},
+    });
     let cases = [
+        (respells_a_token, "a a\u{4}"),
+        (writes_unknown_bytes, "a7a777a"),
         (cuts_within_a_character, "aü"),
         (lacks_a_byte, "a\u{4}a"),
         (fuses_unknown_digits, "a77"),
@@ -183,6 +194,10 @@ fn odd_tokenizers_keep_their_ids() {
         json["version"] = "1.0".into();
         json["model"]["type"] = "BPE".into();
         let (ours, exact) = load_both(&json);
-        assert_eq!(ours.encode(text).unwrap(), exact.encode_fast(text, false).unwrap().get_ids(), "{text:?}");
+        let expected = exact.encode(text, false).unwrap();
+        let (ids, offsets) = ours.encode_with_offsets(text).unwrap();
+        assert_eq!([&ids, &ours.encode(text).unwrap()], [expected.get_ids(); 2], "{text:?}");
+        let offsets = Vec::from_iter(offsets.iter().map(|range| (range.start, range.end)));
+        assert_eq!(offsets, expected.get_offsets(), "{text:?}");
     }
 }
