@@ -113,9 +113,7 @@ fn is_plain_bpe(file: &File) -> bool {
 }
 
 fn can_cut_at_numerals(file: &File) -> bool {
-    let Some([digits, bytes]) = file.parts["pre_tokenizer"]["pretokenizers"].as_array().map(Vec::as_slice) else {
-        return false;
-    };
+    let [digits, bytes] = file.splitting_steps() else { return false };
     let isolates_digits = digits["type"] == "Digits" && digits["individual_digits"] == true;
     let splits_as_gpt2 = bytes["type"] == "ByteLevel" && bytes["use_regex"] != false;
     let changes_text = !file.parts["normalizer"].is_null() || bytes["add_prefix_space"] != false;
@@ -137,8 +135,7 @@ fn can_cut_at_numerals(file: &File) -> bool {
 
 /// Whether all that comes before the merges is SentencePiece's way with spaces.
 fn merges_texts_whole(file: &File) -> bool {
-    let normalizer = &file.parts["normalizer"];
-    let steps = normalizer["normalizers"].as_array().map_or(std::slice::from_ref(normalizer), Vec::as_slice);
+    let steps = file.normalizing_steps();
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE});
     let prepend = json!({"type": "Prepend", "prepend": SPACE});
     if !steps.iter().all(|step| step.is_null() || *step == prepend || *step == replace) {

@@ -97,9 +97,12 @@ impl File<'_> {
             && !additions.into_iter().any(|option| self.model.is_set(option))
     }
 
-    fn splitting_steps(&self) -> &[Value] {
-        let splitter = &self.parts["pre_tokenizer"];
-        splitter["pretokenizers"].as_array().map_or(std::slice::from_ref(splitter), Vec::as_slice)
+    pub fn normalizing_steps(&self) -> &[Value] {
+        steps(&self.parts["normalizer"], "normalizers")
+    }
+
+    pub fn splitting_steps(&self) -> &[Value] {
+        steps(&self.parts["pre_tokenizer"], "pretokenizers")
     }
 
     /// Whether it writes a character that it lacks as tokens such as `<0x0A>`.
@@ -150,6 +153,11 @@ impl File<'_> {
         }
         serde_json::to_string(&whole)
     }
+}
+
+/// The steps that a `Sequence` lists under `key`. Any other part is its own one step.
+fn steps<'a>(part: &'a Value, key: &str) -> &'a [Value] {
+    part[key].as_array().map_or(std::slice::from_ref(part), Vec::as_slice)
 }
 
 /// An entry for [`File::add_tokens`].

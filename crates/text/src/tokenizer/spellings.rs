@@ -98,6 +98,7 @@ impl Spellings {
 
     fn set(&mut self, id: u32, spelling: &[u8]) {
         if let Some(lengths) = &mut self.lengths {
+            // An added token may give an id a second spelling, and then one length does not do.
             let known = &mut lengths[id as usize];
             match u16::try_from(spelling.len()) {
                 Ok(length) if *known == 0 || *known == length => *known = length,

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::{LLAMA_3, load_both};
+use super::{LLAMA_3, byte_level, isolating, load_both};
 use crate::tokenizer::spellings::byte_characters;
 use crate::tokenizer::unicode::has_recent_character;
 
 /// Its ids show every byte of a text, and where each word ends.
 fn revealing(normalizer: Value, splitter: Value) -> Value {
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let bytes = byte_level(false, false);
     let steps = if splitter.is_null() { json!([bytes]) } else { json!([splitter, bytes]) };
     let tokens = byte_characters().flat_map(|byte| [byte.to_string(), format!("{byte}</w>")]);
     let vocab = Value::from_iter(tokens.zip(0..));
@@ -32,7 +32,7 @@ fn every_character_is_read_as_the_exact_library_reads_it() {
         step("Whitespace"),
         json!({"type": "Punctuation", "behavior": "Isolated"}),
         json!({"type": "Digits", "individual_digits": true}),
-        json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Isolated", "invert": false}),
+        isolating(LLAMA_3),
     ];
     let normalizing = normalizers.map(|normalizer| revealing(normalizer, Value::Null));
     let splitting = splitters.map(|splitter| revealing(Value::Null, splitter));

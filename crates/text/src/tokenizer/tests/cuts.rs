@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{load_both, text};
+use super::{assert_same_ids_and_offsets, byte_level, load_both, text};
 use crate::tokenizer::cuts::Cuts;
 use crate::tokenizer::file::File;
 use crate::tokenizer::spellings::byte_characters;
@@ -104,7 +104,7 @@ fn cuts_at_numerals_change_no_id() {
     let mut random = Rng::with_seed(7);
     let splitter = json!({"type": "Sequence", "pretokenizers": [
         {"type": "Digits", "individual_digits": true},
-        {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true},
+        byte_level(false, true),
     ]});
     // A space, a line feed, and the bytes of `²` and of a no-break space.
     let merging = ["a", "'", "s", "1", "Ġ", "Ġ", "Ċ", "Â", "²", "ł"];
@@ -147,7 +147,7 @@ fn odd_tokenizers_keep_their_ids_and_offsets() {
         let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
         Value::from_iter(tokens.iter().map(|token| token.to_string()).chain(bytes).zip(0..))
     };
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    let bytes = byte_level(false, true);
     let digits = json!({"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, bytes]});
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let prepend = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "x"}, replace]});
@@ -194,10 +194,6 @@ fn odd_tokenizers_keep_their_ids_and_offsets() {
         json["version"] = "1.0".into();
         json["model"]["type"] = "BPE".into();
         let (ours, exact) = load_both(&json);
-        let expected = exact.encode(text, false).unwrap();
-        let (ids, offsets) = ours.encode_with_offsets(text).unwrap();
-        assert_eq!([&ids, &ours.encode(text).unwrap()], [expected.get_ids(); 2], "{text:?}");
-        let offsets = Vec::from_iter(offsets.iter().map(|range| (range.start, range.end)));
-        assert_eq!(offsets, expected.get_offsets(), "{text:?}");
+        assert_same_ids_and_offsets(&ours, &exact, text, &json.to_string());
     }
 }

@@ -28,25 +28,26 @@ fn text(random: &mut Rng, pieces: &[&str]) -> String {
     (0..random.usize(..24)).map(|_| pieces[random.usize(..pieces.len())]).collect()
 }
 
+fn byte_level(add_prefix_space: bool, use_regex: bool) -> Value {
+    // Trimming is the post-processor's, and there is none.
+    json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex})
+}
+
+fn isolating(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+}
+
 /// Each family's normalizer and pre-tokenizer, and whether its vocabulary has every byte.
 fn families() -> Vec<(Value, Value, bool)> {
-    let bytes = |prefix: bool, regex: bool| {
-        // Trimming is the post-processor's, and there is none.
-        json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": regex})
-    };
-    let after = |first: Value, regex| json!({"type": "Sequence", "pretokenizers": [first, bytes(false, regex)]});
-    let split = |pattern: &str| {
-        let pattern = json!({"Regex": pattern});
-        json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
-    };
+    let after = |first: Value, regex| json!({"type": "Sequence", "pretokenizers": [first, byte_level(false, regex)]});
     let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
     vec![
-        (json!({"type": "NFC"}), bytes(false, true), true),
-        (Value::Null, bytes(true, true), true),
+        (json!({"type": "NFC"}), byte_level(false, true), true),
+        (Value::Null, byte_level(true, true), true),
         (Value::Null, after(json!({"type": "Digits", "individual_digits": true}), true), false),
-        (Value::Null, after(split(LLAMA_3), false), true),
-        (json!({"type": "NFC"}), after(split(&LLAMA_3.replace("{1,3}", "")), false), true),
+        (Value::Null, after(isolating(LLAMA_3), false), true),
+        (json!({"type": "NFC"}), after(isolating(&LLAMA_3.replace("{1,3}", "")), false), true),
         (json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}), Value::Null, true),
         (Value::Null, metaspace, true),
         (spaces, Value::Null, true),
@@ -94,6 +95,14 @@ fn load_both(json: &Value) -> (Tokenizer, tokenizers_exact::Tokenizer) {
     (Tokenizer::load(&Repo::folder(folder.path()).unwrap(), &[]).unwrap(), json.to_string().parse().unwrap())
 }
 
+fn assert_same_ids_and_offsets(ours: &Tokenizer, exact: &tokenizers_exact::Tokenizer, text: &str, about: &str) {
+    let expected = exact.encode(text, false).unwrap();
+    let (ids, offsets) = ours.encode_with_offsets(text).unwrap();
+    assert_eq!([&ids, &ours.encode(text).unwrap()], [expected.get_ids(); 2], "{text:?} under {about}");
+    let offsets: Vec<_> = offsets.iter().map(|range| (range.start, range.end)).collect();
+    assert_eq!(offsets, expected.get_offsets(), "{text:?} under {about}");
+}
+
 #[test]
 fn ids_and_offsets_are_those_of_the_exact_library() {
     let mut random = Rng::with_seed(5);
@@ -104,11 +113,7 @@ fn ids_and_offsets_are_those_of_the_exact_library() {
         let about = format!("{} {}", json["normalizer"], json["pre_tokenizer"]);
         for round in 0..3000 {
             let text = text(&mut random, if round % 2 == 0 { &PIECES } else { &PIECES[..21] });
-            let expected = exact.encode(&*text, false).unwrap();
-            let (ids, offsets) = ours.encode_with_offsets(&text).unwrap();
-            assert_eq!([&ids, &ours.encode(&text).unwrap()], [expected.get_ids(); 2], "{text:?} under {about}");
-            let offsets: Vec<_> = offsets.iter().map(|range| (range.start, range.end)).collect();
-            assert_eq!(offsets, expected.get_offsets(), "{text:?} under {about}");
+            assert_same_ids_and_offsets(&ours, &exact, &text, &about);
             let fast = ours.fast.as_ref().and_then(|fast| fast.encode(&text, false));
             quick += usize::from(fast.is_some_and(|ids| ours.spellings.offsets(&text, &ids).is_some()));
         }

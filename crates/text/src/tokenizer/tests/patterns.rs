@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tokenizers_exact::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
 
-use super::{LLAMA_3, byte_characters, load_both, text};
+use super::{LLAMA_3, byte_characters, byte_level, isolating, load_both, text};
 
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 /// Something of each class that the patterns tell apart.
@@ -40,10 +40,6 @@ fn model_of_whole_words(splitter: &Value, texts: &[String]) -> Value {
 
 #[test]
 fn each_pattern_splits_as_its_regular_expression_does() {
-    let isolating = |pattern: &str| {
-        let pattern = json!({"Regex": pattern});
-        json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
-    };
     let qwen_2 = LLAMA_3.replace("{1,3}", "");
     let qwen_3_5 = qwen_2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}");
     let gpt_oss = cased_words(&format!("{CONTRACTION}?"), r"\p{N}{1,3}");
@@ -57,7 +53,7 @@ fn each_pattern_splits_as_its_regular_expression_does() {
         // Converters from tiktoken write a pattern this way.
         json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Removed", "invert": true}),
     ];
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let bytes = byte_level(false, false);
     let mut random = Rng::with_seed(8);
     for split in splits {
         // The machines take 64 bytes at a time, so the texts are longer, and some have long runs.
