@@ -9,18 +9,15 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::file::File;
+use super::joins::{Joins, SPACE};
 use super::unicode::for_each_numeral;
 
 const MARK: char = '\0';
-/// How SentencePiece writes a space.
-const SPACE: char = '▁';
 
 pub(super) enum Cuts {
-    /// Before each word. Llama 2's and Gemma's tokenizers merge a text whole, so the library's word cache is unused.
-    Words {
-        /// The characters after which a space is no place to cut.
-        joining: Vec<char>,
-    },
+    /// Wherever no token joins two characters. Llama 2's and Gemma's tokenizers merge a text whole, which is slow and
+    /// leaves the library's word cache unused.
+    Words(Joins),
     /// In place of a `Digits` step, after which the library starts GPT-2's pattern again at each digit. The pattern
     /// leaves a digit only with other digits and a space, so most of those cuts are needless if no merge joins one.
     Numerals,
@@ -40,14 +37,14 @@ impl Cuts {
         if !merges_texts_whole(file) {
             return None;
         }
-        let joining = joining_characters(file)?;
+        let joins = Joins::of(file)?;
         let splitter = &mut file.parts["pre_tokenizer"];
         if splitter["type"] == "Metaspace" {
             *splitter = json!({"type": "Sequence", "pretokenizers": [splitter, at_marks]});
         } else {
             *splitter = at_marks;
         }
-        Some(Self::Words { joining })
+        Some(Self::Words(joins))
     }
 
     /// `None` for a text that has a mark of its own.
@@ -59,14 +56,14 @@ impl Cuts {
         let mut copied = 0;
         let cut = |position: usize| {
             if marked.is_empty() {
-                marked.reserve(text.len() + text.len() / 4);
+                marked.reserve(2 * text.len());
             }
             marked.push_str(&text[copied..position]);
             marked.push(MARK);
             copied = position;
         };
         match self {
-            Self::Words { joining } => cut_before_words(text, joining, cut),
+            Self::Words(joins) => joins.for_each_gap(text, cut),
             Self::Numerals => cut_at_numerals(text, cut),
         }
         if marked.is_empty() {
@@ -74,16 +71,6 @@ impl Cuts {
         }
         marked.push_str(&text[copied..]);
         Some(Cow::Owned(marked))
-    }
-}
-
-fn cut_before_words(text: &str, joining: &[char], mut cut: impl FnMut(usize)) {
-    for space in memchr::memchr_iter(b' ', text.as_bytes()) {
-        let before = text[..space].chars().next_back();
-        // An added token may strip a whole run of whitespace.
-        if before.is_some_and(|before| !before.is_whitespace() && !joining.contains(&before)) {
-            cut(space);
-        }
     }
 }
 
@@ -148,27 +135,4 @@ fn merges_texts_whole(file: &File) -> bool {
     // Gemma 3 splits at spaces, of which its normalizer has left none.
     let splits_at_spaces = splitter["pattern"] == json!({"String": " "}) && splitter["invert"] == false;
     steps.last() == Some(&replace) && (splitter.is_null() || splits_at_spaces)
-}
-
-/// The characters that come before a space within a token, or end an added token. `None` where they cannot be told.
-fn joining_characters(file: &File) -> Option<Vec<char>> {
-    // An unknown character could fuse or vanish at a cut, so each must be known, if only by its bytes.
-    let has_space = file.vocabulary().any(|(token, _)| token.chars().eq([SPACE]));
-    if !has_space || !file.falls_back_on_bytes() {
-        return None;
-    }
-    let mut joining = BTreeSet::from([SPACE]);
-    let tokens = file.vocabulary().map(|(token, _)| token).chain(file.added_tokens().map(|token| token.text));
-    for token in tokens {
-        for (space, _) in token.match_indices([' ', SPACE]) {
-            // Such a token joins a byte to a space, and many characters end in that byte.
-            if token[..space].contains("<0x") {
-                return None;
-            }
-            joining.extend(token[..space].chars().next_back());
-        }
-    }
-    // After an added token, `Metaspace` would see a mark in place of the space, and prepend a second one.
-    joining.extend(file.added_tokens().filter_map(|token| token.text.chars().next_back()));
-    Some(Vec::from_iter(joining))
 }

@@ -8,6 +8,7 @@ mod cuts;
 mod fast;
 mod file;
 mod frames;
+mod joins;
 mod settings;
 mod spellings;
 #[cfg(test)]

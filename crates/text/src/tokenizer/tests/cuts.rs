@@ -63,7 +63,7 @@ fn compare_cut(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str
 }
 
 #[test]
-fn cuts_before_words_change_no_id() {
+fn cuts_that_no_token_spans_change_no_id() {
     let mut random = Rng::with_seed(6);
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let prepend = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]});
@@ -77,23 +77,25 @@ fn cuts_before_words_change_no_id() {
         (Value::Null, metaspace("first")),
         (Value::Null, metaspace("always")),
     ];
-    // Some vocabularies join a space to nothing but spaces, some to one character as Gemma's does, and some to any.
+    // Some vocabularies keep to words, some join whatever characters they have, and some join bytes too.
     let rules: [fn(&str, &str) -> bool; 3] = [
-        |left, right| !right.starts_with('▁') || left.ends_with('▁'),
-        |left, right| !right.starts_with('▁') || left.ends_with(['▁', 'é']),
+        |left, right| !format!("{left}{right}").trim_start_matches('▁').contains(['▁', '<', '\n']),
+        |left, right| left != "<0x97>" && right != "<0x97>",
         |_, _| true,
     ];
-    let merging = ["a", "b", "é", "▁", "▁", "<0x97>"];
-    let pieces = ["a", "b", "é", "×", " ", " ", " ", "▁", "\n", "\u{a0}", "<s>", "a b", "ab ", "ba"];
+    let alphabet = ["a", "b", "é", "▁", "\n", "語", ">"];
+    let merging = ["a", "b", "é", "▁", "▁", "\n", "語", ">", "<0x97>"];
+    let pieces =
+        ["a", "b", "é", "×", "語", ">", " ", " ", " ", "▁", "\n", "\u{a0}", "\u{3000}", "<s>", "a b", "ab ", "ba"];
     for (normalizer, splitter) in families {
         let mut cut = 0;
         for may_join in rules.repeat(12) {
             let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
-            let alphabet = ["a", "b", "é", "▁"].map(String::from).into_iter().chain(bytes).collect();
-            let mut model = randomly_merged(&mut random, alphabet, &merging, may_join);
+            let tokens = alphabet.map(String::from).into_iter().chain(bytes).collect();
+            let mut model = randomly_merged(&mut random, tokens, &merging, may_join);
             model["byte_fallback"] = true.into();
             let json = json!({"normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
-            cut += usize::from(compare_cut(&mut random, json, &["<s>", "a b", " ×", "\n\n"], &pieces));
+            cut += usize::from(compare_cut(&mut random, json, &["<s>", "a b", " ×", "\n\n", "語é"], &pieces));
         }
         assert!(cut >= 12, "only {cut} tokenizers cut their texts under {normalizer} {splitter}");
     }
