@@ -52,7 +52,10 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         DataType::Utf8View => text(array.as_string_view().value(row))?,
         DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
             let (items, rows) = children(array, row..row + 1).expect("a list has children");
-            rows.map(|row| value(item, items, row)).collect::<Result<_, _>>()?
+            match integers(items, rows.clone()) {
+                Some(integers) => integers,
+                None => rows.map(|row| value(item, items, row)).collect::<Result<_, _>>()?,
+            }
         }
         DataType::Struct(fields) => {
             // Arrow gives every row the keys of all rows. A null is taken for a key that this row never had.
@@ -79,6 +82,17 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         }
         _ => display(array, row)?.into(),
     })
+}
+
+/// Lists of ids, labels and masks are long, so their type is looked at once and not for each item.
+fn integers(items: &dyn Array, rows: Range<usize>) -> Option<Value> {
+    match items.data_type() {
+        _ if items.null_count() > 0 => None,
+        DataType::Int8 => Some(items.as_primitive::<Int8Type>().values()[rows].into()),
+        DataType::Int32 => Some(items.as_primitive::<Int32Type>().values()[rows].into()),
+        DataType::Int64 => Some(items.as_primitive::<Int64Type>().values()[rows].into()),
+        _ => None,
+    }
 }
 
 fn display(array: &dyn Array, row: usize) -> Result<String, Fault> {

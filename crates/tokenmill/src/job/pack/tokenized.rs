@@ -78,7 +78,10 @@ pub(super) fn read(fields: &Fields) -> Result<(Vec<Tokens>, bool), Rejection> {
             }
             match labels.as_ref().map_or(id, |labels| labels[text][position]) {
                 IGNORE => {}
-                label if label == id => tokens.learned.push(tokens.ids.len()..tokens.ids.len() + 1),
+                label if label == id => match tokens.learned.last_mut() {
+                    Some(run) if run.end == tokens.ids.len() => run.end += 1,
+                    _ => tokens.learned.push(tokens.ids.len()..tokens.ids.len() + 1),
+                },
                 _ => {
                     return Err(Fault::new("a label is neither its token nor -100. Are they shifted?")
                         .within("labels")
