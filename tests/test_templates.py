@@ -111,6 +111,16 @@ def test_the_text_is_that_of_transformers(bytewise, name):
             assert row is not CONVERSATIONS["plain"]
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in MARKED])
+def test_a_bare_function_is_wrapped_only_where_transformers_would_fail_on_it(bytewise, name):
+    tokenizer, model = bytewise
+    wrapped = CONVERSATIONS["tools"]
+    bare = wrapped | {"tools": [TOOL]}
+    expected = theirs(tokenizer, name, bare, tokenize=False) or theirs(tokenizer, name, wrapped, tokenize=False)
+    if expected is not None:
+        assert ours(model, name, bare, train_on="all")["text"] == expected
+
+
 @pytest.mark.parametrize("name", MARKED)
 def test_marks_decide_the_labels(bytewise, name):
     tokenizer, model = bytewise

@@ -1,6 +1,6 @@
 //! What a template does, found by rendering small conversations with it.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL_CALLS, USER};
 
 use super::Template;
@@ -11,7 +11,14 @@ use crate::search::common_prefix;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Style {
     pub has_parts: bool,
+    /// Whether a bare function is given as `{"type": "function", "function": …}`.
+    pub wraps_tools: bool,
     pub calls: CallStyle,
+}
+
+impl Style {
+    /// That of transformers' documentation.
+    pub const USUAL: Self = Self { has_parts: false, wraps_tools: false, calls: CallStyle::USUAL };
 }
 
 /// How a template wants a tool call.
@@ -23,36 +30,32 @@ pub(super) struct CallStyle {
 }
 
 impl CallStyle {
-    /// That of transformers' documentation.
-    pub const USUAL: Self = Self { arguments: Arguments::Object, has_null_content: false };
+    const USUAL: Self = Self { arguments: Arguments::Object, has_null_content: false };
 
     /// The first style in which the template writes a call's name and arguments.
-    pub fn of(template: &Template, has_tools: bool, has_parts: bool) -> Self {
+    pub fn of(template: &Template, has_tools: bool, style: Style) -> Self {
         let function = json!({"name": "probed_name", "arguments": {"key": "probed_value"}});
         let mut call = Message::new(ASSISTANT, "");
         call.extra.insert(TOOL_CALLS.into(), json!([{"type": "function", "id": "call12345", "function": function}]));
         let mut chat = Chat::default();
         if has_tools {
-            let parameters = json!({"type": "object", "properties": {}});
-            let tool = json!({"name": "tool", "description": "A tool", "parameters": parameters});
-            chat.tools.push(json!({"type": "function", "function": tool}));
+            chat.tools.push(wrapped(&probed_tool()));
         }
 
         let question = Message::new(USER, "Well?");
         for arguments in [Arguments::Object, Arguments::JsonText] {
             for has_null_content in [false, true] {
-                let style = Self { arguments, has_null_content };
-                let Ok(rendered) =
-                    template.render_in(Style { has_parts, calls: style }, &[&question, &call], &chat, false)
+                let calls = Self { arguments, has_null_content };
+                let Ok(rendered) = template.render_in(Style { calls, ..style }, &[&question, &call], &chat, false)
                 else {
                     continue;
                 };
                 if rendered.text.contains("{'key': 'probed_value'}") {
                     // It prints whatever it is given, so parsing would turn JSON into Python.
-                    return Self { arguments: Arguments::AsGiven, ..style };
+                    return Self { arguments: Arguments::AsGiven, ..calls };
                 }
                 if rendered.text.contains("probed_name") && rendered.text.contains("probed_value") {
-                    return style;
+                    return calls;
                 }
             }
         }
@@ -64,11 +67,29 @@ impl CallStyle {
 pub(super) fn wants_parts(template: &Template) -> bool {
     let question = Message::new(USER, "probed_text");
     let writes = |has_parts| {
-        let style = Style { has_parts, calls: CallStyle::USUAL };
+        let style = Style { has_parts, ..Style::USUAL };
         let rendered = template.render_in(style, &[&question], &Chat::default(), false);
         rendered.is_ok_and(|rendered| rendered.text.contains(&question.content))
     };
     !writes(false) && writes(true)
+}
+
+/// Whether the template fails on a bare function, as Gemma 4's and gpt-oss's do, and takes one that is wrapped.
+pub(super) fn wants_wrapped_tools(template: &Template, style: Style) -> bool {
+    let question = Message::new(USER, "Well?");
+    let chat = Chat { tools: vec![probed_tool()], ..Chat::default() };
+    let renders = |wraps_tools| template.render_in(Style { wraps_tools, ..style }, &[&question], &chat, false).is_ok();
+    !renders(false) && renders(true)
+}
+
+/// A tool as OpenAI's chat API has it. ShareGPT's rows have the function alone.
+pub(super) fn wrapped(tool: &Value) -> Value {
+    let is_bare = tool.get("name").is_some() && tool.get("function").is_none();
+    if is_bare { json!({"type": "function", "function": tool}) } else { tool.clone() }
+}
+
+fn probed_tool() -> Value {
+    json!({"name": "tool", "description": "A tool", "parameters": {"type": "object", "properties": {}}})
 }
 
 /// The generation prompt, if it is the same for every conversation.

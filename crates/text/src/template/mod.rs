@@ -52,6 +52,7 @@ pub struct Template {
     pub(crate) is_bare: bool,
     knows_developer: bool,
     wants_parts: OnceLock<bool>,
+    wants_wrapped_tools: OnceLock<bool>,
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     frame: OnceLock<Option<Frame>>,
@@ -149,6 +150,7 @@ impl Template {
             sources,
             marks,
             wants_parts: OnceLock::new(),
+            wants_wrapped_tools: OnceLock::new(),
             call_styles: Default::default(),
             frame: OnceLock::new(),
             fixed_generation_prompt: OnceLock::new(),
@@ -184,12 +186,16 @@ impl Template {
         generation_prompt: bool,
     ) -> Result<Rendered, Fault> {
         let has_parts = *self.wants_parts.get_or_init(|| habits::wants_parts(self));
-        let mut calls = CallStyle::USUAL;
-        if messages.iter().any(|message| !message.calls().is_empty()) {
-            let has_tools = !chat.tools.is_empty();
-            calls = *self.call_styles[usize::from(has_tools)].get_or_init(|| CallStyle::of(self, has_tools, has_parts));
+        let mut style = Style { has_parts, ..Style::USUAL };
+        let has_tools = !chat.tools.is_empty();
+        if has_tools {
+            style.wraps_tools = *self.wants_wrapped_tools.get_or_init(|| habits::wants_wrapped_tools(self, style));
         }
-        self.render_in(Style { has_parts, calls }, messages, chat, generation_prompt)
+        if messages.iter().any(|message| !message.calls().is_empty()) {
+            style.calls =
+                *self.call_styles[usize::from(has_tools)].get_or_init(|| CallStyle::of(self, has_tools, style));
+        }
+        self.render_in(style, messages, chat, generation_prompt)
     }
 
     fn render_in(
@@ -215,7 +221,9 @@ impl Template {
         context.extend(present(&chat.template_args).map(|(name, value)| (name.as_str(), Serde(value).into())));
         context.insert("messages", turns.collect::<Vec<_>>().into());
         context.insert("add_generation_prompt", generation_prompt.into());
-        if !chat.tools.is_empty() {
+        if style.wraps_tools {
+            context.insert("tools", Serde(Vec::from_iter(chat.tools.iter().map(habits::wrapped))).into());
+        } else if !chat.tools.is_empty() {
             context.insert("tools", Serde(&chat.tools).into());
         }
         let record = |mut context: BTreeMap<&str, Value>, brackets_blocks| {
