@@ -1,21 +1,15 @@
 //! Which neighbouring characters a token may span, for a vocabulary that is written as SentencePiece writes it.
 
-use foldhash::HashSet;
-
 use super::file::File;
 
 /// How SentencePiece writes a space.
 pub(super) const SPACE: char = '▁';
-const ASCII: usize = 128;
+/// Enough to tell the letters of Latin, Greek, Cyrillic and Arabic apart, in a table of 512 KiB.
+const CLASSES: usize = 2048;
 
-pub(super) struct Joins {
-    /// The neighbours within some token.
-    pairs: HashSet<[char; 2]>,
-    /// The characters that are never parted from the next one.
-    joined_to_any: HashSet<char>,
-    /// What those two sets come to for ASCII, which is quicker to read.
-    ascii: Box<[[bool; ASCII]; ASCII]>,
-}
+/// A bit for each pair of classes. A character may count as joined for the sake of another in its class, which only
+/// costs a cut.
+pub(super) struct Joins(Vec<[u8; CLASSES / 8]>);
 
 impl Joins {
     /// `None` where the vocabulary does not tell.
@@ -29,23 +23,21 @@ impl Joins {
         if file.vocabulary().any(|(token, _)| token.len() > "<0x00>".len() && token.contains("<0x")) {
             return None;
         }
-        let mut pairs = HashSet::default();
+        let mut joins = Self(vec![[0; CLASSES / 8]; CLASSES]);
         for token in file.vocabulary().map(|(token, _)| token).chain(file.added_tokens().map(|token| token.text)) {
-            let characters = token.chars().map(normalized);
-            pairs.extend(characters.clone().zip(characters.skip(1)).map(<[char; 2]>::from));
+            for (first, second) in token.chars().zip(token.chars().skip(1)) {
+                joins.join(first, second);
+            }
         }
         // A normalizer may put a space before an added token.
-        let mut joined_to_any = HashSet::from_iter([SPACE]);
+        joins.join_to_any(SPACE);
         // The text after an added token gets a space unless it has one, and a cut would hide which is the case.
-        joined_to_any.extend(file.added_tokens().filter_map(|token| token.text.chars().next_back()).map(normalized));
-        if file.added_tokens().any(|token| token.strips) {
-            joined_to_any.extend(('\0'..='\u{3000}').filter(|character| character.is_whitespace()));
+        for last in file.added_tokens().filter_map(|token| token.text.chars().next_back()) {
+            joins.join_to_any(last);
         }
-
-        let mut joins = Self { pairs, joined_to_any, ascii: Box::new([[false; ASCII]; ASCII]) };
-        for first in '\0'..='\x7f' {
-            for second in '\0'..='\x7f' {
-                joins.ascii[first as usize][second as usize] = joins.look_up(first, second);
+        if file.added_tokens().any(|token| token.strips) {
+            for whitespace in ('\0'..='\u{3000}').filter(|character| character.is_whitespace()) {
+                joins.join_to_any(whitespace);
             }
         }
         Some(joins)
@@ -53,25 +45,26 @@ impl Joins {
 
     /// Calls `visit` with each offset within the text that no token can span.
     pub fn for_each_gap(&self, text: &str, mut visit: impl FnMut(usize)) {
-        let mut characters = text.char_indices();
-        let Some((_, mut first)) = characters.next() else { return };
-        for (offset, second) in characters {
-            let is_ascii = first.is_ascii() && second.is_ascii();
-            let is_joined =
-                if is_ascii { self.ascii[first as usize][second as usize] } else { self.look_up(first, second) };
-            if !is_joined {
+        let mut classes = text.char_indices().map(|(offset, character)| (offset, class(character)));
+        let Some((_, mut first)) = classes.next() else { return };
+        for (offset, second) in classes {
+            if self.0[first][second / 8] & 1 << (second % 8) == 0 {
                 visit(offset);
             }
             first = second;
         }
     }
 
-    fn look_up(&self, first: char, second: char) -> bool {
-        let pair = [first, second].map(normalized);
-        self.pairs.contains(&pair) || self.joined_to_any.contains(&pair[0])
+    fn join(&mut self, first: char, second: char) {
+        let second = class(second);
+        self.0[class(first)][second / 8] |= 1 << (second % 8);
+    }
+
+    fn join_to_any(&mut self, first: char) {
+        self.0[class(first)].fill(u8::MAX);
     }
 }
 
-fn normalized(character: char) -> char {
-    if character == ' ' { SPACE } else { character }
+fn class(character: char) -> usize {
+    if character == SPACE { ' ' as usize } else { character as usize % CLASSES }
 }
