@@ -98,7 +98,7 @@ impl Conversation<'_> {
             // A lone space, as in Llama 2, is the model's to write.
             return Ok(header.filter(|header| !header.trim().is_empty()).unwrap_or_default().into());
         }
-        if let Some(header) = self.template.fixed_generation_prompt()
+        if let Some(header) = self.template.fixed_generation_prompt(self.chat)
             && self.rendered.text[start..].starts_with(header)
         {
             return Ok(header.into());

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL_CALLS, USER};
 
 use super::Template;
-use super::rewrite::has_fixed_generation_prompt;
 use crate::search::common_prefix;
 
 /// How a template wants its messages.
@@ -90,16 +89,6 @@ pub(super) fn wrapped(tool: &Value) -> Value {
 
 fn probed_tool() -> Value {
     json!({"name": "tool", "description": "A tool", "parameters": {"type": "object", "properties": {}}})
-}
-
-/// The generation prompt, if it is the same for every conversation.
-pub(super) fn fixed_generation_prompt(template: &Template) -> Option<String> {
-    if template.sources.len() > 1 || !template.sources.values().all(|source| has_fixed_generation_prompt(source)) {
-        return None;
-    }
-    let question = Message::new(USER, "Well?");
-    let render = |generation_prompt| template.render(&[&question], &Chat::default(), generation_prompt).ok();
-    render(true)?.text.strip_prefix(&render(false)?.text).filter(|prompt| !prompt.is_empty()).map(String::from)
 }
 
 /// What a template writes around its turns, by which a text that has been through it is known.

@@ -32,7 +32,11 @@ pub(super) struct Turn {
 
 impl Object for Turn {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        self.fields.iter().find(|(name, _)| name.as_str() == key.as_str()).map(|(_, value)| value.clone())
+        self.get_value_by_str(key.as_str()?)
+    }
+
+    fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
+        self.fields.iter().find(|(name, _)| name.as_str() == Some(key)).map(|(_, value)| value.clone())
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {

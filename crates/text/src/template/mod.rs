@@ -1,6 +1,7 @@
 //! Chat templates, rendered byte for byte as transformers renders them.
 
 mod expression;
+mod generation_prompt;
 mod habits;
 mod marks;
 mod python;
@@ -174,8 +175,11 @@ impl Template {
         self.frame.get_or_init(|| Frame::of(self)).as_ref()
     }
 
-    pub(crate) fn fixed_generation_prompt(&self) -> Option<&str> {
-        self.fixed_generation_prompt.get_or_init(|| habits::fixed_generation_prompt(self)).as_deref()
+    pub(crate) fn fixed_generation_prompt(&self, chat: &Chat) -> Option<&str> {
+        if !chat.template_args.is_empty() {
+            return None;
+        }
+        self.fixed_generation_prompt.get_or_init(|| generation_prompt::fixed(self)).as_deref()
     }
 
     /// Renders `messages`, with the tools and arguments of `chat`.

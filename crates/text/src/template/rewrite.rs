@@ -65,18 +65,6 @@ pub(super) fn instrument(source: &str) -> String {
     TAG.replace_all(&source, rewrite).into_owned()
 }
 
-/// Whether all that `add_generation_prompt` does is add fixed text at the end.
-pub(super) fn has_fixed_generation_prompt(source: &str) -> bool {
-    static ENDING: LazyLock<Regex> = LazyLock::new(|| {
-        let statement = |words: &str| format!(r"\{{%[-+]?\s*{words}\s*[-+]?%\}}");
-        let string = r#"\{\{[-+]?\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*[-+]?\}\}"#;
-        let opening = statement("if add_generation_prompt");
-        let closing = statement("endif");
-        Regex::new(&format!(r"(?s){opening}(?:[^{{]|{string})*{closing}\n?\z")).expect("the pattern is valid")
-    });
-    source.matches("add_generation_prompt").count() == 1 && ENDING.is_match(source)
-}
-
 /// Which `{% generation %}` blocks a template has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Marks {
@@ -93,24 +81,6 @@ impl Marks {
             Self::Direct
         } else {
             Self::None
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_generation_prompt_is_fixed_only_if_nothing_can_change_it() {
-        let ending = |body: &str| format!("{{{{ messages }}}}{{%- if add_generation_prompt %}}{body}{{%- endif %}}\n");
-        for body in ["<|assistant|>\n", "{{- '<|im_start|>assistant\\n' }}", "a{{\"{b}\"}}"] {
-            assert!(has_fixed_generation_prompt(&ending(body)), "{body}");
-            assert!(!has_fixed_generation_prompt(&(ending(body) + "{{ eos_token }}")));
-            assert!(!has_fixed_generation_prompt(&ending(body).repeat(2)));
-        }
-        for body in ["{{ role }}", "{{ 'a' + role + 'b' }}", "a{% else %}b", "{% if think %}<think>{% endif %}"] {
-            assert!(!has_fixed_generation_prompt(&ending(body)), "{body}");
         }
     }
 }
