@@ -3,6 +3,7 @@
 import csv
 import json
 
+import jinja2
 import numpy as np
 import pytest
 from binary import read_rows, write_rows
@@ -68,6 +69,25 @@ def test_a_condition_needs_no_scores_and_a_null_passes_no_comparison(suffix):
         assert picked(tokenmill.select(f"data{suffix}", if_=condition)) == expected
     assert "null" in reasons(tokenmill.select(f"data{suffix}", if_="stars < 3"))[1]
     assert picked(tokenmill.select(f"data{suffix}", by="-stars", lowest=1)) == [0]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "text[:1] != 'b'",
+        "text[-2:] == 'cd'",
+        "text[ : : -1] == 'dcb'",
+        "text[:][1:2] == ':'",
+        "ratings[start:] | sum > 8",
+        "ratings[ratings[:1] | sum :: 2] | length == 2 and text",
+        "{'a:': 1, 'bc': 2}[{'key': text[:2]}['key']] == 2",
+    ],
+)
+def test_a_column_that_is_only_sliced_is_read(condition):
+    data = [{"text": "a:", "ratings": [3, 2, 3, 4], "start": 2}, {"text": "bcd", "ratings": [0, 0, 0, 9], "start": 1}]
+    holds = jinja2.Environment().compile_expression(condition)
+    expected = [index for index, row in enumerate(data) if holds(**row)]
+    assert len(expected) == 1 and picked(tokenmill.select(data, if_=condition)) == expected
 
 
 def test_an_expression_that_cannot_be_right_stops_at_its_row():

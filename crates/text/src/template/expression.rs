@@ -25,24 +25,25 @@ static STRING_OR_COMPARISON: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
-pub struct Expression(minijinja::Expression<'static, 'static>);
+pub struct Expression {
+    compiled: minijinja::Expression<'static, 'static>,
+    /// The variables that it reads, each with the attributes that follow it: `policy.logprobs`.
+    pub variables: BTreeSet<String>,
+}
 
 impl Expression {
     /// minijinja puts any two values in an order, so a null would be below every number and a list above. Here, as in
     /// Python, that is an error.
     pub fn new(source: &str) -> Result<Self, String> {
-        ENVIRONMENT.compile_expression_owned(source.to_owned()).map_err(|error| explain(&error))?;
+        let compile = |code: String| ENVIRONMENT.compile_expression_owned(code).map_err(|error| explain(&error));
+        compile(source.into())?;
+        let variables = compile(without_slices(source))?.undeclared_variables(true).into_iter().collect();
         let of_numbers = |found: &Captures| match found.name("comparison") {
             Some(comparison) => format!("|{NUMBER} {} 0 + ", comparison.as_str()),
             None => found[0].to_owned(),
         };
         let strict = STRING_OR_COMPARISON.replace_all(&python::with_python_operators(source), of_numbers).into_owned();
-        ENVIRONMENT.compile_expression_owned(strict).map(Self).map_err(|error| explain(&error))
-    }
-
-    /// The variables that it reads, each with the attributes that follow it: `policy.logprobs`.
-    pub fn variables(&self) -> BTreeSet<String> {
-        self.0.undeclared_variables(true).into_iter().collect()
+        Ok(Self { compiled: compile(strict)?, variables })
     }
 
     /// Whether Jinja has a function of this name.
@@ -51,8 +52,32 @@ impl Expression {
     }
 
     pub fn evaluate(&self, variables: Value) -> Result<Value, String> {
-        self.0.eval(variables).map_err(|error| explain(&error))
+        self.compiled.eval(variables).map_err(|error| explain(&error))
     }
+}
+
+/// Writes `text[1:]` as `text[1][none]`, since minijinja's list of variables leaves out one that is sliced.
+fn without_slices(code: &str) -> String {
+    let mut rewritten = String::new();
+    let mut open_brackets = Vec::new();
+    let mut tokens = python::tokens(code).peekable();
+    let mut copied = 0;
+    while let Some(token) = tokens.next() {
+        match token.as_str() {
+            "(" | "[" | "{" => open_brackets.push(token.as_str()),
+            ")" | "]" | "}" => _ = open_brackets.pop(),
+            ":" if open_brackets.last() == Some(&"[") => {
+                rewritten += &code[copied..token.start()];
+                copied = token.end();
+                let lacks_start = rewritten.trim_end().ends_with('[');
+                let lacks_end = tokens.peek().is_some_and(|next| next.as_str() == "]");
+                rewritten += if lacks_start { "none][" } else { "][" };
+                rewritten += if lacks_end { "none" } else { "" };
+            }
+            _ => {}
+        }
+    }
+    rewritten + &code[copied..]
 }
 
 /// A row with one response has a list of one score, which stands for that score.

@@ -13,7 +13,7 @@ pub use methods::strip;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-pub(super) use operators::with_python_operators;
+pub(super) use operators::{tokens, with_python_operators};
 
 /// The widest text that padding may make.
 const MAX_WIDTH: usize = 1 << 20;

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::Tuple;
 use minijinja::{Environment, Error, Value};
-use regex::Regex;
+use regex::{Match, Regex};
 
 use super::{invalid, text};
 
@@ -43,12 +43,17 @@ fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
     Ok(if rest != 0.0 && (rest < 0.0) != (right < 0.0) { rest + right } else { rest }.into())
 }
 
+/// The strings, numbers, names and signs in some code.
+pub(in crate::template) fn tokens(code: &str) -> impl Iterator<Item = Match<'_>> {
+    TOKEN.find_iter(code)
+}
+
 /// The code of one tag, without its delimiters.
 pub(in crate::template) fn with_python_operators(code: &str) -> String {
     if !code.contains(['%', '~']) {
         return code.into();
     }
-    let found: Vec<_> = TOKEN.find_iter(code).collect();
+    let found: Vec<_> = tokens(code).collect();
     let tokens = Tokens(found.iter().map(|token| token.as_str()).collect());
     // What takes each token's place, and what follows that.
     let mut edited: Vec<(String, String)> = tokens.0.iter().map(|&token| (token.into(), String::new())).collect();

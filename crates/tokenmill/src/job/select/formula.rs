@@ -65,7 +65,7 @@ impl Scope<'_> {
         }
         let expression = Expression::new(source).map_err(refusal)?;
         let mut attributes: BTreeMap<String, Vec<Option<String>>> = BTreeMap::new();
-        for variable in expression.variables() {
+        for variable in &expression.variables {
             let mut parts = variable.split('.').map(String::from);
             attributes.entry(parts.next().expect("a split has a part")).or_default().push(parts.next());
         }
