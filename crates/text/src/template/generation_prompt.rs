@@ -1,5 +1,6 @@
 //! Most templates end with a generation prompt that no conversation changes. Knowing it saves a rendering for each row.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use minijinja::{Environment, context};
@@ -12,54 +13,91 @@ const FLAG: &str = "add_generation_prompt";
 
 static OPENING: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(&format!(r"\{{%[-+]?\s*if {FLAG}\s*[-+]?%\}}")).expect("the pattern is valid"));
-/// The names on the left of an assignment, or a macro's.
-static ASSIGNED: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{%[-+]?\s*(?:set|macro)\b([^=%]*)").expect("the pattern is valid"));
+/// An assignment up to its `=`, or a macro's heading.
+static ASSIGNMENT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\{%[-+]?\s*(?:set|macro)\b[^=%]*").expect("the pattern is valid"));
 
-/// The generation prompt, if it is the same for all conversations that bring no template arguments of their own.
-pub(super) fn fixed(template: &Template) -> Option<String> {
-    let is_fixed = |source: &String| depends_on_options_alone(&template.environment, source);
-    if template.sources.len() > 1 || !template.sources.values().all(is_fixed) {
-        return None;
-    }
-    let question = Message::new(USER, "Well?");
-    let render = |generation_prompt| template.render(&[&question], &Chat::default(), generation_prompt).ok();
-    render(true)?.text.strip_prefix(&render(false)?.text).filter(|prompt| !prompt.is_empty()).map(String::from)
+pub(super) struct FixedPrompt {
+    text: String,
+    /// The options that it may read, such as `enable_thinking`.
+    options: HashSet<String>,
 }
 
-/// Whether all that the flag does is add an ending, which reads nothing but options such as `enable_thinking`.
-fn depends_on_options_alone(environment: &Environment, source: &str) -> bool {
-    let Some(opening) = OPENING.find(source) else { return false };
-    let (body, ending) = source.split_at(opening.start());
-    // It compiles by itself only if it lies within no other statement.
-    let Ok(ending) = environment.template_from_str(ending) else { return false };
-    let may_vary = |name: &String| {
-        name == "messages" || name == "tools" || ASSIGNED.captures_iter(body).any(|targets| targets[1].contains(name))
-    };
-    let writes_nothing_else =
-        ending.render(context! { add_generation_prompt => false }).is_ok_and(|text| text.is_empty());
-    !body.contains(FLAG) && writes_nothing_else && !ending.undeclared_variables(false).iter().any(may_vary)
+impl FixedPrompt {
+    pub fn of(template: &Template) -> Option<Self> {
+        let [source] = Vec::from_iter(template.sources.values())[..] else { return None };
+        let options = options_of_ending(&template.environment, source)?;
+        let question = Message::new(USER, "Well?");
+        let render = |generation_prompt| template.render(&[&question], &Chat::default(), generation_prompt).ok();
+        let text = render(true)?.text.strip_prefix(&render(false)?.text)?.to_owned();
+        (!text.is_empty()).then_some(Self { text, options })
+    }
+
+    /// `None` where the row sets one of the options itself.
+    pub fn for_chat(&self, chat: &Chat) -> Option<&str> {
+        let sets_option = chat.template_args.keys().any(|name| self.options.contains(name));
+        (!sets_option).then_some(&self.text)
+    }
+}
+
+/// `None` unless all that the flag does is add an ending, which reads nothing but options.
+fn options_of_ending(environment: &Environment, source: &str) -> Option<HashSet<String>> {
+    let (body, ending) = source.split_at(OPENING.find(source)?.start());
+    // An ending that lies within another statement does not compile by itself.
+    let without_flag = environment.render_str(ending, context! { add_generation_prompt => false }).ok()?;
+    if !without_flag.is_empty() || body.contains(FLAG) {
+        return None;
+    }
+    // Any word counts as a variable, since minijinja's own list of them has gaps.
+    let options = HashSet::from_iter(words(ending).map(String::from));
+    let assigned = ASSIGNMENT.find_iter(body).flat_map(|assignment| words(assignment.as_str()).skip(1));
+    let may_vary = assigned.chain(["messages", "tools"]).any(|name| options.contains(name));
+    (!may_vary).then_some(options)
+}
+
+fn words(code: &str) -> impl Iterator<Item = &str> {
+    code.split(|character: char| !character.is_alphanumeric() && character != '_').filter(|word| !word.is_empty())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::template::python::environment;
+
+    const BODY: &str = "{% set role, ns = messages[-1].role, namespace() %}{% macro last() %}{{ tools }}{% endmacro %}";
+
+    fn template(prompt: &str) -> String {
+        format!("{BODY}{{%- if add_generation_prompt %}}{prompt}{{%- endif %}}\n")
+    }
+
+    fn is_fixed(source: &str) -> bool {
+        options_of_ending(&environment(), source).is_some()
+    }
 
     #[test]
-    fn a_generation_prompt_is_fixed_only_if_no_conversation_can_change_it() {
-        let is_fixed = |source: &str| depends_on_options_alone(&super::super::python::environment(), source);
-        let opening =
-            "{% set role, ns = messages[-1].role, namespace() %}{% macro last() %}{{ messages }}{% endmacro %}";
-        let source = |prompt: &str| format!("{opening}{{%- if add_generation_prompt %}}{prompt}{{%- endif %}}\n");
+    fn a_prompt_is_fixed_only_as_the_templates_ending() {
         for prompt in ["<|assistant|>\n", "{{- '<|im_start|>assistant\\n' }}", "{% if think %}<think>{% endif %}"] {
-            let source = source(prompt);
+            let source = template(prompt);
             assert!(is_fixed(&source), "{prompt}");
             assert!(!is_fixed(&format!("{source}</s>")));
             assert!(!is_fixed(&format!("{{{{ add_generation_prompt }}}}{source}")));
             assert!(!is_fixed(&format!("{{% for message in messages %}}{source}{{% endfor %}}")));
         }
-        for prompt in ["{{ role }}", "{{ ns.x }}", "{{ last() }}", "{{ messages }}", "{{ tools }}", "a{% else %}b"] {
-            assert!(!is_fixed(&source(prompt)), "{prompt}");
+    }
+
+    #[test]
+    fn a_prompt_that_a_conversation_can_change_is_not_fixed() {
+        let prompts = [
+            "{{ role }}",
+            "{{ ns.x }}",
+            "{{ last() }}",
+            "{{ messages[:1] }}",
+            "{{ tools }}",
+            "{% set role = role | default('') %}{{ role }}",
+            "a{% else %}b",
+        ];
+        for prompt in prompts {
+            assert!(!is_fixed(&template(prompt)), "{prompt}");
         }
     }
 }

@@ -81,7 +81,7 @@ pub(super) fn wants_wrapped_tools(template: &Template, style: Style) -> bool {
     !renders(false) && renders(true)
 }
 
-/// A tool as OpenAI's chat API has it. ShareGPT's rows have the function alone.
+/// Gives a bare function, such as ShareGPT's, the form of OpenAI's chat API. Any other tool stays as it is.
 pub(super) fn wrapped(tool: &Value) -> Value {
     let is_bare = tool.get("name").is_some() && tool.get("function").is_none();
     if is_bare { json!({"type": "function", "function": tool}) } else { tool.clone() }

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use chrono::NaiveDateTime;
 pub use expression::Expression;
+use generation_prompt::FixedPrompt;
 pub(crate) use habits::Frame;
 use habits::{CallStyle, Style};
 pub(crate) use marks::Rendered;
@@ -57,7 +58,7 @@ pub struct Template {
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     frame: OnceLock<Option<Frame>>,
-    fixed_generation_prompt: OnceLock<Option<String>>,
+    fixed_generation_prompt: OnceLock<Option<FixedPrompt>>,
 }
 
 impl Template {
@@ -176,10 +177,7 @@ impl Template {
     }
 
     pub(crate) fn fixed_generation_prompt(&self, chat: &Chat) -> Option<&str> {
-        if !chat.template_args.is_empty() {
-            return None;
-        }
-        self.fixed_generation_prompt.get_or_init(|| generation_prompt::fixed(self)).as_deref()
+        self.fixed_generation_prompt.get_or_init(|| FixedPrompt::of(self)).as_ref()?.for_chat(chat)
     }
 
     /// Renders `messages`, with the tools and arguments of `chat`.
