@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import checkpoints
 import datasets
+import pyarrow as pa
 import pytest
 import trl
 from helpers import IGNORE, chat, reasons, rows
@@ -80,6 +81,17 @@ def test_a_chat_is_never_split_and_keeps_its_labels(model):
 def test_tokenized_rows_pack_as_their_source_does(model, pairs):
     tokenized = tokenmill.tokenize(pairs, model, max_length=200, pad=True)
     assert rows(tokenmill.pack(tokenized, model, 256)) == rows(tokenmill.pack(pairs, model, 256))
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.large_list(pa.int32()), pa.list_(pa.int64(), 3)], ids=str)
+def test_ids_of_any_list_type_are_packed_and_a_null_among_them_is_listed(model, kind):
+    def packed(ids):
+        table = pa.table({"input_ids": pa.array(ids, kind)}).slice(1)
+        return tokenmill.pack(table, model, 6, strategy="wrapped", skip_bad_rows=True)
+
+    assert rows(packed([[9, 9, 9], [1, 2, 3], [4, 5, 6]]))[0]["input_ids"] == [1, 2, 3, 4, 5, 6]
+    with_null = packed([[9, 9, 9], [1, 2, 3], [7, None, 8], [4, 5, 6]])
+    assert rows(with_null)[0]["input_ids"] == [1, 2, 3, 4, 5, 6] and list(reasons(with_null)) == [1]
 
 
 def test_a_tokenized_file_keeps_its_strategy_and_its_tokenizer(model, llama2):

@@ -86,8 +86,10 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
 
 /// Lists of ids, labels and masks are long, so their type is looked at once and not for each item.
 fn integers(items: &dyn Array, rows: Range<usize>) -> Option<Value> {
+    if items.null_count() > 0 {
+        return None;
+    }
     match items.data_type() {
-        _ if items.null_count() > 0 => None,
         DataType::Int8 => Some(items.as_primitive::<Int8Type>().values()[rows].into()),
         DataType::Int32 => Some(items.as_primitive::<Int32Type>().values()[rows].into()),
         DataType::Int64 => Some(items.as_primitive::<Int64Type>().values()[rows].into()),

@@ -15,9 +15,9 @@ use super::unicode::for_each_numeral;
 const MARK: char = '\0';
 
 pub(super) enum Cuts {
-    /// Wherever no token joins two characters. Llama 2's and Gemma's tokenizers merge a text whole, which is slow and
+    /// Between characters that no token joins. Llama 2's and Gemma's tokenizers merge a text whole, which is slow and
     /// leaves the library's word cache unused.
-    Words(Joins),
+    Gaps(Joins),
     /// In place of a `Digits` step, after which the library starts GPT-2's pattern again at each digit. The pattern
     /// leaves a digit only with other digits and a space, so most of those cuts are needless if no merge joins one.
     Numerals,
@@ -44,7 +44,7 @@ impl Cuts {
         } else {
             *splitter = at_marks;
         }
-        Some(Self::Words(joins))
+        Some(Self::Gaps(joins))
     }
 
     /// `None` for a text that has a mark of its own.
@@ -63,7 +63,7 @@ impl Cuts {
             copied = position;
         };
         match self {
-            Self::Words(joins) => joins.for_each_gap(text, cut),
+            Self::Gaps(joins) => joins.for_each_gap(text, cut),
             Self::Numerals => cut_at_numerals(text, cut),
         }
         if marked.is_empty() {
@@ -94,7 +94,11 @@ fn ends_with_whitespace_run(text: &str) -> bool {
 /// Whether its ids follow from merges alone, and its added tokens are found whatever stands beside them.
 fn is_plain_bpe(file: &File) -> bool {
     let other_rules = ["ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"];
+    // Merges go by id, so a second spelling of one could merge in ways that no token shows.
+    let mut is_taken = vec![false; file.id_count() as usize];
+    let shares_an_id = file.vocabulary().any(|(_, id)| std::mem::replace(&mut is_taken[id as usize], true));
     file.model.merges.is_some()
+        && !shares_an_id
         && !other_rules.into_iter().any(|option| file.model.is_set(option))
         && file.added_tokens().all(|token| !token.is_single_word && !token.text.contains(MARK))
 }

@@ -170,6 +170,11 @@ fn odd_tokenizers_keep_their_ids_and_offsets() {
         "normalizer": prepend, "added_tokens": added(" y", 257),
         "model": {"vocab": numbered(&["▁"]), "merges": [], "byte_fallback": true},
     });
+    let mut spells_an_id_twice = json!({
+        "normalizer": replace, "added_tokens": [],
+        "model": {"vocab": numbered(&["▁", "a", "b", "ab"]), "merges": [["a", "b"]], "byte_fallback": true},
+    });
+    spells_an_id_twice["model"]["vocab"]["c"] = 2.into();
     let cuts_within_a_character = json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [bytes, {"type": "Digits", "individual_digits": true}]},
         "added_tokens": [], "model": {"vocab": {"a": 0, "Ã": 1, "¼": 2, "Ã¼": 3}, "merges": [["Ã", "¼"]]},
@@ -187,6 +192,7 @@ fn odd_tokenizers_keep_their_ids_and_offsets() {
         (respells_a_token, "a a\u{4}"),
         (writes_unknown_bytes, "a7a777a"),
         (cuts_within_a_character, "aü"),
+        (spells_an_id_twice, "ac ac"),
         (lacks_a_byte, "a\u{4}a"),
         (fuses_unknown_digits, "a77"),
         (adds_a_merged_spelling, "a 1"),
