@@ -38,10 +38,34 @@ CONVERSATIONS = {
         "tools": [{"type": "function", "function": TOOL}],
     },
 }
+
+
+def step(days, text="", **fields):
+    """A call and its result."""
+    call = CALL | {
+        "id": f"call{days:05}",
+        "function": {"name": "weather", "arguments": {"days": days, "city": "Zürich"}},
+    }
+    return [assistant(text, tool_calls=[call], **fields), RESULT | {"tool_call_id": call["id"]}]
+
+
+def trace(*messages):
+    return CONVERSATIONS["tools"] | {"messages": [user("Weather?"), *messages]}
+
+
+# Later turns decide whether earlier reasoning is written, and some templates write a call's text after its result.
+LATER = [user("Thanks"), assistant("Welcome.")]
+TRACES = [
+    trace(*step(1), *step(2), *step(3)),
+    trace(*step(1, "Let me see."), *step(2), *step(3, "Once more."), assistant("It rains.")),
+    trace(*step(1, reasoning_content="Look it up."), assistant("It rains.", reasoning_content="Say so."), *LATER),
+    trace(assistant("<think>\nNo need.\n</think>\n\nIt rains."), *LATER),
+]
 # docs/tokens.md gives their cause.
 EXCEPTIONS = {
     r"qwen3_(5_think|6|8|thinking_2507)": ("<think>\n\n⟦", "<think>\n⟦\n"),
     r"nemotron_3_\w+": ("⟦<think>", "<think>⟦"),
+    r"gemma4_v(7|8|9|10)": ("⟦<|channel>thought\n", "<|channel>thought\n⟦"),
 }
 
 
@@ -98,7 +122,7 @@ def marked(tokenizer, ids, mask):
             + ("" if token is None else tokenizer.decode([token]))
         )
         is_open = on
-    return re.sub(r"(\s*)⟧", r"⟧\1", text)
+    return re.sub(r"⟧(\s*)⟦", r"\1", re.sub(r"(\s*)⟧", r"⟧\1", text))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -132,10 +156,25 @@ def test_marks_decide_the_labels(bytewise, name):
 @pytest.mark.parametrize("name", TWINS)
 def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
     tokenizer, model = bytewise
-    for row in CONVERSATIONS.values():
+    for row in [*CONVERSATIONS.values(), *TRACES]:
         twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
-        if twin and theirs(tokenizer, name, row, tokenize=False) == tokenizer.decode(twin["input_ids"]):
-            found, expected = ours(model, name, row), marked(tokenizer, twin["input_ids"], twin["assistant_masks"])
+        text = theirs(tokenizer, name, row, tokenize=False)
+        writes_calls = text and text.count("Zürich") >= sum("tool_calls" in message for message in row["messages"])
+        # GLM's twins add a token after the last turn.
+        if twin and writes_calls and tokenizer.decode(twin["input_ids"]).startswith(text):
+            found = ours(model, name, row)
+            count = len(found["input_ids"])
+            expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
             for names, difference in EXCEPTIONS.items():
                 expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
             assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected
+
+
+@pytest.mark.parametrize("name", ["gemma4", "mistral_medium_3_5", "deepseekv4_1_flash"])
+def test_a_long_trace_is_rendered_a_fixed_number_of_times(bytewise, name):
+    # These write results within a call's turn, or copy the messages. Rendering each prefix would take minutes.
+    tokenizer, model = bytewise
+    row = trace(*(message for days in range(500) for message in step(days)), assistant("It rains."))
+    found = ours(model, name, row)
+    learned = tokenizer.decode([label for label in found["labels"] if label != IGNORE])
+    assert learned.count("Zürich") == 500 and RESULT["content"] not in learned

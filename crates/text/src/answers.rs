@@ -7,14 +7,14 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 
-use tokenmill_record::{ASSISTANT, Chat, Fault, Message, TOOL};
+use tokenmill_record::{ASSISTANT, Chat, Fault, Message};
 
 use crate::search::{after_first, common_prefix, holds_near_end};
 use crate::template::Rendered;
-use crate::{Template, Tokenizer};
+use crate::{Template, Tokenizer, inlined_results};
 
 /// A text that no template alters and no row holds.
-const PROBE: &str = "\u{f8ff}probe\u{f8ff}";
+pub(crate) const PROBE: &str = "\u{f8ff}probe\u{f8ff}";
 
 pub(crate) struct Conversation<'a> {
     pub template: &'a Template,
@@ -30,22 +30,32 @@ impl Conversation<'_> {
         if let Some(marked) = &self.rendered.marked {
             return self.marked_answers(marked, wanted);
         }
+        let inlined_results = inlined_results::find(self)?;
         let mut headers = HashMap::new();
-        let answer = |&index: &usize| {
+        let mut answers = Vec::new();
+        for &index in wanted {
+            if !self.holds_content(index) {
+                answers.push(self.by_prefixes(index)?);
+                continue;
+            }
             // A turn that follows a tool's result may open otherwise than one that follows a user.
             let before = index.checked_sub(1).map(|before| &self.messages[before].role);
-            let turn = self.rendered.turns[index].clone();
-            if !self.holds_content(index) {
-                return self.by_prefixes(index);
-            }
             if let Entry::Vacant(unknown) = headers.entry(before) {
                 unknown.insert(self.header(index)?);
             }
+            let turn = self.rendered.turns[index].clone();
             let openings = headers.values().map(|header| opening(&self.rendered.text[turn.clone()], header));
             let start = turn.start + openings.max().unwrap_or(0);
-            Ok(start..self.end(index, start)?)
-        };
-        wanted.iter().map(answer).collect()
+            match inlined_results.get(&index) {
+                None => answers.push(start..self.end(index, start)),
+                Some(results) if results.start <= start => return Err(self.not_found(index)),
+                Some(results) => {
+                    let parts = [start..results.start, results.end..turn.end].map(|part| self.trimmed(part));
+                    answers.extend(parts.into_iter().filter(|part| !part.is_empty()));
+                }
+            }
+        }
+        Ok(answers)
     }
 
     /// Where the template takes over after the message at `index`.
@@ -110,26 +120,25 @@ impl Conversation<'_> {
         }
     }
 
-    fn end(&self, index: usize, start: usize) -> Result<usize, Fault> {
+    /// Leaves out the whitespace at the end of a range.
+    fn trimmed(&self, range: Range<usize>) -> Range<usize> {
+        range.start..range.start + self.rendered.text.get(range).unwrap_or_default().trim_end().len()
+    }
+
+    fn end(&self, index: usize, start: usize) -> usize {
         let text = &self.rendered.text;
         let turns = &self.rendered.turns;
         let message = self.messages[index];
-        let mut end = turns[index].end;
-        let next_is_inlined = self
-            .messages
-            .get(index + 1)
-            .is_some_and(|next| next.role == TOOL && turns[index + 1].is_empty() && !message.calls().is_empty());
-        if next_is_inlined {
-            let alone = self.template.render(&self.messages[..=index], self.chat, false)?;
-            end = turns[index].start
-                + common_prefix(&text[turns[index].clone()], &alone.text[alone.turns[index].clone()]);
-        }
-        let body = text[start..end.max(start)].trim_end();
+        let end = turns[index].end;
+        let body = &text[self.trimmed(start..end)];
         let content = message.content.trim();
         // After a call or reasoning, what follows the content is more than a closer.
-        let closer = if message.extra.is_empty() { after_first(body, content) } else { None };
+        let mut closer = if message.extra.is_empty() { after_first(body, content) } else { None };
+        if closer.is_none() && self.template.has_no_closer() {
+            closer = Some("");
+        }
         let eos = self.tokenizer.settings.token("eos_token").filter(|eos| !eos.is_empty());
-        Ok(match closer {
+        match closer {
             // Some templates close the whole conversation, after its last turn's own closer.
             _ if index + 1 == turns.len() && eos == Some(text[end..].trim()) => text.trim_end().len(),
             // The turn has no closer of its own, so the token that opens the next one ends it.
@@ -142,7 +151,7 @@ impl Conversation<'_> {
                 start + body.len() - rest.len()
             }
             _ => start + body.len(),
-        })
+        }
     }
 
     /// For a template that writes its turns by way of a variable or a macro. It costs two renderings for each turn.

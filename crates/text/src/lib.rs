@@ -5,6 +5,7 @@
 mod answers;
 mod encoder;
 mod error;
+mod inlined_results;
 mod omissions;
 mod options;
 pub mod pack;

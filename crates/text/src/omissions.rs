@@ -122,7 +122,10 @@ impl Guard<'_> {
             Part::Content if message.calls().is_empty() => format!("message {index}, whose role is `{role}`"),
             Part::Content => format!("the text beside the tool call in message {index}"),
             Part::Field(key) => format!("`{key}` in message {index}"),
-            Part::CallName(call) => format!("the tool call `{}` in message {index}", name(call)),
+            Part::CallName(0) => format!("the tool call `{}` in message {index}", name(0)),
+            Part::CallName(call) => {
+                format!("the tool call `{}` in message {index}, after that turn's first", name(call))
+            }
             Part::CallArguments(call) => format!("the arguments of the tool call `{}` in message {index}", name(call)),
         };
         let mut remedy = self.writer.remedy().to_owned();

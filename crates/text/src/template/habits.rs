@@ -73,6 +73,14 @@ pub(super) fn wants_parts(template: &Template) -> bool {
     !writes(false) && writes(true)
 }
 
+/// Whether an answer's turn ends with its text, as in GLM's template. The next turn's opening token then ends it.
+pub(super) fn has_no_closer(template: &Template) -> bool {
+    let question = Message::new(USER, "Well?");
+    let answer = Message::new(ASSISTANT, "probed_text");
+    let rendered = template.render(&[&question, &answer, &question], &Chat::default(), false);
+    rendered.is_ok_and(|rendered| rendered.text[rendered.turns[1].clone()].trim_end().ends_with(&answer.content))
+}
+
 /// Whether the template fails on a bare function, as Gemma 4's and gpt-oss's do, and takes one that is wrapped.
 pub(super) fn wants_wrapped_tools(template: &Template, style: Style) -> bool {
     let question = Message::new(USER, "Well?");

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use minijinja::value::{Enumerator, Object, from_args};
 use minijinja::{Error, State, Value};
+use tokenmill_record::{ASSISTANT, Message};
 
 // Noncharacters, which no text holds. A block's number stands between the first two.
 const OPENING: char = '\u{fdd0}';
@@ -56,6 +57,8 @@ pub(super) struct Recorder {
 struct Record {
     output: Vec<u8>,
     turns: Vec<Range<usize>>,
+    /// What was written for each answer that the template has copied, so that it no longer knows its place.
+    copied_answers: Vec<Range<usize>>,
     /// The loops that are at a message now, outermost first.
     visits: Vec<Visit>,
     blocks: Vec<Block>,
@@ -73,7 +76,8 @@ struct Block {
 #[derive(Debug)]
 struct Visit {
     loop_id: u32,
-    message: usize,
+    /// `None` for a copied answer.
+    message: Option<usize>,
     start: usize,
 }
 
@@ -93,7 +97,7 @@ impl Recorder {
         let Some(recorder) = recorder.downcast_object_ref::<Self>() else { return text };
         let mut record = recorder.record();
         let number = record.blocks.len();
-        let message = record.visits.first().map(|visit| visit.message);
+        let message = record.visits.iter().find_map(|visit| visit.message);
         let block = Block { message, start: record.output.len(), text: text.clone() };
         record.blocks.push(block);
         if !recorder.brackets_blocks || text.trim().is_empty() {
@@ -105,8 +109,16 @@ impl Recorder {
     }
 
     /// Each block is taken to have gone straight to the output.
-    pub fn finish(&self, has_marks: bool) -> Rendered {
-        let Record { output, turns, blocks, .. } = std::mem::take(&mut *self.record());
+    pub fn finish(&self, messages: &[&Message], has_marks: bool) -> Rendered {
+        let Record { output, mut turns, copied_answers, blocks, .. } = std::mem::take(&mut *self.record());
+        let unplaced =
+            Vec::from_iter((0..turns.len()).filter(|&at| turns[at].is_empty() && messages[at].is_assistant()));
+        // The copies are in the answers' order, unless the template has merged some.
+        if unplaced.len() == copied_answers.len() {
+            for (index, turn) in unplaced.into_iter().zip(copied_answers) {
+                turns[index] = turn;
+            }
+        }
         let text = String::from_utf8(output).expect("templates write strings");
         let place = |block: Block| (block.message, block.start..block.start + block.text.len());
         Rendered { text, turns, marked: has_marks.then(|| blocks.into_iter().map(place).collect()) }
@@ -148,10 +160,14 @@ impl Object for Recorder {
         let record = &mut *self.record();
         let now = record.output.len();
         if let Some(visit) = record.visits.pop_if(|visit| visit.loop_id == loop_id).filter(|visit| visit.start < now) {
-            record.turns[visit.message] = visit.start..now;
+            match visit.message {
+                Some(index) => record.turns[index] = visit.start..now,
+                None => record.copied_answers.push(visit.start..now),
+            }
         }
-        if let Some(turn) = item.downcast_object_ref::<Turn>() {
-            record.visits.push(Visit { loop_id, message: turn.index, start: now });
+        let message = item.downcast_object_ref::<Turn>().map(|turn| turn.index);
+        if message.is_some() || item.get_attr("role").is_ok_and(|role| role.as_str() == Some(ASSISTANT)) {
+            record.visits.push(Visit { loop_id, message, start: now });
         }
         Ok(Value::UNDEFINED)
     }

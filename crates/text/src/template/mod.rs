@@ -55,6 +55,7 @@ pub struct Template {
     knows_developer: bool,
     wants_parts: OnceLock<bool>,
     wants_wrapped_tools: OnceLock<bool>,
+    has_no_closer: OnceLock<bool>,
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     frame: OnceLock<Option<Frame>>,
@@ -153,6 +154,7 @@ impl Template {
             marks,
             wants_parts: OnceLock::new(),
             wants_wrapped_tools: OnceLock::new(),
+            has_no_closer: OnceLock::new(),
             call_styles: Default::default(),
             frame: OnceLock::new(),
             fixed_generation_prompt: OnceLock::new(),
@@ -174,6 +176,10 @@ impl Template {
 
     pub(crate) fn frame(&self) -> Option<&Frame> {
         self.frame.get_or_init(|| Frame::of(self)).as_ref()
+    }
+
+    pub(crate) fn has_no_closer(&self) -> bool {
+        *self.has_no_closer.get_or_init(|| habits::has_no_closer(self))
     }
 
     pub(crate) fn fixed_generation_prompt(&self, chat: &Chat) -> Option<&str> {
@@ -240,9 +246,9 @@ impl Template {
         };
         let marks = self.marks[variant];
         if marks != Marks::Captured {
-            return Ok(record(context, false)?.finish(marks == Marks::Direct));
+            return Ok(record(context, false)?.finish(messages, marks == Marks::Direct));
         }
-        let rendered = record(context.clone(), false)?.finish(false);
+        let rendered = record(context.clone(), false)?.finish(messages, false);
         let marked = record(context, true)?.bracketed_blocks(&rendered.text).ok_or_else(|| {
             Fault::new(format!("{} alters its `{{% generation %}}` blocks, so they cannot be found", self.name))
         })?;

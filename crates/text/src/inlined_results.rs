@@ -1,0 +1,90 @@
+//! Gemma 4's template writes a tool's result within the call's turn. The model writes only what stands around it.
+//!
+//! The parts are told apart by rendering the whole conversation again, with many such turns changed at once. The start
+//! of the conversation would not do, since later turns decide whether reasoning is written.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tokenmill_record::{Fault, Message, TOOL};
+
+use crate::answers::{Conversation, PROBE};
+use crate::search::common_prefix;
+
+/// Where the results lie in each turn that holds some, by the index of its message.
+pub(crate) fn find(conversation: &Conversation) -> Result<HashMap<usize, Range<usize>>, Fault> {
+    let Conversation { messages, rendered, .. } = *conversation;
+    let lacks_own_turn = |index: usize| messages[index].role == TOOL && rendered.turns[index].is_empty();
+    let may_hold_results = |&index: &usize| !messages[index].calls().is_empty() && lacks_own_turn(index + 1);
+    let mut calls = Vec::from_iter((0..messages.len().saturating_sub(1)).filter(may_hold_results));
+    let probed = changed_turns(conversation, &calls, Results::Probed, CallText::Kept)?;
+    calls.retain(|index| probed[index].contains(PROBE));
+
+    let mut places = HashMap::new();
+    // A turn may open otherwise once the one before it has changed, so only every second call is changed at a time.
+    for first in 0..2 {
+        let calls = Vec::from_iter(calls.iter().copied().skip(first).step_by(2));
+        let with_text = Vec::from_iter(calls.iter().copied().filter(|&index| !messages[index].content.is_empty()));
+        let without_results = changed_turns(conversation, &calls, Results::Removed, CallText::Kept)?;
+        let without_text = changed_turns(conversation, &with_text, Results::Kept, CallText::Removed)?;
+        let without_either = changed_turns(conversation, &with_text, Results::Removed, CallText::Removed)?;
+        for index in calls {
+            let turn = rendered.turns[index].clone();
+            let departure = |changed: &String| turn.start + common_prefix(&rendered.text[turn.clone()], changed);
+            let results_start = departure(&without_results[&index]);
+            let place = match without_text.get(&index).map(departure) {
+                Some(text_start) if text_start > results_start => departure(&without_either[&index])..text_start,
+                _ => results_start..turn.end,
+            };
+            places.insert(index, place);
+        }
+    }
+    Ok(places)
+}
+
+#[derive(Clone, Copy)]
+enum Results {
+    Kept,
+    Probed,
+    Removed,
+}
+
+/// The text beside a call.
+#[derive(Clone, Copy, PartialEq)]
+enum CallText {
+    Kept,
+    Removed,
+}
+
+/// What is written for the messages at `calls`, which are in order, once they and their results have been changed.
+fn changed_turns(
+    conversation: &Conversation,
+    calls: &[usize],
+    results: Results,
+    text: CallText,
+) -> Result<HashMap<usize, String>, Fault> {
+    if calls.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let mut changed = Vec::new();
+    let mut new_indices = Vec::new();
+    let mut follows_call = false;
+    for (index, &message) in conversation.messages.iter().enumerate() {
+        let is_call = calls.binary_search(&index).is_ok();
+        let is_result = follows_call && message.role == TOOL;
+        follows_call = is_call || is_result;
+        let content = match results {
+            Results::Removed if is_result => continue,
+            Results::Probed if is_result => PROBE,
+            _ if is_call && text == CallText::Removed => "",
+            _ => &message.content,
+        };
+        if is_call {
+            new_indices.push(changed.len());
+        }
+        changed.push(Message { content: content.into(), ..message.clone() });
+    }
+    let rendered = conversation.template.render(&Vec::from_iter(&changed), conversation.chat, false)?;
+    let turns = new_indices.into_iter().map(|index| rendered.text[rendered.turns[index].clone()].to_owned());
+    Ok(calls.iter().copied().zip(turns).collect())
+}
