@@ -59,12 +59,16 @@ TRACES = [
     trace(*step(1), *step(2), *step(3)),
     trace(*step(1, "Let me see."), *step(2), *step(3, "Once more."), assistant("It rains.")),
     trace(*step(1, reasoning_content="Look it up."), assistant("It rains.", reasoning_content="Say so."), *LATER),
+    trace(*step(1, "<try>This.</try>"), *LATER),
+    trace(assistant("", tool_calls=[CALL], tool_responses=[{"name": "weather", "response": "Rain"}]), *LATER),
+    trace(assistant(""), *LATER),
     trace(assistant("<think>\nNo need.\n</think>\n\nIt rains."), *LATER),
 ]
 # docs/tokens.md gives their cause.
 EXCEPTIONS = {
     r"qwen3_(5_think|6|8|thinking_2507)": ("<think>\n\n⟦", "<think>\n⟦\n"),
     r"nemotron_3_\w+": ("⟦<think>", "<think>⟦"),
+    r"gemma4_v5|diffusion_gemma": ("<tool_response|>⟦<turn|>⟧", "<tool_response|><turn|>"),
     r"gemma4_v(7|8|9|10)": ("⟦<|channel>thought\n", "<|channel>thought\n⟦"),
 }
 
@@ -159,7 +163,8 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
     for row in [*CONVERSATIONS.values(), *TRACES]:
         twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
         text = theirs(tokenizer, name, row, tokenize=False)
-        writes_calls = text and text.count("Zürich") >= sum("tool_calls" in message for message in row["messages"])
+        calls = sum("tool_calls" in message for message in row["messages"])
+        writes_calls = text and text.replace(CITY["description"], "").count("Zürich") >= calls
         # GLM's twins add a token after the last turn.
         if twin and writes_calls and tokenizer.decode(twin["input_ids"]).startswith(text):
             found = ours(model, name, row)
@@ -168,6 +173,40 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
             for names, difference in EXCEPTIONS.items():
                 expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
             assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected
+
+
+def written_as(answer, other="<|user|>{{ m.content }}<|end|>"):
+    """A template that writes an answer so. `⟦ ⟧` stand for generation marks."""
+    turn = "{% if m.role == 'assistant' %}<|assistant|>" + answer + "{% else %}" + other + "{% endif %}"
+    ending = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    return "{% for m in messages %}" + turn + "{% endfor %}" + ending
+
+
+SAID = "⟦{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls | tojson }}<|call|>{% endif %}⟧"
+ONLY_USERS = "{% if m.role == 'user' %}<|user|>{{ m.content }}<|end|>{% endif %}"
+ODD_TEMPLATES = {
+    "an escaped result within the call's turn": written_as(
+        SAID + "{{ loop.nextitem.content | tojson(ensure_ascii=true) if not loop.last and loop.nextitem.name }}",
+        ONLY_USERS,
+    ),
+    "a result from an inner loop": written_as(
+        SAID + "{% for r in messages if m.tool_calls and r.role == 'tool' %}{{ r.content }}{% endfor %}", ONLY_USERS
+    ),
+    "a closer for calls alone": written_as(SAID),
+}
+
+
+@pytest.mark.parametrize("source", ODD_TEMPLATES.values(), ids=ODD_TEMPLATES)
+def test_an_odd_template_is_labelled_as_it_would_be_with_marks(bytewise, source):
+    tokenizer, model = bytewise
+    row = CONVERSATIONS["tools"]
+    with_marks = source.replace("⟦", "{% generation %}").replace("⟧", "{% endgeneration %}")
+    expected = tokenizer.apply_chat_template(
+        row["messages"], chat_template=with_marks, return_assistant_tokens_mask=True
+    )
+    Path("template.jinja").write_text(re.sub("[⟦⟧]", "", source))
+    (labels,) = tokenmill.tokenize([row], model, chat_template="template.jinja").table["labels"].to_pylist()
+    assert [int(label != IGNORE) for label in labels] == expected["assistant_masks"]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "mistral_medium_3_5", "deepseekv4_1_flash"])

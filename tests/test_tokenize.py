@@ -69,6 +69,13 @@ def test_a_template_that_rewrites_earlier_turns(model, tokenizer):
         assert learned(tokenizer, found) == [f"b{END}"]
 
 
+def test_a_templates_own_example_is_not_taken_for_the_answer(model, tokenizer):
+    example = "{% for m in [{'role': 'assistant', 'content': 'Demo'}] %}{{ m.content }}<|im_end|>{% endfor %}"
+    gathered = "{% set all %}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}{% endset %}"
+    source = example + gathered + "{{ all }}{% if add_generation_prompt %}assistant:{% endif %}"
+    assert learned(tokenizer, one(chat("Well?", "👍"), model, **with_template(source))) == [f"👍{END}"]
+
+
 def test_a_long_chat_is_rendered_a_fixed_number_of_times(model, tokenizer):
     # Rendering each prefix of this would take a hundred million steps of the template, and minutes.
     row = chat(*(f"turn {index}" for index in range(20000)))

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tokenmill_record::{ASSISTANT, Chat, Fault, Message};
 
-use crate::search::{after_first, common_prefix, holds_near_end};
+use crate::search::{after_first, common_prefix, holds_near_end, opening};
 use crate::template::Rendered;
 use crate::{Template, Tokenizer, inlined_results};
 
@@ -48,7 +48,9 @@ impl Conversation<'_> {
             let start = turn.start + openings.max().unwrap_or(0);
             match inlined_results.get(&index) {
                 None => answers.push(start..self.end(index, start)),
-                Some(results) if results.start <= start => return Err(self.not_found(index)),
+                Some(results) if results.start <= start && !self.messages[index].calls().is_empty() => {
+                    return Err(self.not_found(index));
+                }
                 Some(results) => {
                     let parts = [start..results.start, results.end..turn.end].map(|part| self.trimmed(part));
                     answers.extend(parts.into_iter().filter(|part| !part.is_empty()));
@@ -134,7 +136,8 @@ impl Conversation<'_> {
         let content = message.content.trim();
         // After a call or reasoning, what follows the content is more than a closer.
         let mut closer = if message.extra.is_empty() { after_first(body, content) } else { None };
-        if closer.is_none() && self.template.has_no_closer() {
+        let is_unknown = closer.is_none() || content.is_empty();
+        if is_unknown && self.template.has_no_closer() && !self.tokenizer.ends_with_special(body) {
             closer = Some("");
         }
         let eos = self.tokenizer.settings.token("eos_token").filter(|eos| !eos.is_empty());
@@ -192,20 +195,4 @@ impl Conversation<'_> {
         };
         Fault::new(format!("message {index} cannot be found in what {} writes. {remedy}", self.template.name))
     }
-}
-
-/// How much of `header` the turn opens with, in whole words and tags: `<b>` shares nothing with `<think>`.
-fn opening(turn: &str, header: &str) -> usize {
-    let is_border = |&at: &usize| {
-        let (before, after) = header.split_at(at);
-        let is_in_tag = before.rfind('<') > before.rfind('>');
-        let is_in_word = before.ends_with(char::is_alphanumeric) && after.starts_with(char::is_alphanumeric);
-        after.is_empty() || !is_in_tag && !is_in_word
-    };
-    let shared = common_prefix(turn, header);
-    (shared.saturating_sub(64)..=shared)
-        .rev()
-        .filter(|&at| header.is_char_boundary(at))
-        .find(is_border)
-        .unwrap_or(shared)
 }

@@ -9,30 +9,29 @@ use std::ops::Range;
 use tokenmill_record::{Fault, Message, TOOL};
 
 use crate::answers::{Conversation, PROBE};
-use crate::search::common_prefix;
+use crate::search::opening;
+
+/// Gemma's own form has the results in this field of the call's message.
+const RESULTS_FIELD: &str = "tool_responses";
 
 /// Where the results lie in each turn that holds some, by the index of its message.
 pub(crate) fn find(conversation: &Conversation) -> Result<HashMap<usize, Range<usize>>, Fault> {
     let Conversation { messages, rendered, .. } = *conversation;
-    let lacks_own_turn = |index: usize| messages[index].role == TOOL && rendered.turns[index].is_empty();
-    let may_hold_results = |&index: &usize| !messages[index].calls().is_empty() && lacks_own_turn(index + 1);
-    let mut calls = Vec::from_iter((0..messages.len().saturating_sub(1)).filter(may_hold_results));
-    let probed = changed_turns(conversation, &calls, Results::Probed, CallText::Kept)?;
-    calls.retain(|index| probed[index].contains(PROBE));
-
+    let holders = turns_with_results(conversation)?;
     let mut places = HashMap::new();
     // A turn may open otherwise once the one before it has changed, so only every second call is changed at a time.
     for first in 0..2 {
-        let calls = Vec::from_iter(calls.iter().copied().skip(first).step_by(2));
+        let calls = Vec::from_iter(holders.iter().copied().skip(first).step_by(2));
         let with_text = Vec::from_iter(calls.iter().copied().filter(|&index| !messages[index].content.is_empty()));
         let without_results = changed_turns(conversation, &calls, Results::Removed, CallText::Kept)?;
         let without_text = changed_turns(conversation, &with_text, Results::Kept, CallText::Removed)?;
         let without_either = changed_turns(conversation, &with_text, Results::Removed, CallText::Removed)?;
         for index in calls {
             let turn = rendered.turns[index].clone();
-            let departure = |changed: &String| turn.start + common_prefix(&rendered.text[turn.clone()], changed);
+            let departure = |changed: &String| turn.start + opening(&rendered.text[turn.clone()], changed);
             let results_start = departure(&without_results[&index]);
             let place = match without_text.get(&index).map(departure) {
+                // The text follows the results. With them gone, it would stand between the call and its stop token.
                 Some(text_start) if text_start > results_start => departure(&without_either[&index])..text_start,
                 _ => results_start..turn.end,
             };
@@ -42,7 +41,24 @@ pub(crate) fn find(conversation: &Conversation) -> Result<HashMap<usize, Range<u
     Ok(places)
 }
 
-#[derive(Clone, Copy)]
+/// The indices of the messages whose turns hold results, in order.
+fn turns_with_results(conversation: &Conversation) -> Result<Vec<usize>, Fault> {
+    let Conversation { messages, rendered, .. } = *conversation;
+    let turns = &rendered.turns;
+    let may_hold_next = |&index: &usize| {
+        let next_has_no_turn_after = turns[index + 1].start < turns[index].end;
+        !messages[index].calls().is_empty() && messages[index + 1].role == TOOL && next_has_no_turn_after
+    };
+    let suspects = Vec::from_iter((0..messages.len().saturating_sub(1)).filter(may_hold_next));
+    let probed = changed_turns(conversation, &suspects, Results::Probed, CallText::Kept)?;
+    let holds_results = |index: &usize| {
+        let follows_probe = probed.get(index).is_some_and(|turn| *turn != rendered.text[turns[*index].clone()]);
+        follows_probe || messages[*index].is_assistant() && messages[*index].extra.contains_key(RESULTS_FIELD)
+    };
+    Ok((0..messages.len()).filter(holds_results).collect())
+}
+
+#[derive(Clone, Copy, PartialEq)]
 enum Results {
     Kept,
     Probed,
@@ -79,10 +95,14 @@ fn changed_turns(
             _ if is_call && text == CallText::Removed => "",
             _ => &message.content,
         };
+        let mut message = Message { content: content.into(), ..message.clone() };
         if is_call {
             new_indices.push(changed.len());
+            if results == Results::Removed {
+                message.extra.shift_remove(RESULTS_FIELD);
+            }
         }
-        changed.push(Message { content: content.into(), ..message.clone() });
+        changed.push(message);
     }
     let rendered = conversation.template.render(&Vec::from_iter(&changed), conversation.chat, false)?;
     let turns = new_indices.into_iter().map(|index| rendered.text[rendered.turns[index].clone()].to_owned());

@@ -11,7 +11,7 @@ use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill_record::{Arguments, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word};
 
-use crate::search::holds_near_end;
+use crate::search::{holds_near_end, telling_stretch};
 use crate::template::Rendered;
 use crate::writer::Writer;
 
@@ -124,7 +124,7 @@ impl Guard<'_> {
             Part::Field(key) => format!("`{key}` in message {index}"),
             Part::CallName(0) => format!("the tool call `{}` in message {index}", name(0)),
             Part::CallName(call) => {
-                format!("the tool call `{}` in message {index}, after that turn's first", name(call))
+                format!("the tool call `{}` in message {index}, which is not that turn's first call", name(call))
             }
             Part::CallArguments(call) => format!("the arguments of the tool call `{}` in message {index}", name(call)),
         };
@@ -153,15 +153,6 @@ impl Search<'_> {
     fn finds_in_turn(&mut self, text: &str) -> bool {
         !self.rest.is_empty() && self.finds(text)
     }
-}
-
-/// A stretch near the end of `text` that survives being trimmed, escaped as JSON, or stripped of tags.
-fn telling_stretch(text: &str) -> &str {
-    let text = text.trim_end();
-    let end = &text[text.floor_char_boundary(text.len().saturating_sub(64))..];
-    let stretches = end.split(|c: char| c.is_ascii_control() || matches!(c, '"' | '\\' | '/' | '<' | '>'));
-    let longest = stretches.map(str::trim).filter(|stretch| *stretch != "think").max_by_key(|stretch| stretch.len());
-    longest.filter(|stretch| !stretch.is_empty()).unwrap_or(if text.ends_with("think>") { "" } else { end.trim() })
 }
 
 /// An answer's inline reasoning, and what follows it.

@@ -17,3 +17,28 @@ pub(crate) fn after_first<'a>(text: &'a str, part: &str) -> Option<&'a str> {
 pub(crate) fn common_prefix(a: &str, b: &str) -> usize {
     a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
 }
+
+/// How much of `header` the turn opens with, in whole words and tags: `<b>` shares nothing with `<think>`.
+pub(crate) fn opening(turn: &str, header: &str) -> usize {
+    let is_border = |&at: &usize| {
+        let (before, after) = header.split_at(at);
+        let is_in_tag = before.rfind('<') > before.rfind('>');
+        let is_in_word = before.ends_with(char::is_alphanumeric) && after.starts_with(char::is_alphanumeric);
+        after.is_empty() || !is_in_tag && !is_in_word
+    };
+    let shared = common_prefix(turn, header);
+    (shared.saturating_sub(64)..=shared)
+        .rev()
+        .filter(|&at| header.is_char_boundary(at))
+        .find(is_border)
+        .unwrap_or(shared)
+}
+
+/// A stretch near the end of `text` that survives being trimmed, escaped as JSON, or stripped of tags.
+pub(crate) fn telling_stretch(text: &str) -> &str {
+    let text = text.trim_end();
+    let end = &text[text.floor_char_boundary(text.len().saturating_sub(64))..];
+    let stretches = end.split(|c: char| c.is_ascii_control() || matches!(c, '"' | '\\' | '/' | '<' | '>'));
+    let longest = stretches.map(str::trim).filter(|stretch| *stretch != "think").max_by_key(|stretch| stretch.len());
+    longest.filter(|stretch| !stretch.is_empty()).unwrap_or(if text.ends_with("think>") { "" } else { end.trim() })
+}

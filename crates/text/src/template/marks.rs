@@ -8,6 +8,8 @@ use minijinja::value::{Enumerator, Object, from_args};
 use minijinja::{Error, State, Value};
 use tokenmill_record::{ASSISTANT, Message};
 
+use crate::search::{holds_near_end, telling_stretch};
+
 // Noncharacters, which no text holds. A block's number stands between the first two.
 const OPENING: char = '\u{fdd0}';
 const NUMBERED: char = '\u{fdd1}';
@@ -57,7 +59,7 @@ pub(super) struct Recorder {
 struct Record {
     output: Vec<u8>,
     turns: Vec<Range<usize>>,
-    /// What was written for each answer that the template has copied, so that it no longer knows its place.
+    /// What was written for each answer that the template has copied. A copy carries no index.
     copied_answers: Vec<Range<usize>>,
     /// The loops that are at a message now, outermost first.
     visits: Vec<Visit>,
@@ -111,15 +113,18 @@ impl Recorder {
     /// Each block is taken to have gone straight to the output.
     pub fn finish(&self, messages: &[&Message], has_marks: bool) -> Rendered {
         let Record { output, mut turns, copied_answers, blocks, .. } = std::mem::take(&mut *self.record());
-        let unplaced =
-            Vec::from_iter((0..turns.len()).filter(|&at| turns[at].is_empty() && messages[at].is_assistant()));
-        // The copies are in the answers' order, unless the template has merged some.
-        if unplaced.len() == copied_answers.len() {
+        let text = String::from_utf8(output).expect("templates write strings");
+        let is_unplaced = |&index: &usize| turns[index].is_empty() && messages[index].is_assistant();
+        let unplaced = Vec::from_iter((0..turns.len()).filter(is_unplaced));
+        // The copies are in the answers' order, unless the template has merged some, or has examples of its own.
+        let is_copy = |(&index, turn): (&usize, &Range<usize>)| {
+            holds_near_end(&text[turn.clone()], telling_stretch(&messages[index].content))
+        };
+        if unplaced.len() == copied_answers.len() && unplaced.iter().zip(&copied_answers).all(is_copy) {
             for (index, turn) in unplaced.into_iter().zip(copied_answers) {
                 turns[index] = turn;
             }
         }
-        let text = String::from_utf8(output).expect("templates write strings");
         let place = |block: Block| (block.message, block.start..block.start + block.text.len());
         Rendered { text, turns, marked: has_marks.then(|| blocks.into_iter().map(place).collect()) }
     }

@@ -171,6 +171,10 @@ impl Tokenizer {
         self.special_tokens.find(text).map(|found| found.range())
     }
 
+    pub(crate) fn ends_with_special(&self, text: &str) -> bool {
+        self.special_tokens.find_iter(text).last().is_some_and(|found| found.end() == text.len())
+    }
+
     /// The ids of a text, within what the post-processor adds if it is to be `wrapped`.
     pub fn encode_wrapped(&self, text: &str, wrapped: bool) -> Result<Vec<u32>, Fault> {
         match self.fast.as_ref().and_then(|fast| fast.encode(text, wrapped)) {
