@@ -109,7 +109,7 @@ impl Tiles for Hardware {
 }
 
 /// # Safety
-/// The tiles are configured, both types are bf16, and `tile` is valid for `rows` rows, a multiple of [`ROWS`].
+/// The tiles are configured, both types are bf16, and `tile` is valid for `rows` rows, rounded up to [`ROWS`].
 #[inline(always)]
 pub(super) unsafe fn multiply<A: Element, B: Element>(
     isa: impl Isa,
@@ -120,10 +120,10 @@ pub(super) unsafe fn multiply<A: Element, B: Element>(
     // L2 cannot feed both sides at the multiplier's rate. So one side stays in L1, and the other streams past it.
     // SAFETY: the caller's contract.
     unsafe {
-        if rows == ROWS {
+        if rows <= ROWS {
             return multiply_block::<false, true, A, B>(isa, tiles, tile);
         }
-        for _ in 0..rows / ROWS {
+        for _ in 0..rows.div_ceil(ROWS) {
             multiply_block::<true, false, A, B>(isa, tiles, tile.split(ROWS));
         }
     }
@@ -142,7 +142,7 @@ unsafe fn multiply_block<const STREAMS_A: bool, const STREAMS_B: bool, A: Elemen
     let c_stride = tile.c_stride * 4;
     let steps = tile.depth / PANEL;
     // A burst of prefetches would take longer than the whole block's products.
-    let fetch_step = tile.upcoming_bytes(ROWS).div_ceil(steps).next_multiple_of(CACHE_LINE);
+    let fetch_step = tile.fetch_step(ROWS, steps).next_multiple_of(CACHE_LINE);
     // SAFETY: A is read in 32 rows and B in 16 rows of words, 32 deep at a time, and the depth is a multiple of 32.
     unsafe {
         let top = tile.c.cast::<u8>();

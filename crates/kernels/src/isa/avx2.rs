@@ -39,8 +39,7 @@ macro_rules! fold_lanes {
 impl Isa for Avx2 {
     type Vector = [__m256; 2];
 
-    const ROW_STEP: usize = 2;
-    const TILE_ROWS: usize = 6;
+    const TILE_ROWS: usize = 12;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -121,7 +120,7 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize) {
-        // SAFETY: the caller's contract, with rows in steps of two. 6 by 16 sums take 12 of the 16 registers.
+        // SAFETY: the caller's contract. 6 by 16 sums take 12 of the 16 registers.
         unsafe { tile.multiply_widened::<Self, 6, 1>(self, rows) }
     }
 

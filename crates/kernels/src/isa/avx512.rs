@@ -192,8 +192,8 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
             match (LEVEL, A::PER_WORD, B::PER_WORD) {
                 (AMX, 2, 2) => amx::multiply(self, &mut amx::Hardware, tile, rows),
                 (BF16, 2, 2) => {
-                    let fetch_step = tile.upcoming_bytes(TILE_ROWS).div_ceil(tile.depth / 2 / RUN_WORDS);
-                    for _ in 0..rows / TILE_ROWS {
+                    let fetch_step = tile.fetch_step(TILE_ROWS, tile.depth / 2 / RUN_WORDS);
+                    for _ in 0..rows.div_ceil(TILE_ROWS) {
                         self.multiply_pairs(tile.split(TILE_ROWS), fetch_step);
                     }
                 }

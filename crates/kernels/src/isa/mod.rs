@@ -15,6 +15,7 @@ pub(crate) mod portable;
 mod element;
 pub(crate) mod math;
 mod product;
+mod widened;
 
 pub(crate) use element::Element;
 use half::bf16;
@@ -27,8 +28,8 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// Laid out as `[f32; LANES]`.
     type Vector: Copy;
 
-    /// A product covers a whole number of steps of this many rows.
-    const ROW_STEP: usize;
+    /// A product may go on to the next multiple of this many rows.
+    const ROW_STEP: usize = widened::SHORT_ROWS;
     /// A product is fastest on a multiple of this many rows, which is a multiple of [`Isa::ROW_STEP`].
     const TILE_ROWS: usize = Self::ROW_STEP;
     /// A product's depth is a multiple of this, which divides [`PANEL`].
@@ -94,11 +95,11 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
         }
     }
 
-    /// Computes `rows` rows of a product, a multiple of [`Isa::ROW_STEP`].
+    /// Computes `rows` rows of a product.
     ///
     /// # Safety
-    /// `tile` is valid for that many rows, with one panel unless [`Isa::pairs_panels`]. The call is made within
-    /// [`Isa::enter`].
+    /// `tile` is valid for that many rows, rounded up to a multiple of [`Isa::ROW_STEP`]. It has one panel unless
+    /// [`Isa::pairs_panels`]. The call is made within [`Isa::enter`].
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize);
 
     /// Keeps the multipliers busy from registers alone, and returns the floating-point operations done.

@@ -30,8 +30,6 @@ unsafe fn min_or_second(a: float32x4_t, b: float32x4_t) -> float32x4_t {
 impl Isa for Neon {
     type Vector = [float32x4_t; 4];
 
-    const ROW_STEP: usize = 2;
-
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
@@ -85,7 +83,7 @@ impl Isa for Neon {
 
     #[inline(always)]
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize) {
-        // SAFETY: the caller's contract, with rows in steps of two. 4 by 16 sums take 16 of the 32 registers.
+        // SAFETY: the caller's contract. 4 by 16 sums take 16 of the 32 registers.
         unsafe { tile.multiply_widened::<Self, 4, 1>(self, rows) }
     }
 

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::bf16;
 
 use super::product::spin_widened;
+use super::widened::SHORT_ROWS;
 use super::{Element, Isa, LANES, Tile};
 
 /// Tests set `AMX_MODEL` to send bf16 products through a software model of AMX.
@@ -26,7 +27,7 @@ macro_rules! for_each_lane {
 impl<const AMX_MODEL: bool> Isa for Portable<AMX_MODEL> {
     type Vector = [f32; LANES];
 
-    const ROW_STEP: usize = if AMX_MODEL { 32 } else { 2 };
+    const ROW_STEP: usize = if AMX_MODEL { 32 } else { SHORT_ROWS };
     const DEPTH_STEP: usize = if AMX_MODEL { 32 } else { LANES };
 
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -79,8 +80,8 @@ impl<const AMX_MODEL: bool> Isa for Portable<AMX_MODEL> {
             // SAFETY: the caller's contract, with rows in steps of 32.
             return unsafe { super::amx::model::multiply(self, tile, rows) };
         }
-        // SAFETY: the caller's contract, with rows in steps of two.
-        unsafe { tile.multiply_widened::<Self, 2, 1>(self, rows) }
+        // SAFETY: the caller's contract.
+        unsafe { tile.multiply_widened::<Self, SHORT_ROWS, 1>(self, rows) }
     }
 
     fn spin<A: Element>(self, steps: usize) -> usize {

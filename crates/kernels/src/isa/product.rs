@@ -4,14 +4,12 @@
 //! neighbours along the depth, which is what both `vdpbf16ps` and AMX read.
 
 use std::hint::black_box;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::{CACHE_LINE, Element, Isa, LANES};
 
 /// A panel's width, and the multiple to which every depth is padded.
 pub(crate) const PANEL: usize = 32;
-const PANEL_VECTORS: usize = PANEL / LANES;
 
 /// A product may read and write up to this many rows past those asked for, so buffers leave room.
 pub(crate) const ROW_SLACK: usize = 32;
@@ -29,7 +27,7 @@ impl Blocking {
     pub const VECTORS: Self = Self { rows: 192, depth_bytes: 2048 };
     /// For two f32 panels at a time, which are then multiplied in one part.
     #[cfg(target_arch = "x86_64")]
-    pub const PAIRS: Self = Self { depth_bytes: STREAMED_DEPTH * size_of::<f32>(), ..Self::VECTORS };
+    pub const PAIRS: Self = Self { depth_bytes: super::widened::STREAMED_DEPTH * size_of::<f32>(), ..Self::VECTORS };
 }
 
 /// `c = a · b`, or `c += a · b`. Each sum runs along the depth in order, so cutting the depth changes no bit.
@@ -94,25 +92,11 @@ impl<A: Element, B: Element> Product<'_, A, B> {
             // A prefetch of an unmapped address walks the page tables each time.
             upcoming: if next.is_empty() { self.b.as_ptr().cast() } else { next.as_ptr() },
             upcoming_gap: if next_beside.is_empty() { 0 } else { next_beside.as_ptr().addr() - next.as_ptr().addr() },
-            lines_per_row: (next.len() / CACHE_LINE).div_ceil(rows),
+            lines_per_row: (next.len() / CACHE_LINE).div_ceil(self.rows),
         };
         // SAFETY: the assertions above cover every row, and callers run within `enter`.
-        unsafe { isa.multiply(tile, rows) }
+        unsafe { isa.multiply(tile, self.rows) }
     }
-}
-
-/// This much of one panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
-const RESIDENT_DEPTH: usize = 5 * PANEL;
-/// Two panels stream from L2 instead. A part that fitted L1 would be so short that its sums' loads and stores counted.
-const STREAMED_DEPTH: usize = 18 * PANEL;
-/// How many depths ahead of its use a streamed panel is fetched into L1.
-const STREAM_LEAD: usize = 8;
-/// The depths of one unrolled step, which spreads the cost of its addresses.
-const UNROLLED: usize = 4;
-
-/// Whether the panels of a tile of so many vectors stream from L2.
-const fn streams(tile_vectors: usize) -> bool {
-    tile_vectors > PANEL_VECTORS
 }
 
 /// A [`Product`] from some row on. It is valid for `n` rows if `a` has `depth` values in each, `c` has [`PANEL`]
@@ -129,7 +113,7 @@ pub(crate) struct Tile<A, B> {
     pub accumulate: bool,
     pub upcoming: *const u8,
     /// The bytes from the upcoming panel to the one beside it.
-    upcoming_gap: usize,
+    pub upcoming_gap: usize,
     /// Each row's share of the upcoming panel.
     lines_per_row: usize,
 }
@@ -146,7 +130,7 @@ impl<A: Element, B: Element> Tile<A, B> {
     }
 
     #[inline(always)]
-    fn panels(&self) -> [*const B; 2] {
+    pub(super) fn panels(&self) -> [*const B; 2] {
         [self.b, self.beside.unwrap_or(self.b)]
     }
 
@@ -155,49 +139,30 @@ impl<A: Element, B: Element> Tile<A, B> {
         rows * self.lines_per_row * CACHE_LINE
     }
 
-    /// Multiplies by f32 multiply-adds, in tiles of `ROWS` by `WIDE` vectors. All the rows go past one part of the
-    /// panels. A bf16 part is widened first: in the tile that would take the multipliers' turns.
-    ///
-    /// # Safety
-    /// The tile is valid for `rows` rows, an even number. It has two panels just if `WIDE` vectors span two.
+    /// The step that spreads the fetches of `rows` rows' share of the upcoming panel over so many `steps`.
     #[inline(always)]
-    pub unsafe fn multiply_widened<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S, rows: usize) {
-        let panel_count = WIDE.div_ceil(PANEL_VECTORS);
-        let most_depth = if streams(WIDE) { STREAMED_DEPTH } else { RESIDENT_DEPTH };
-        let step = even_part(self.depth, most_depth, PANEL);
-        let mut wide = [[[[MaybeUninit::uninit(); PANEL_VECTORS]; 2]; STREAMED_DEPTH / 2]; 2];
-        for start in (0..self.depth).step_by(step) {
-            let depths = start..self.depth.min(start + step);
-            let mut floats = self.panels().map(|panel| panel.wrapping_add(start * PANEL).cast::<f32>());
-            if B::PER_WORD == 2 {
-                for (part, wide) in floats.iter_mut().zip(&mut wide).take(panel_count) {
-                    // SAFETY: the panel has these depths, and is aligned for words.
-                    let words = unsafe { std::slice::from_raw_parts(part.cast(), depths.len() / 2) };
-                    widen(isa, words, wide);
-                    *part = wide.as_ptr().cast();
-                }
-            }
-            // SAFETY: the caller's contract, and `floats` has an f32 panel of these depths for each of the tile's.
-            unsafe { self.part(depths, floats).multiply_floats::<S, ROWS, WIDE>(isa, rows) }
+    pub fn fetch_step(&self, rows: usize, steps: usize) -> usize {
+        self.upcoming_bytes(rows).div_ceil(steps)
+    }
+
+    /// The part of the product at these depths. It fetches the same part of the upcoming panels.
+    #[inline(always)]
+    pub(super) fn part(self, depths: Range<usize>) -> Self {
+        Self {
+            a: self.a.wrapping_add(depths.start),
+            depth: depths.len(),
+            accumulate: self.accumulate || depths.start > 0,
+            upcoming: self.upcoming.wrapping_add(depths.start * PANEL * size_of::<B>()),
+            lines_per_row: (self.lines_per_row * depths.len()).div_ceil(self.depth),
+            ..self.with_panels(self.panels().map(|panel| panel.wrapping_add(depths.start * PANEL)))
         }
     }
 
-    /// The part of the product at these depths, with these panels. It fetches the same part of the upcoming panels.
     #[inline(always)]
-    fn part(self, depths: Range<usize>, [b, beside]: [*const f32; 2]) -> Tile<A, f32> {
-        Tile {
-            a: self.a.wrapping_add(depths.start),
-            a_stride: self.a_stride,
-            b,
-            beside: self.beside.and(Some(beside)),
-            depth: depths.len(),
-            c: self.c,
-            c_stride: self.c_stride,
-            accumulate: self.accumulate || depths.start > 0,
-            upcoming: self.upcoming.wrapping_add(depths.start * PANEL * size_of::<B>()),
-            upcoming_gap: self.upcoming_gap,
-            lines_per_row: (self.lines_per_row * depths.len()).div_ceil(self.depth),
-        }
+    pub(super) fn with_panels<E>(self, [b, beside]: [*const E; 2]) -> Tile<A, E> {
+        let Self { a, a_stride, depth, c, c_stride, accumulate, upcoming, upcoming_gap, lines_per_row, .. } = self;
+        let beside = self.beside.and(Some(beside));
+        Tile { a, a_stride, b, beside, depth, c, c_stride, accumulate, upcoming, upcoming_gap, lines_per_row }
     }
 
     /// # Safety
@@ -234,95 +199,6 @@ impl<A: Element, B: Element> Tile<A, B> {
                 // SAFETY: within the rows and columns that the caller vouches for.
                 isa.store(sum, unsafe { &mut *self.c.add(row * self.c_stride + column + index * LANES).cast() });
             }
-        }
-    }
-}
-
-impl<A: Element> Tile<A, f32> {
-    /// # Safety
-    /// As for [`Tile::multiply_widened`].
-    #[inline(always)]
-    unsafe fn multiply_floats<S: Isa, const ROWS: usize, const WIDE: usize>(mut self, isa: S, mut rows: usize) {
-        let fetch_step = self.upcoming_bytes(ROWS).div_ceil(self.depth / UNROLLED);
-        while rows > 0 {
-            let step = if rows >= ROWS { ROWS } else { 2 };
-            if !streams(WIDE) {
-                isa.prefetch_values(self.upcoming, self.upcoming_bytes(step));
-            }
-            let tile = self.split(step);
-            for column in (0..PANEL).step_by(WIDE * LANES) {
-                // SAFETY: `step` rows remain, and the columns lie within the panels.
-                unsafe {
-                    if step == ROWS {
-                        tile.multiply_in_registers::<S, ROWS, WIDE>(isa, column, fetch_step)
-                    } else {
-                        tile.multiply_in_registers::<S, 2, WIDE>(isa, column, fetch_step)
-                    }
-                }
-            }
-            rows -= step;
-        }
-    }
-
-    /// Where the panels stream, it asks for the upcoming ones in each unrolled step, `fetch_step` bytes further on. A
-    /// burst of prefetches would fill the queue that its own loads need.
-    ///
-    /// # Safety
-    /// As for [`Tile::load_sums`].
-    #[inline(always)]
-    unsafe fn multiply_in_registers<S: Isa, const ROWS: usize, const WIDE: usize>(
-        self,
-        isa: S,
-        column: usize,
-        fetch_step: usize,
-    ) {
-        // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
-        unsafe {
-            let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
-            // Left to itself, the compiler works out each row's address from the last, at every step.
-            let rows: [*const A; ROWS] = black_box(std::array::from_fn(|row| self.a.add(row * self.a_stride)));
-            for run in 0..self.depth / UNROLLED {
-                if streams(WIDE) {
-                    let upcoming = self.upcoming.wrapping_add(run * fetch_step);
-                    isa.prefetch(upcoming);
-                    isa.prefetch(upcoming.wrapping_add(self.upcoming_gap));
-                }
-                for offset in 0..UNROLLED {
-                    let depth = run * UNROLLED + offset;
-                    let mut b = [isa.splat(0.0); WIDE];
-                    for (index, b) in b.iter_mut().enumerate() {
-                        let panel = self.panels()[index / PANEL_VECTORS];
-                        let values = panel.add(depth * PANEL + column + index % PANEL_VECTORS * LANES);
-                        *b = isa.load(&*values.cast());
-                        if streams(WIDE) {
-                            isa.prefetch_near(values.wrapping_add(STREAM_LEAD * PANEL).cast());
-                        }
-                    }
-                    for (row, sums) in rows.iter().zip(&mut sums) {
-                        let a = isa.splat((*row.add(depth)).widen());
-                        for (sum, b) in sums.iter_mut().zip(b) {
-                            *sum = isa.mul_add(a, b, *sum);
-                        }
-                    }
-                }
-            }
-            self.store_sums(isa, column, sums);
-        }
-    }
-}
-
-/// Turns each row of a bf16 panel into the two rows of an f32 panel that its words hold.
-#[inline(always)]
-fn widen<S: Isa>(
-    isa: S,
-    rows: &[[[f32; LANES]; PANEL_VECTORS]],
-    wide: &mut [[[MaybeUninit<S::Vector>; PANEL_VECTORS]; 2]],
-) {
-    for (row, [even, odd]) in rows.iter().zip(wide) {
-        for ((words, even), odd) in row.iter().zip(even).zip(odd) {
-            let words = isa.load(words);
-            even.write(isa.shift_bits_left(words, 16));
-            odd.write(isa.mask_bits(words, 0xffff_0000));
         }
     }
 }
