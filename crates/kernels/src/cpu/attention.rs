@@ -90,7 +90,6 @@ pub(super) fn attend<S: Isa, A: Element>(
             let state = scratch.spare.sized(padded * (output_stride + LANES + 1));
             let (outputs, state) = state.split_at_mut(padded * output_stride);
             let (sums, maxima) = state.split_at_mut(padded * LANES);
-            outputs.fill(0.0);
             sums.fill(0.0);
             maxima.fill(f32::MIN);
             let sums = vectors_mut(sums);
@@ -155,7 +154,7 @@ pub(super) fn attend<S: Isa, A: Element>(
                         strip.weigh(isa, scores, maxima[query], shrinks[offset], &mut sums[query], weights);
                     }
                     let outputs = &mut outputs[first * output_stride..];
-                    if index > 0 {
+                    if !is_first_block {
                         for (output, &shrink) in outputs.chunks_mut(output_stride).zip(&shrinks[..rows]) {
                             multiply_by(isa, &mut output[..width], shrink);
                         }
@@ -168,7 +167,8 @@ pub(super) fn attend<S: Isa, A: Element>(
                         let beside = beside.map(|left| panels.values(head, block, left, covered.clone()));
                         let c = &mut outputs[left..];
                         let c_stride = output_stride;
-                        Product { rows, a, a_stride, b, beside, c, c_stride, accumulate: true, upcoming }.run(isa);
+                        let accumulate = !is_first_block;
+                        Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa);
                     }
                 }
             }

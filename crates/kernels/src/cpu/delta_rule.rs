@@ -84,9 +84,7 @@ impl Convolution {
     /// A node's rows lie too far apart for the processor to see them coming.
     #[inline(always)]
     fn prefetch<S: Isa>(&self, isa: S, input: View<'_, f32>, head: usize, node: u32) {
-        for line in input.row(node as usize)[head * self.head_dim..][..self.head_dim].chunks(LANES) {
-            isa.prefetch(line.as_ptr().cast());
-        }
+        isa.prefetch_values(input.row(node as usize)[head * self.head_dim..].as_ptr(), self.head_dim);
     }
 
     /// Convolves and activates the window's position `offset`, and returns the squared length of the result.

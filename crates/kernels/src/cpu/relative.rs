@@ -25,6 +25,8 @@ pub(super) fn head_products<S: Isa, A: Element>(
     let width = head_dim.next_multiple_of(PANEL);
     let c_stride = stride_for(table_rows);
     let [heads, table] = [heads, table].map(|heads| heads.tensor.view::<A>());
+    let a_stride = heads.stride;
+    let upcoming = Upcoming::NONE;
     let zeros = Buffer::<A>::zeroed(width);
     let output = output.shared::<f32>();
     workers.run(
@@ -43,19 +45,8 @@ pub(super) fn head_products<S: Isa, A: Element>(
                     _ => &zeros,
                 });
                 let c = &mut sums[first..];
-                let a_stride = heads.stride;
-                Product {
-                    rows,
-                    a,
-                    a_stride,
-                    b: panel,
-                    beside: None,
-                    c,
-                    c_stride,
-                    accumulate: false,
-                    upcoming: Upcoming::NONE,
-                }
-                .run(isa);
+                let b = &*panel;
+                Product { rows, a, a_stride, b, beside: None, c, c_stride, accumulate: false, upcoming }.run(isa);
             }
             for (row, sums) in (first_row..first_row + rows).zip(sums.chunks(c_stride)) {
                 // SAFETY: each head of each row is in one task.
