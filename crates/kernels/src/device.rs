@@ -35,6 +35,11 @@ pub trait Device: Send + Sized + 'static {
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix>;
 
+    /// Loads several, side by side where that is faster.
+    fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Self::Matrix>> {
+        weights.iter().map(|weights| self.load_matrix(weights)).collect()
+    }
+
     /// For a matrix that a device may not round below its precision: an LM head, or a router.
     fn load_sensitive_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix> {
         self.load_matrix(weights)

@@ -11,6 +11,9 @@ use crate::spec::{
 };
 use crate::{Checkpoint, Result};
 
+/// Of one projection of several experts. It is bounded, since pickled and transposed weights are first copied whole.
+const VALUES_LOADED_AT_ONCE: usize = 1 << 25;
+
 /// A [`spec::LayerSpec`] with its weights. Dropping it frees them.
 pub(crate) struct Layer<D: Device> {
     pub mixer: Sublayer<D, Mixer<D>>,
@@ -237,18 +240,24 @@ impl<D: Device> Loader<'_, D> {
     }
 
     fn mlps(&mut self, specs: &[MlpSpec]) -> Result<FeedForward<D>> {
-        let mut mlps =
-            FeedForward { router: None, ups: Vec::new(), activation: specs[0].activation, downs: Vec::new() };
-        for spec in specs {
-            let up = self.stored(&spec.up)?;
-            let joined = match &spec.gate {
-                Some(gate) => Weights::Gated { gate: self.stored(gate)?, up },
-                None => Weights::Plain(up),
-            };
-            mlps.ups.push(self.device.load_matrix(&joined)?);
-            mlps.downs.push(self.linear(&spec.down)?);
+        let MlpSpec { activation, up, .. } = &specs[0];
+        let mut mlps = FeedForward { router: None, ups: Vec::new(), activation: *activation, downs: Vec::new() };
+        let at_once = VALUES_LOADED_AT_ONCE.div_ceil(up.inputs * up.outputs);
+        for specs in specs.chunks(at_once) {
+            let ups: Result<Vec<_>> = specs.iter().map(|spec| self.joined_up(spec)).collect();
+            mlps.ups.extend(self.device.load_matrices(&ups?)?);
+            let downs: Result<Vec<_>> = specs.iter().map(|spec| self.stored(&spec.down).map(Weights::Plain)).collect();
+            mlps.downs.extend(self.device.load_matrices(&downs?)?);
         }
         Ok(mlps)
+    }
+
+    fn joined_up(&self, spec: &MlpSpec) -> Result<Weights<'static>> {
+        let up = self.stored(&spec.up)?;
+        Ok(match &spec.gate {
+            Some(gate) => Weights::Gated { gate: self.stored(gate)?, up },
+            None => Weights::Plain(up),
+        })
     }
 
     fn experts(&mut self, spec: &ExpertsSpec) -> Result<FeedForward<D>> {

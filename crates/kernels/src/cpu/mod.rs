@@ -58,6 +58,15 @@ impl Cpu {
     }
 }
 
+fn pack(weights: &Weights<'_>, precision: Precision) -> Result<Matrix> {
+    if let Weights::Heads { head_dim, .. } = *weights
+        && head_dim > MAX_HEAD
+    {
+        return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
+    }
+    Ok(Matrix::pack(weights, weights.shape(precision)?)?)
+}
+
 impl<'a> From<Input<'a, Cpu>> for Operand<'a> {
     fn from(Input { tensor, norm }: Input<'a, Cpu>) -> Self {
         Self { tensor, norm, rows: None }
@@ -89,12 +98,13 @@ impl Device for Cpu {
     }
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
-        if let Weights::Heads { head_dim, .. } = *weights
-            && head_dim > MAX_HEAD
-        {
-            return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
-        }
-        Ok(Matrix::pack(weights, weights.shape(self.precision)?)?)
+        pack(weights, self.precision)
+    }
+
+    /// A small matrix lies in one huge page, and all its threads would wait while the system clears that.
+    fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Matrix>> {
+        let precision = self.precision;
+        weights.par_iter().map(|weights| pack(weights, precision)).collect()
     }
 
     /// The page cache holds the rows that are in use.
