@@ -55,14 +55,14 @@ impl WeightSource {
         self.files.push(file);
 
         // The table beneath either adapted module is the tied one, so rows that were changed before training reach both.
-        if let Some(embedding) = tied_embedding
-            && self.has_one_table(embedding)?
-        {
+        if let Some(embedding) = tied_embedding {
             let is_table = |name: &str| {
                 let beneath = name.strip_suffix("base_layer.weight").map(|module| format!("{module}weight"));
                 beneath.is_some_and(|name| name.ends_with(LM_HEAD) || name.ends_with(&embedding[prefix.len()..]))
             };
-            if let Some((_, table)) = entries.iter().find(|(name, _)| is_table(name)) {
+            if let Some((_, table)) = entries.iter().find(|(name, _)| is_table(name))
+                && self.has_one_table(embedding)?
+            {
                 self.tensors.retain(|name, _| !name.ends_with(LM_HEAD));
                 self.tensors.insert(embedding.clone(), (adapter.file, table.clone()));
             }
