@@ -25,7 +25,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub use batch::{Batch, Column, Encoded, nest};
 pub use column_type::ColumnType;
-pub use reread::{reread, reread_rows};
+pub use reread::{first_row, first_schema, reread, reread_rows};
 use serde::{Deserialize, Serialize};
 pub use staging::{Appender, Marks, Staging};
 pub use tensors::STORED_AS_BF16;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, Float32Array, Int32Array, RecordBatch, make_array};
 use arrow_buffer::Buffer;
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use half::bf16;
 use safetensors::Dtype;
 use tokenmill_hub::Hub;
@@ -66,6 +66,38 @@ pub fn reread_rows<E: From<Error>>(
         (0..batch.num_rows())
             .try_for_each(|row| each(cells::row_fields(&batch, row).map_err(|f| Error::input(path.display(), f))?))
     })
+}
+
+/// The schema of the result's first batch. A text format has none.
+pub fn first_schema(path: &Path, format: Format) -> Result<Option<SchemaRef>> {
+    if matches!(format, Format::JsonLines | Format::Csv) {
+        return Ok(None);
+    }
+    found(reread(path, format, |rows| Err(Stop::Found(rows.into_batch().schema()))))
+}
+
+pub fn first_row(path: &Path, format: Format) -> Result<Option<Fields>> {
+    found(reread_rows(path, format, Unread::NONE, |fields| Err(Stop::Found(fields))))
+}
+
+/// Ends a reading at its first item.
+enum Stop<T> {
+    Found(T),
+    Failed(Error),
+}
+
+impl<T> From<Error> for Stop<T> {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+fn found<T>(reading: Result<(), Stop<T>>) -> Result<Option<T>> {
+    match reading {
+        Ok(()) => Ok(None),
+        Err(Stop::Found(item)) => Ok(Some(item)),
+        Err(Stop::Failed(error)) => Err(error),
+    }
 }
 
 fn source(path: &Path) -> Result<Source> {

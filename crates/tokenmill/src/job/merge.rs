@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use tokenmill_data::Shard;
-use tokenmill_data::sink::{Column, Encoded, Format, Table, reread};
+use tokenmill_data::sink::{Column, Encoded, Format, Table, first_schema, reread};
 use tokenmill_record::quoted;
 
 use crate::account::Ledger;
@@ -213,19 +213,4 @@ fn schema(files: &[ShardFile]) -> Result<SchemaRef> {
     }
     let fields: Vec<_> = files[0].meta.columns.iter().map(|name| Field::new(name, DataType::Null, true)).collect();
     Ok(Schema::new(fields).into())
-}
-
-fn first_schema(path: &Path, format: Format) -> Result<Option<SchemaRef>> {
-    let mut schema = None;
-    let read = reread(path, format, |encoded| {
-        if let Encoded::Arrow(batch) = encoded {
-            schema = Some(batch.schema());
-        }
-        // The first piece is enough.
-        Err(Error::Interrupted)
-    });
-    match read {
-        Ok(()) | Err(Error::Interrupted) => Ok(schema),
-        Err(error) => Err(error),
-    }
 }

@@ -32,8 +32,8 @@ pub(super) struct Pool {
     /// Source by source. A candidate's number is also that of its entry in `contents`.
     pub candidates: Vec<Candidate>,
     contents: Spill,
-    /// What a row gets for a column that it lacks.
-    defaults: Fields,
+    /// Whether any row has some.
+    has_template_arguments: bool,
     pub columns: SurveyedColumns,
     /// The rows that cannot be drawn, and the account of all that were read.
     pub unusable: Vec<DroppedRow>,
@@ -91,25 +91,26 @@ impl Pool {
                 )));
             }
         }
-        // TRL fails on a null there, so a row without any gets an empty object.
-        let mut defaults = Fields::new();
-        if columns.has(TEMPLATE_ARGUMENTS) {
-            defaults.insert(TEMPLATE_ARGUMENTS.into(), Fields::new().into());
-            columns.add_row(json_cells(defaults.clone()));
+        let has_template_arguments = columns.has(TEMPLATE_ARGUMENTS);
+        if has_template_arguments {
+            columns.add_row(json_cells(with_template_arguments(Fields::new())));
         }
-        Ok(Self { candidates, contents: contents.finish()?, defaults, columns, unusable, tally })
+        Ok(Self { candidates, contents: contents.finish()?, has_template_arguments, columns, unusable, tally })
     }
 
     pub fn fields(&self, candidate: usize) -> Result<Fields> {
         let json = self.contents.read(candidate)?;
         // It has a level more than the row that it was made from, which may have been at the limit.
-        let mut fields: Fields = serde_json::from_slice(&json)
+        let fields: Fields = serde_json::from_slice(&json)
             .map_err(|error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row)))?;
-        for (name, default) in &self.defaults {
-            fields.entry(name).or_insert_with(|| default.clone());
-        }
-        Ok(fields)
+        Ok(if self.has_template_arguments { with_template_arguments(fields) } else { fields })
     }
+}
+
+/// TRL fails on a null in that column, so a row without any gets an empty object.
+fn with_template_arguments(mut fields: Fields) -> Fields {
+    fields.entry(TEMPLATE_ARGUMENTS).or_insert_with(|| Fields::new().into());
+    fields
 }
 
 impl Prepared {

@@ -1,11 +1,10 @@
 //! A result whose rows can be looked up by their source row.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use arrow_schema::SchemaRef;
 use serde_json::Value;
-use tokenmill_data::sink::{Encoded, Format, reread, reread_rows};
+use tokenmill_data::sink::{Format, first_row, first_schema, reread_rows};
 use tokenmill_data::{self as data, Fields, Spill, SpillWriter, Unread, column_key};
 use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
@@ -14,6 +13,8 @@ use super::Scores;
 use crate::output::Meta;
 use crate::output::stored::{INDEX_COLUMNS, row_index};
 use crate::{Error, Result};
+
+const NO_ROWS: &str = "it has no rows";
 
 /// A result, as far as its first row and what lies beside it tell.
 pub(super) struct ScoreFile<'a> {
@@ -42,41 +43,15 @@ pub(super) struct ScoreTable {
     pub mean_bytes: usize,
 }
 
-/// Ends a reading at its first item.
-enum Peek<T> {
-    Found(T),
-    Failed(data::Error),
-}
-
-impl<T> From<data::Error> for Peek<T> {
-    fn from(error: data::Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-fn first<T>(path: &Path, reading: Result<(), Peek<T>>) -> Result<T> {
-    match reading {
-        Err(Peek::Found(item)) => Ok(item),
-        Err(Peek::Failed(error)) => Err(error.into()),
-        Ok(()) => Err(Error::at(path, "it has no rows")),
-    }
-}
-
 impl<'a> ScoreFile<'a> {
     pub fn open(scores: &'a Scores) -> Result<Self> {
         let path = &scores.path;
         let meta = Meta::read(path)?;
         let format = Format::of(path)?;
-        let schema = match first(path, reread(path, format, |rows| Err(Peek::Found(rows))))? {
-            Encoded::Arrow(batch) => Some(batch.schema()),
-            Encoded::Text(_) => None,
-        };
+        let schema = first_schema(path, format)?;
         let mut columns = match &meta {
             Some(meta) => meta.columns.clone(),
-            None => {
-                let row = first(path, reread_rows(path, format, Unread::NONE, |fields| Err(Peek::Found(fields))))?;
-                row.keys().cloned().collect()
-            }
+            None => first_row(path, format)?.ok_or_else(|| Error::at(path, NO_ROWS))?.keys().cloned().collect(),
         };
         columns.retain(|name| !INDEX_COLUMNS.contains(&name.as_str()));
         let mut labels = Vec::new();
@@ -135,7 +110,7 @@ impl<'a> ScoreFile<'a> {
             Ok::<_, Error>(())
         })?;
         rows.sort_unstable();
-        let mean_bytes = bytes.checked_div(rows.len()).ok_or_else(|| Error::at(path, "it has no rows"))?;
+        let mean_bytes = bytes.checked_div(rows.len()).ok_or_else(|| Error::at(path, NO_ROWS))?;
         Ok(ScoreTable { rows, values: values.finish()?, fingerprint: hash.digest(), mean_bytes })
     }
 }
