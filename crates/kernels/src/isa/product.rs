@@ -92,7 +92,7 @@ impl<A: Element, B: Element> Product<'_, A, B> {
             // A prefetch of an unmapped address walks the page tables each time.
             upcoming: if next.is_empty() { self.b.as_ptr().cast() } else { next.as_ptr() },
             upcoming_gap: if next_beside.is_empty() { 0 } else { next_beside.as_ptr().addr() - next.as_ptr().addr() },
-            lines_per_row: (next.len() / CACHE_LINE).div_ceil(self.rows),
+            lines_per_row: (next.len() / CACHE_LINE).div_ceil(rows),
         };
         // SAFETY: the assertions above cover every row, and callers run within `enter`.
         unsafe { isa.multiply(tile, self.rows) }

@@ -151,9 +151,10 @@ impl<A: Element, B: Element> Tile<A, B> {
                     isa.prefetch_near(words.wrapping_add(STREAM_LEAD * PANEL).cast());
                 }
                 if B::PER_WORD == 2 {
-                    *weights = match is_first_of_word {
-                        true => isa.shift_bits_left(*weights, 16),
-                        false => isa.mask_bits(*weights, 0xffff_0000),
+                    *weights = if is_first_of_word {
+                        isa.shift_bits_left(*weights, 16)
+                    } else {
+                        isa.mask_bits(*weights, 0xffff_0000)
                     };
                     let target = widened[panel].add(depth * PANEL + left);
                     if streams(WIDE) {

@@ -39,6 +39,28 @@ fn linear_with_each_start_and_end() {
 }
 
 #[test]
+fn a_row_has_the_same_bits_in_a_tile_of_any_height() {
+    on_every_device(|device, random| {
+        // The first is stored in bf16, and the second in f32. Three panels are a pair and one alone.
+        for inputs in [200, 33] {
+            let x = naive::table(random, 36, inputs);
+            let dense = Dense::new(random, 96, inputs);
+            let matrix = device.load_matrix(&Weights::Plain(dense.linear())).unwrap();
+            let mut of_first_rows = |rows: usize| {
+                let tensor = upload(device, &x[..rows].to_vec());
+                let product = device.linear(Input::plain(&tensor), &matrix).unwrap();
+                download(device, &product)
+            };
+            let whole = of_first_rows(x.len());
+            for rows in 1..x.len() {
+                assert_eq!(of_first_rows(rows), whole[..rows], "{rows} rows");
+            }
+            assert_close(device, &whole.concat(), &Vec::from_iter(x.iter().flat_map(|row| dense.apply(row))));
+        }
+    });
+}
+
+#[test]
 fn activations_with_and_without_a_gate() {
     on_every_device(|device, random| {
         for ([rows, inputs, outputs], activation) in SIZES.into_iter().cycle().zip(ACTIVATIONS) {
