@@ -11,6 +11,7 @@ import torch
 import transformers
 from checkpoints import random_pairs
 from helpers import altered, assert_close, rows
+from narrow import mxfp4
 from peer import Peer, whole_forward
 from safetensors.torch import save_file
 
@@ -56,6 +57,32 @@ def test_an_adapter_that_names_its_base(small, architecture, settings):
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, base, ROWS))
 
 
+BOTH_STACKS = ["experts.down_proj", "experts.gate_up_proj"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        # For these, PEFT turns `all-linear` into `target_parameters`.
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("glm4_moe", {"target_modules": "all-linear", "use_rslora": True}),
+        ("qwen3_moe", {"target_parameters": ["gate_up_proj", "gate.weight"], "alpha_pattern": {"gate.weight": 20}}),
+        ("qwen3_5_moe_text", {"target_parameters": ["1.mlp.experts.down_proj", "2.mlp.experts.gate_up_proj"]}),
+        ("granitemoe", {"target_parameters": [*BOTH_STACKS, "router.weight"]}),
+        ("gpt_oss", {"target_parameters": BOTH_STACKS, "rank_pattern": {"down_proj": 3}}),
+        ("gemma4_text", {"target_parameters": BOTH_STACKS}),
+        ("mixtral", {"modules_to_save": ["gate"]}),
+        ("granitemoe", {"modules_to_save": ["router", "experts"]}),
+        ("glm4_moe", {"modules_to_save": ["gate", "experts"]}),
+    ],
+)
+def test_an_adapter_on_routers_and_experts(small, architecture, settings):
+    base = small(architecture)
+    network = trained(causal(base), **{"target_modules": ["q_proj"]} | settings)
+    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, base, ROWS))
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
 def test_rows_that_were_changed_beneath_one_tied_module_reach_the_other(small, module):
@@ -77,6 +104,13 @@ def test_tables_that_differ_stay_apart_though_the_config_ties_them(small, module
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, base, ROWS))
 
 
+def test_an_adapter_on_experts_in_mxfp4(small):
+    narrow, wide = mxfp4(small("gpt_oss", hidden_size=96, intermediate_size=64))
+    network = trained(causal(wide), target_modules=["q_proj"], target_parameters=BOTH_STACKS)
+    edit_config(base_model_name_or_path=narrow)
+    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, wide, ROWS))
+
+
 def test_a_value_head_in_a_file_of_its_own(model):
     network = trained(causal(model), target_modules=["q_proj"])
     head = torch.nn.Linear(network.config.hidden_size, 1)
@@ -90,6 +124,10 @@ def test_a_value_head_in_a_file_of_its_own(model):
     for folder in ("adapter", merged):
         save_file(head.state_dict(prefix="v_head.summary."), Path(folder, "value_head.safetensors"))
         assert_close(tokenmill.score(ROWS, folder), {"scores": scores})
+
+    Path("adapter/value_head.safetensors").unlink()
+    torch.save(head.state_dict(prefix="v_head.summary."), "adapter/pytorch_model.bin")
+    assert_close(tokenmill.score(ROWS, "adapter"), {"scores": scores})
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])
@@ -140,6 +178,7 @@ def edit_config(**changes):
         ({"peft_type": "IA3"}, "the PEFT method `IA3`"),
         ({"init_lora_weights": "pissa"}, "`pissa`, which changes the base weights"),
         ({"layer_replication": [[0, 2]]}, "`layer_replication` is set"),
+        ({"target_parameters": ["experts.down_proj_bias"]}, "`target_parameters` has `experts.down_proj_bias`"),
         ({"use_dora": True}, "not what adapter_config.json implies"),
         ({"base_model_name_or_path": "./gone"}, "the base model of the adapter"),
     ],

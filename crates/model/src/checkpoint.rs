@@ -60,9 +60,10 @@ impl Checkpoint {
         }
         let prefixes = body_prefixes(&weights, spec);
         let prefix = prefixes.into_iter().min_by_key(|prefix| prefix.len()).unwrap_or("model.").to_owned();
+        choose_expert_layouts(spec, &weights, &prefix);
         if let Some(adapter) = adapter {
+            weights.add_adapter(adapter, spec, &prefix)?;
             let embedding = format!("{prefix}{}.weight", spec.embedding.name);
-            weights.add_adapter(adapter, &prefix, spec.ties_lm_head.then_some(&embedding), &spec.other_modules)?;
             // Training may have added tokens.
             if weights.is_replaced(&embedding)
                 && let Some(&[rows, _]) = weights.shape(&embedding)
@@ -71,7 +72,6 @@ impl Checkpoint {
                 spec.embedding.rows = rows;
             }
         }
-        choose_expert_layouts(spec, &weights, &prefix);
 
         let body = body_modules(&architecture, &prefix);
         let mut body_tensors = HashSet::new();

@@ -39,7 +39,7 @@ impl WeightBudget {
         let held_as = if stays_bf16 { Precision::Bf16 } else { placement.precision };
         let bytes = |spec: &LinearSpec| {
             let values = spec.weight_shape().iter().fold(1, |values, &size| values * size as u64);
-            if checkpoint.weights.is_adapted(&spec.weight_name()) {
+            if checkpoint.weights.is_changed(spec) {
                 return values * placement.precision.bytes() as u64;
             }
             checkpoint.weights.narrow_bytes(spec).unwrap_or(values * held_as.bytes() as u64)

@@ -40,7 +40,7 @@ pub(crate) struct ExpertsSpec {
     pub activation: Activation,
     /// Whether the router and all projections have biases.
     pub has_bias: bool,
-    /// The ways in which checkpoints store them. The first is the one in use.
+    /// The ways in which checkpoints store them. The first is the one in use, and transformers loads them into the last.
     pub layouts: &'static [ExpertLayout],
     pub routing: Routing,
     /// The router's own norm. Without one, it reads what the experts read.
@@ -68,10 +68,33 @@ pub(crate) enum ExpertStorage {
 
 impl ExpertsSpec {
     pub fn router(&self) -> LinearSpec {
-        LinearSpec::new(self.layouts[0].router, self.count, self.hidden, self.has_bias)
+        let router = |layout: &ExpertLayout| LinearSpec::new(layout.router, self.count, self.hidden, self.has_bias);
+        router(&self.layouts[0]).loaded_as(router(self.loaded_layout()))
     }
 
     pub fn expert(&self, index: usize) -> MlpSpec {
+        let [gate, up, down] = self.projections(&self.layouts[0], index);
+        let [loaded_gate, loaded_up, loaded_down] = self.projections(self.loaded_layout(), index);
+        MlpSpec {
+            gate: Some(gate.loaded_as(loaded_gate)),
+            up: up.loaded_as(loaded_up),
+            down: down.loaded_as(loaded_down),
+            activation: self.activation,
+        }
+    }
+
+    /// The names of the weights that hold the router and all experts in transformers, if it stacks them.
+    pub fn loaded_weights(&self) -> [String; 3] {
+        let MlpSpec { up, down, .. } = self.expert(0);
+        [self.router(), up, down].map(|linear| linear.as_loaded().weight_name())
+    }
+
+    fn loaded_layout(&self) -> &ExpertLayout {
+        &self.layouts[self.layouts.len() - 1]
+    }
+
+    /// An expert's gate, up and down projections.
+    fn projections(&self, layout: &ExpertLayout, index: usize) -> [LinearSpec; 3] {
         let Self { count, hidden, intermediate, has_bias, .. } = *self;
         let up = |name: &str| LinearSpec::new(name, intermediate, hidden, has_bias);
         let down = |name: &str| LinearSpec::new(name, hidden, intermediate, has_bias);
@@ -83,15 +106,14 @@ impl ExpertsSpec {
             };
             [half(0), half(run), LinearSpec { storage, ..down(down_name) }]
         };
-        let [gate, up, down] = match self.layouts[0].storage {
+        match layout.storage {
             ExpertStorage::Separate { gate, up: up_name, down: down_name } => {
                 let own = |name: &str| name.replace("{}", &index.to_string());
                 [up(&own(gate)), up(&own(up_name)), down(&own(down_name))]
             }
             ExpertStorage::Stacked { gate_up, down } => stacked(gate_up, down, false, intermediate),
             ExpertStorage::Interleaved { gate_up, down } => stacked(gate_up, down, true, 1),
-        };
-        MlpSpec { gate: Some(gate), up, down, activation: self.activation }
+        }
     }
 
     /// Takes the first layout whose tensors a checkpoint has. If it has none, the family's first is what it lacks.

@@ -18,6 +18,8 @@ pub(crate) struct LinearSpec {
     pub storage: Storage,
     /// Where its rows are, if the module holds other projections too.
     pub slice: Option<RowSlice>,
+    /// The same matrix as transformers holds it once it is loaded, where that differs. An adapter has those names.
+    pub loaded: Option<Box<Self>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +34,7 @@ pub(crate) enum Storage {
 
 impl LinearSpec {
     pub fn new(name: &str, outputs: usize, inputs: usize, has_bias: bool) -> Self {
-        Self { name: name.into(), outputs, inputs, has_bias, storage: Storage::Linear, slice: None }
+        Self { name: name.into(), outputs, inputs, has_bias, storage: Storage::Linear, slice: None, loaded: None }
     }
 
     /// The projections that a module holds in `turns`, each turn with a run of these sizes for each of them.
@@ -46,7 +48,16 @@ impl LinearSpec {
     }
 
     pub fn within(&self, prefix: &str) -> Self {
-        Self { name: format!("{prefix}{}", self.name), ..self.clone() }
+        let loaded = self.loaded.as_ref().map(|loaded| Box::new(loaded.within(prefix)));
+        Self { name: format!("{prefix}{}", self.name), loaded, ..self.clone() }
+    }
+
+    pub fn loaded_as(self, loaded: Self) -> Self {
+        Self { loaded: (loaded.name != self.name).then(|| Box::new(loaded)), ..self }
+    }
+
+    pub fn as_loaded(&self) -> &Self {
+        self.loaded.as_deref().unwrap_or(self)
     }
 
     /// The outputs of the whole module.

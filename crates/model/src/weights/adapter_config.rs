@@ -1,5 +1,7 @@
 //! PEFT's `adapter_config.json`.
 
+use std::sync::Arc;
+
 use regex::Regex;
 use serde_json::{Map, Value};
 use tokenmill_hub::Repo;
@@ -13,9 +15,12 @@ pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
     lora_dropout megatron_core modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision \
-    runtime_config target_modules task_type use_dora use_rslora";
+    runtime_config target_modules target_parameters task_type use_dora use_rslora";
 /// The other ways to initialise an adapter change the base weights, as PEFT loads it too.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+/// How the `target_parameters` that can be read end: stacks of experts, and routers.
+const PARAMETER_ENDINGS: [&str; 4] = ["gate_up_proj", "down_proj", "gate.weight", "router.weight"];
 
 /// The model that an adapter was trained on.
 #[derive(Clone, Debug)]
@@ -25,8 +30,8 @@ pub struct AdapterBase {
 }
 
 /// `None` unless the repository holds an adapter and no weights of its own.
-pub fn adapter_base(repo: &Repo) -> Result<Option<AdapterBase>> {
-    if !repo.has(CONFIG_FILE) || super::has_weights(repo) {
+pub fn adapter_base(repo: &Arc<Repo>) -> Result<Option<AdapterBase>> {
+    if !repo.has(CONFIG_FILE) || super::has_weights(repo)? {
         return Ok(None);
     }
     let base = |config: Config| {
@@ -43,6 +48,7 @@ pub(super) struct AdapterConfig {
     alpha: f32,
     alpha_patterns: Vec<(Regex, f32)>,
     is_rank_stabilized: bool,
+    target_parameters: Vec<String>,
     pub is_dora: bool,
     /// Whether a tied LM head follows the adapted embeddings.
     pub keeps_tying: bool,
@@ -76,7 +82,13 @@ impl AdapterConfig {
                 Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|error| format!("`alpha_pattern`: {error}"))?;
             alpha_patterns.push((regex, patterns.require(pattern)?));
         }
+        let target_parameters: Vec<String> = config.get("target_parameters")?.unwrap_or_default();
+        let is_read = |parameter: &&String| PARAMETER_ENDINGS.iter().any(|ending| parameter.ends_with(ending));
+        if let Some(other) = target_parameters.iter().find(|parameter| !is_read(parameter)) {
+            return Err(format!("`target_parameters` has `{other}`. Only routers and experts' matrices are supported"));
+        }
         Ok(Self {
+            target_parameters,
             alpha: config.get("lora_alpha")?.unwrap_or(8.0),
             alpha_patterns,
             is_rank_stabilized: config.flag("use_rslora")?,
@@ -85,9 +97,14 @@ impl AdapterConfig {
         })
     }
 
-    /// What multiplies a module's update.
-    pub fn scale(&self, module: &str, rank: usize) -> f32 {
-        let own = self.alpha_patterns.iter().find(|(pattern, _)| pattern.is_match(module));
+    pub fn targets_parameter(&self, name: &str) -> bool {
+        let stands_before = |target: &String| name.strip_suffix(target.as_str());
+        self.target_parameters.iter().filter_map(stands_before).any(|before| before.is_empty() || before.ends_with('.'))
+    }
+
+    /// What multiplies the update of a module or a parameter.
+    pub fn scale(&self, target: &str, rank: usize) -> f32 {
+        let own = self.alpha_patterns.iter().find(|(pattern, _)| pattern.is_match(target));
         let alpha = own.map_or(self.alpha, |&(_, alpha)| alpha);
         alpha / if self.is_rank_stabilized { (rank as f32).sqrt() } else { rank as f32 }
     }

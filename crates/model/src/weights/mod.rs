@@ -4,6 +4,7 @@ mod adapter;
 mod adapter_config;
 mod file;
 mod hash;
+mod low_rank;
 mod narrow;
 mod pickle;
 mod tensor;
@@ -12,9 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use adapter::{Adapter, Rows};
+use adapter::Adapter;
 pub use adapter_config::{AdapterBase, adapter_base};
 use file::{Entry, WeightFile};
+use low_rank::Rows;
 pub(crate) use narrow::Quantization;
 use serde::Deserialize;
 use tensor::Bytes;
@@ -26,7 +28,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::spec::{LinearSpec, NormKind, NormSpec, Storage};
 use crate::{Error, Result};
 
-const WEIGHT_FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
+const PICKLE_FILE: &str = "pytorch_model.bin";
+const WEIGHT_FILES: [&str; 2] = ["model.safetensors", PICKLE_FILE];
 /// LLaMA-Factory saves a reward model's head apart, beside its weights or its adapter.
 const VALUE_HEAD_FILES: [&str; 2] = ["value_head.safetensors", "value_head.bin"];
 const LM_HEAD: &str = "lm_head.weight";
@@ -81,7 +84,10 @@ impl WeightSource {
     }
 
     fn add_value_head(&mut self, repo: &Arc<Repo>) -> Result<()> {
-        let Some(name) = VALUE_HEAD_FILES.into_iter().find(|name| repo.has(name)) else { return Ok(()) };
+        VALUE_HEAD_FILES.into_iter().find(|name| repo.has(name)).map_or(Ok(()), |name| self.add_file(repo, name))
+    }
+
+    fn add_file(&mut self, repo: &Arc<Repo>, name: &str) -> Result<()> {
         let (file, entries) = WeightFile::read_header(repo.clone(), name.into())?;
         self.tensors.extend(entries.into_iter().map(|(name, entry)| (name, (self.files.len(), entry))));
         self.files.push(file);
@@ -152,6 +158,9 @@ impl WeightSource {
             self.check(&spec.bias_name(), &spec.bias_shape())?;
             names.push(spec.bias_name());
         }
+        if let Some(replacement) = self.replacement(spec) {
+            names.extend(self.check_linear(replacement)?);
+        }
         Ok(names)
     }
 
@@ -189,6 +198,7 @@ impl WeightSource {
     /// Its weight is read when a device loads it.
     pub fn linear(&self, spec: &LinearSpec) -> Result<Linear<'static>> {
         self.check_linear(spec)?;
+        let spec = self.replacement(spec).unwrap_or(spec);
         let LinearSpec { outputs, inputs, slice, .. } = *spec;
         let stored_outputs = spec.stored_outputs();
         let matrix = |name: String, rows, columns| self.matrix(&name, Share::of(spec), rows, columns);
@@ -308,6 +318,14 @@ fn file_names(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<
     ))
 }
 
-fn has_weights(repo: &Repo) -> bool {
-    WEIGHT_FILES.iter().any(|single| repo.has(single) || repo.has(&format!("{single}.index.json")))
+/// Beside an adapter, TRL's `pytorch_model.bin` holds only a value head. That does not count.
+fn has_weights(repo: &Arc<Repo>) -> Result<bool> {
+    if repo.has(WEIGHT_FILES[0]) || WEIGHT_FILES.iter().any(|single| repo.has(&format!("{single}.index.json"))) {
+        return Ok(true);
+    }
+    if !repo.has(PICKLE_FILE) {
+        return Ok(false);
+    }
+    let (_, entries) = WeightFile::read_header(repo.clone(), PICKLE_FILE.into())?;
+    Ok(entries.iter().any(|(name, _)| !name.starts_with("v_head.")))
 }
