@@ -101,7 +101,8 @@ def test_no_head_is_made_up_and_no_code_is_run(model):
 def test_pytorch_runs_on_the_calling_thread_and_ctrl_c_within_it_saves_the_work(model):
     network = transformers.AutoModelForCausalLM.from_pretrained(model)
     loaded = tokenmill.Model(network)
-    data = random_pairs(100, 40, 40)
+    # These make more batches than can be under way at once, so the first is written before the last runs.
+    data = random_pairs(250, 40, 40)
     tokenmill.logprobs(ROWS, loaded)
     threads = []
     with network.model.register_forward_hook(lambda *_: threads.append(threading.current_thread())):

@@ -45,13 +45,14 @@ impl Forward for Native<'_> {
 }
 
 pub(super) struct External<'a> {
-    model: Mutex<&'a dyn ExternalModel>,
+    model: &'a dyn ExternalModel,
+    free: FreeReplicas,
     facts: &'a ModelFacts,
 }
 
 impl<'a> External<'a> {
     pub fn new(model: &'a dyn ExternalModel, facts: &'a ModelFacts) -> Self {
-        Self { model: Mutex::new(model), facts }
+        Self { model, free: FreeReplicas::new(1), facts }
     }
 }
 
@@ -65,19 +66,16 @@ impl Forward for External<'_> {
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {
-        let model = self.model.lock().expect("no run has panicked");
         let is_stopped = || stop.load(std::sync::atomic::Ordering::Relaxed);
-        if is_stopped() {
-            return Err(Error::Interrupted);
-        }
         let failure = |cause| if is_stopped() { Error::Interrupted } else { Error::Failed(cause) };
-        let (readings, tokens_computed) = model.run(&sequences).map_err(failure)?;
+        let run = |_| if is_stopped() { Err(Error::Interrupted) } else { self.model.run(&sequences).map_err(failure) };
+        let (readings, tokens_computed) = self.free.with_one(run)?;
         let tokens = sequences.iter().map(|sequence| sequence.tokens.len() as u64).sum();
         Ok((readings, Profile { tokens, tokens_computed, ..Profile::default() }))
     }
 }
 
-/// They take turns.
+/// They take turns. A batch that waits for one is not overtaken, so a stop discards little finished work.
 struct FreeReplicas {
     give_back: SyncSender<usize>,
     take: Mutex<Receiver<usize>>,
