@@ -209,6 +209,7 @@ def test_a_table_that_pandas_has_saved_as_one_object_is_named_so(orient):
         ("data", {"version": "1"}, [{"question": "a", "answer": "b"}] * 2),
         ("instances", {"type": "text_only"}, [{"text": "a document"}]),
         ("train", {"test": []}, PAIRS),
+        ("records", {}, [{"q": "a", "r": "b"}] * 2),
         ("data", {"schema": {"pandas_version": "1.4.0"}}, PAIRS),
     ],
 )

@@ -130,12 +130,18 @@ pub(super) fn refuse_rows_as_one_row(sample: &[Fields]) -> Result<(), String> {
         // A lone real row may have such a list too, but as a small part of its text.
         has_columns && !looks_like_messages(list) && 3 * text_bytes(list) > all_bytes
     };
-    match ROW_LISTS.iter().find(holds_rows) {
-        Some(name) => Err(format!(
-            "it is one object with its rows under `{name}`. Write one row on each line, as `jq -c '.{name}[]'` does"
-        )),
-        None => Ok(()),
-    }
+    ROW_LISTS.iter().find(holds_rows).map_or(Ok(()), |name| Err(how_to_unwrap(name)))
+}
+
+/// For `{"data": [rows]}` whose rows have no column that a layout knows.
+pub(super) fn unwrapping(sample: &[Fields]) -> Option<String> {
+    let [row] = sample else { return None };
+    let name = ROW_LISTS.iter().find(|name| row.get(**name).is_some_and(|list| list[0].is_object()))?;
+    Some(format!("Perhaps {}", how_to_unwrap(name)))
+}
+
+fn how_to_unwrap(name: &str) -> String {
+    format!("it is one object with its rows under `{name}`. Write one row on each line, as `jq -c '.{name}[]'` does")
 }
 
 /// A sentence for where no guess works. It leaves the choice of columns to the user.

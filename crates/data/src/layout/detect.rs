@@ -73,7 +73,7 @@ impl Reader {
                 ))),
                 _ => {
                     advice::refuse_columns_as_one_row(sample).map_err(refuse)?;
-                    let advice = advice::working_flags(sample, mapping, layouts);
+                    let advice = advice::working_flags(sample, mapping, layouts).or_else(|| advice::unwrapping(sample));
                     let advice = advice.unwrap_or_else(|| advice::flags_to_fill_in(&detector, layouts));
                     Err(refuse(format!("no layout fits its columns. {advice}")))
                 }
