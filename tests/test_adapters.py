@@ -18,6 +18,9 @@ from safetensors.torch import save_file
 import tokenmill
 
 ROWS = random_pairs(2, 30, 30)
+SOME_TOKENS = list(range(600, 0, -3))
+OTHER_TOKENS = list(range(0, 600, 2))
+ADDED_TOKENS = list(range(checkpoints.VOCABULARY - 10, checkpoints.VOCABULARY + 30))
 
 
 def trained(network, **settings):
@@ -48,6 +51,11 @@ def causal(folder):
         ("qwen2", {"target_modules": ["lm_head"]}),
         ("qwen2", {"modules_to_save": ["embed_tokens"]}),
         ("gemma2", {"target_modules": ["embed_tokens"], "use_dora": True}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": OTHER_TOKENS}}),
+        ("qwen2", {"trainable_token_indices": SOME_TOKENS}),
+        ("qwen2", {"trainable_token_indices": SOME_TOKENS, "ensure_weight_tying": True}),
+        ("qwen2", {"trainable_token_indices": SOME_TOKENS, "target_modules": ["lm_head"]}),
+        ("gemma2", {"trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": OTHER_TOKENS}}),
         ("gpt_neox", {"target_modules": ["dense", "lm_head"]}),
     ],
 )
@@ -141,10 +149,20 @@ def test_a_reward_head_that_was_trained_on_a_language_model(model, engine):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_added_tokens_and_the_adapters_own_tokenizer(model, tokenizer):
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        # TRL's SFTTrainer sets these when a chat template brings new tokens.
+        ("llama", {"modules_to_save": ["lm_head"], "trainable_token_indices": {"embed_tokens": ADDED_TOKENS}}),
+        ("qwen2", {"trainable_token_indices": {"embed_tokens": ADDED_TOKENS}}),
+    ],
+)
+def test_added_tokens_and_the_adapters_own_tokenizer(small, architecture, settings):
+    model = small(architecture)
     network = causal(model)
     network.resize_token_embeddings(checkpoints.VOCABULARY + 30)
-    network = trained(network, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    network = trained(network, target_modules=["q_proj"], **settings)
     grown = transformers.TokenizersBackend.from_pretrained(model)
     grown.add_tokens([f"<{index}>" for index in range(20)] + ["the"])
     grown.save_pretrained("adapter")

@@ -1,4 +1,4 @@
-//! Where a PEFT adapter's tensors belong. Whole ones take the place of the base's, and low-rank ones update them.
+//! Where a PEFT adapter's tensors belong. Whole ones take the place of the base's, and the others update them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use tokenmill_hub::Repo;
 use super::adapter_config::{AdapterConfig, CONFIG_FILE};
 use super::file::{Entry, WeightFile};
 use super::low_rank::LastRead;
+use super::token_rows::{TOKEN_ROWS, TokenRows};
 use super::{LM_HEAD, PICKLE_FILE, WeightSource, is_within};
 use crate::spec::{FeedForward, LinearSpec, ModelSpec};
 use crate::{Error, Result};
@@ -15,7 +16,8 @@ use crate::{Error, Result};
 pub(super) const WEIGHT_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// What PEFT adds to a name.
 const WRAPPER: &str = "base_model.model.";
-const WRAPPER_PARTS: [&str; 3] = ["base_layer", "modules_to_save", "default"];
+const WRAPPER_PARTS: [&str; 4] = ["base_layer", "modules_to_save", "token_adapter", "default"];
+const LOW_RANK: &str = ".lora_";
 /// PEFT wraps a module once for each parameter that it targets. These are in the order of the wrappers, outermost first.
 const WRAPPED_PARAMETERS: [&str; 3] = ["down_proj", "gate_up_proj", "weight"];
 
@@ -26,6 +28,7 @@ pub(super) struct Adapter {
     pub file: usize,
     /// By the name of the weight that they change.
     pub updates: BTreeMap<String, Update>,
+    pub token_rows: BTreeMap<String, TokenRows>,
     pub last_b: LastRead,
 }
 
@@ -39,6 +42,7 @@ pub(super) struct Update {
 
 /// Finds the tensors that an adapter's names stand for. Those are the names in the model that transformers has loaded.
 struct BaseNames<'a> {
+    model: String,
     prefix: &'a str,
     /// The base's tensors, and its routers and stacks of experts as they are loaded.
     known: HashSet<String>,
@@ -56,7 +60,7 @@ impl<'a> BaseNames<'a> {
                 }
             }
         }
-        Self { prefix, known }
+        Self { model: source.repo.name().into(), prefix, known }
     }
 
     /// transformers may give the body another prefix as it loads it, and renames GPT-NeoX's head.
@@ -76,6 +80,30 @@ impl<'a> BaseNames<'a> {
     }
 }
 
+impl Adapter {
+    /// Notes which weight a tensor of an update belongs to.
+    fn add_update(&mut self, stored_name: &str, base_names: &BaseNames) -> Result<(), String> {
+        let name = unwrapped(stored_name);
+        let (module, kind) = name.split_once(LOW_RANK).unwrap_or((name.trim_end_matches(TOKEN_ROWS), TOKEN_ROWS));
+        let depth = stored_name.matches(".base_layer").count();
+        let lacking = || format!("it adapts `{module}`, which {} does not have", base_names.model);
+        let (target, weight) = base_names.updated_by(&self.config, module, depth).ok_or_else(lacking)?;
+        if kind == TOKEN_ROWS {
+            let unlisted = || format!("it has rows for `{module}`, and {CONFIG_FILE} has no `trainable_token_indices`");
+            let tokens = self.config.trained_tokens(module).ok_or_else(unlisted)?.into();
+            self.token_rows.insert(weight, TokenRows { tensor: stored_name.into(), tokens });
+        } else {
+            let update = self.updates.entry(weight).or_insert(Update { target, tensors: BTreeMap::new() });
+            update.tensors.insert(kind.trim_end_matches(".weight").into(), stored_name.into());
+        }
+        Ok(())
+    }
+}
+
+fn names_an_update(name: &str) -> bool {
+    name.contains(LOW_RANK) || name.contains(TOKEN_ROWS)
+}
+
 /// A name without what PEFT adds to it.
 fn unwrapped(name: &str) -> String {
     let parts = name.trim_start_matches(WRAPPER).split('.').filter(|part| !WRAPPER_PARTS.contains(part));
@@ -91,32 +119,39 @@ impl WeightSource {
         entries.retain(|(name, _)| !is_within(name.trim_start_matches(WRAPPER), &spec.other_modules));
         // PEFT may save the untrained module too, beside the copy that takes its place.
         entries.retain(|(name, _)| !name.contains(".original_module."));
-        let mut adapter =
-            Adapter { repo, config, file: self.files.len(), updates: BTreeMap::new(), last_b: LastRead::default() };
+        let mut adapter = Adapter {
+            repo,
+            config,
+            file: self.files.len(),
+            updates: BTreeMap::new(),
+            token_rows: BTreeMap::new(),
+            last_b: LastRead::default(),
+        };
         self.files.push(file);
+        let embedding = format!("{}.weight", spec.embedding.name);
         if spec.ties_lm_head {
-            self.settle_tied_tables(&adapter, &entries, prefix, &format!("{}.weight", spec.embedding.name))?;
+            self.settle_tied_tables(&adapter, &entries, prefix, &embedding)?;
         }
 
         let mut base_names = BaseNames::new(self, spec, prefix);
-        let (low_rank, whole): (Vec<_>, Vec<_>) = entries.into_iter().partition(|(name, _)| name.contains(".lora_"));
+        let (updates, whole): (Vec<_>, Vec<_>) = entries.into_iter().partition(|(name, _)| names_an_update(name));
         for (stored_name, entry) in whole {
             let name = unwrapped(&stored_name);
             let name = base_names.find(&name).unwrap_or(name);
             base_names.known.insert(name.clone());
             self.tensors.insert(name, (adapter.file, entry));
         }
-        for (stored_name, entry) in low_rank {
-            let name = unwrapped(&stored_name);
-            let (module, kind) = name.split_once(".lora_").unwrap_or_default();
-            let depth = stored_name.matches(".base_layer").count();
-            let Some((target, weight)) = base_names.updated_by(&adapter.config, module, depth) else {
-                let cause = format!("it adapts `{module}`, which {} does not have", self.repo.name());
-                return Err(Error::file(&adapter.repo, file_name, cause));
-            };
-            let update = adapter.updates.entry(weight).or_insert(Update { target, tensors: BTreeMap::new() });
-            update.tensors.insert(kind.trim_end_matches(".weight").into(), stored_name.clone());
+        for (stored_name, entry) in updates {
+            let added = adapter.add_update(&stored_name, &base_names);
+            added.map_err(|cause| Error::file(&adapter.repo, file_name, cause))?;
             self.tensors.insert(stored_name, (adapter.file, entry));
+        }
+        // PEFT gives a tied head the embedding's trained rows, unless it has its own.
+        if spec.ties_lm_head
+            && let Some(rows) = adapter.token_rows.get(&format!("{prefix}{embedding}")).cloned()
+            && let Some(head) = base_names.find(LM_HEAD)
+        {
+            adapter.token_rows.entry(head).or_insert(rows);
         }
         self.add_value_head(&adapter.repo)?;
         if !super::has_weights(&adapter.repo)? && adapter.repo.has(PICKLE_FILE) {
@@ -137,6 +172,9 @@ impl WeightSource {
         let embedding = format!("{prefix}{embedding_in_body}");
         // The table beneath either adapted module is the tied one, so rows that were changed before training reach both.
         let is_table = |name: &str| {
+            if name.contains(".token_adapter.") {
+                return false;
+            }
             let beneath = name.strip_suffix("base_layer.weight").map(|module| format!("{module}weight"));
             beneath.is_some_and(|name| name.ends_with(LM_HEAD) || name.ends_with(embedding_in_body))
         };
@@ -188,10 +226,12 @@ impl WeightSource {
     }
 
     pub(super) fn is_adapted(&self, weight: &str) -> bool {
-        self.adapter.as_ref().is_some_and(|adapter| adapter.updates.contains_key(weight))
+        self.adapter
+            .as_ref()
+            .is_some_and(|adapter| adapter.updates.contains_key(weight) || adapter.token_rows.contains_key(weight))
     }
 
-    pub(super) fn is_low_rank(&self, name: &str) -> bool {
-        name.contains(".lora_") && self.is_replaced(name)
+    pub(super) fn is_update(&self, name: &str) -> bool {
+        names_an_update(name) && self.is_replaced(name)
     }
 }

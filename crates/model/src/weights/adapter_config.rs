@@ -1,8 +1,10 @@
 //! PEFT's `adapter_config.json`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use regex::Regex;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenmill_hub::Repo;
 
@@ -15,7 +17,7 @@ pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
     lora_dropout megatron_core modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision \
-    runtime_config target_modules target_parameters task_type use_dora use_rslora";
+    runtime_config target_modules target_parameters task_type trainable_token_indices use_dora use_rslora";
 /// The other ways to initialise an adapter change the base weights, as PEFT loads it too.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
@@ -49,9 +51,17 @@ pub(super) struct AdapterConfig {
     alpha_patterns: Vec<(Regex, f32)>,
     is_rank_stabilized: bool,
     target_parameters: Vec<String>,
+    trained_tokens: Option<TrainedTokens>,
     pub is_dora: bool,
     /// Whether a tied LM head follows the adapted embeddings.
     pub keeps_tying: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a list of token ids, or such a list for each module")]
+enum TrainedTokens {
+    OfEmbedding(Vec<usize>),
+    ByModule(BTreeMap<String, Vec<usize>>),
 }
 
 impl AdapterConfig {
@@ -89,6 +99,7 @@ impl AdapterConfig {
         }
         Ok(Self {
             target_parameters,
+            trained_tokens: config.get("trainable_token_indices")?,
             alpha: config.get("lora_alpha")?.unwrap_or(8.0),
             alpha_patterns,
             is_rank_stabilized: config.flag("use_rslora")?,
@@ -100,6 +111,17 @@ impl AdapterConfig {
     pub fn targets_parameter(&self, name: &str) -> bool {
         let stands_before = |target: &String| name.strip_suffix(target.as_str());
         self.target_parameters.iter().filter_map(stands_before).any(|before| before.is_empty() || before.ends_with('.'))
+    }
+
+    /// The tokens whose rows in a module were trained. A tied LM head that is not listed has the embedding's.
+    pub fn trained_tokens(&self, module: &str) -> Option<&[usize]> {
+        match self.trained_tokens.as_ref()? {
+            TrainedTokens::OfEmbedding(tokens) => Some(tokens),
+            TrainedTokens::ByModule(lists) => {
+                let own = lists.iter().find(|(ending, _)| module.ends_with(*ending));
+                own.or(lists.first_key_value()).map(|(_, tokens)| &tokens[..])
+            }
+        }
     }
 
     /// What multiplies the update of a module or a parameter.

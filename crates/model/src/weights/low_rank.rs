@@ -8,7 +8,7 @@ use tokenmill_kernels::{Float, StoredRows};
 
 use super::adapter::Update;
 use super::adapter_config::CONFIG_FILE;
-use super::{Share, WeightSource};
+use super::{Rows, Share, WeightSource};
 use crate::Result;
 use crate::spec::{LinearSpec, RowSlice};
 
@@ -102,8 +102,6 @@ impl WeightSource {
         }))
     }
 }
-
-pub(super) type Rows = Box<dyn StoredRows + Send>;
 
 /// The update is `b · a`, with the adapter's scale in `b`.
 struct Factors {

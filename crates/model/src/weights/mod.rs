@@ -8,6 +8,7 @@ mod low_rank;
 mod narrow;
 mod pickle;
 mod tensor;
+mod token_rows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -16,13 +17,12 @@ use std::sync::Arc;
 use adapter::Adapter;
 pub use adapter_config::{AdapterBase, adapter_base};
 use file::{Entry, WeightFile};
-use low_rank::Rows;
 pub(crate) use narrow::Quantization;
 use serde::Deserialize;
 use tensor::Bytes;
 use tensor::StoredTensor;
 use tokenmill_hub::Repo;
-use tokenmill_kernels::{Float, Linear, Norm};
+use tokenmill_kernels::{Float, Linear, Norm, StoredRows};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::spec::{LinearSpec, NormKind, NormSpec, Storage};
@@ -33,6 +33,8 @@ const WEIGHT_FILES: [&str; 2] = ["model.safetensors", PICKLE_FILE];
 /// LLaMA-Factory saves a reward model's head apart, beside its weights or its adapter.
 const VALUE_HEAD_FILES: [&str; 2] = ["value_head.safetensors", "value_head.bin"];
 const LM_HEAD: &str = "lm_head.weight";
+
+type Rows = Box<dyn StoredRows + Send>;
 
 pub(crate) struct WeightSource {
     repo: Arc<Repo>,
@@ -111,7 +113,7 @@ impl WeightSource {
 
     /// The names of all tensors, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str).filter(|name| !self.is_low_rank(name))
+        self.tensors.keys().map(String::as_str).filter(|name| !self.is_update(name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -183,14 +185,12 @@ impl WeightSource {
             self.refuse_update(name)?;
         }
         let stored = self.matrix(name, Share::WHOLE, shape[0] * shape[1] / row_width, row_width)?;
-        self.adapted_table(name, shape, Box::new(stored))
+        self.adapted_table(name, shape, self.with_token_rows(name, shape, None, Box::new(stored))?)
     }
 
     fn refuse_update(&self, name: &str) -> Result<()> {
         if self.is_adapted(name) {
-            return Err(
-                self.fault(format!("the adapter has a low-rank update for `{name}`, which is not supported there"))
-            );
+            return Err(self.fault(format!("the adapter has an update for `{name}`, which is not supported there")));
         }
         Ok(())
     }
@@ -213,6 +213,7 @@ impl WeightSource {
         if spec.has_bias {
             bias = Some(matrix(spec.bias_name(), stored_outputs, 1)?.sliced(slice, outputs).to_f32()?);
         }
+        let base = self.with_token_rows(&spec.weight_name(), [stored_outputs, inputs], slice, base)?;
         Ok(Linear { outputs, inputs, weight: self.adapted_linear(spec, base)?, bias })
     }
 
