@@ -6,33 +6,25 @@ import torch
 import transformers
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-HEAD_WEIGHTS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
 
 
 def load(request: dict[str, Any]) -> Any:
     """No code of the repository is run."""
-    options = {"revision": request["revision"], "dtype": DTYPES.get(request["dtype"], "auto")}
-    options |= {"trust_remote_code": False, "output_loading_info": True}
-    if request["with_reward_head"]:
-        loaders = [transformers.AutoModelForSequenceClassification]
-        options |= adapter_head_size(request)
-    elif request["with_lm_head"]:
-        loaders = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
+    name, revision = request["model"], request["revision"]
+    if transformers.utils.find_adapter_config_file(name, revision=revision):
+        from .adapter import Adapter
+
+        adapter = Adapter(name, revision)
+        with adapter.base() as (base, base_revision):
+            head_size = adapter.head_size() if request["with_reward_head"] else {}
+            model, missing = load_weights(request, base, revision=base_revision, **head_size)
+        missing = adapter.add_to(model, missing)
     else:
-        loaders = [transformers.AutoModel]
-    for loader in loaders:
-        try:
-            model, report = loader.from_pretrained(request["model"], **options)
-            break
-        except ValueError as error:
-            if "Unrecognized configuration class" not in str(error):
-                raise
-    else:
-        raise ValueError(f"transformers has no {loaders[0].__name__} for {request['model']}")
-    # transformers would fill them with random numbers. Only a classifier reads the pooler.
-    missing = [name for name in sorted(report["missing_keys"]) if request["with_reward_head"] or "pooler" not in name]
-    if missing:
-        raise ValueError(f"{request['model']} lacks tensors that {type(model).__name__} needs: {missing[:4]}")
+        model, missing = load_weights(request, name, revision=revision)
+    # transformers has filled them with random numbers. Only a classifier reads the pooler.
+    needed = [tensor for tensor in sorted(missing) if request["with_reward_head"] or "pooler" not in tensor]
+    if needed:
+        raise ValueError(f"{name} lacks tensors that {type(model).__name__} needs: {needed[:4]}")
 
     device = device_of(request["device"])
     is_slow_here = device.type == "cpu" and not (model.dtype == torch.bfloat16 and request["cpu_has_bf16"])
@@ -41,15 +33,23 @@ def load(request: dict[str, Any]) -> Any:
     return model.to(device).eval()
 
 
-def adapter_head_size(request: dict[str, Any]) -> dict[str, int]:
-    """An adapter holds a whole head, but no config that says how many labels that has."""
-    if not transformers.utils.find_adapter_config_file(request["model"], revision=request["revision"]):
-        return {}
-    import peft
-
-    weights = peft.load_peft_weights(request["model"], device="cpu", revision=request["revision"])
-    heads = [weight for name, weight in weights.items() if name.endswith(HEAD_WEIGHTS)]
-    return {"num_labels": len(heads[0])} if heads else {}
+def load_weights(request: dict[str, Any], name: str, **options: Any) -> tuple[Any, set[str]]:
+    """Returns the model, and the names of its tensors that the checkpoint lacks."""
+    options |= {"dtype": DTYPES.get(request["dtype"], "auto"), "trust_remote_code": False, "output_loading_info": True}
+    if request["with_reward_head"]:
+        loaders = [transformers.AutoModelForSequenceClassification]
+    elif request["with_lm_head"]:
+        loaders = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
+    else:
+        loaders = [transformers.AutoModel]
+    for loader in loaders:
+        try:
+            model, report = loader.from_pretrained(name, **options)
+            return model, set(report["missing_keys"])
+        except ValueError as error:
+            if "Unrecognized configuration class" not in str(error):
+                raise
+    raise ValueError(f"transformers has no {loaders[0].__name__} for {request['model']}")
 
 
 def adopt(given: Any, request: dict[str, Any]) -> Any:
