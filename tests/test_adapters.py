@@ -11,13 +11,14 @@ import torch
 import transformers
 from checkpoints import random_pairs
 from helpers import altered, assert_close, rows
-from narrow import mxfp4
+from narrow import fp8, mxfp4
 from peer import Peer, whole_forward
 from safetensors.torch import save_file
 
 import tokenmill
 
 ROWS = random_pairs(2, 30, 30)
+ENGINES = ["native", "transformers"]
 SOME_TOKENS = list(range(600, 0, -3))
 OTHER_TOKENS = list(range(0, 600, 2))
 ADDED_TOKENS = list(range(checkpoints.VOCABULARY - 10, checkpoints.VOCABULARY + 30))
@@ -79,7 +80,7 @@ BOTH_STACKS = ["experts.down_proj", "experts.gate_up_proj"]
         ("qwen3_5_moe_text", {"target_parameters": ["1.mlp.experts.down_proj", "2.mlp.experts.gate_up_proj"]}),
         ("granitemoe", {"target_parameters": [*BOTH_STACKS, "router.weight"]}),
         ("gpt_oss", {"target_parameters": BOTH_STACKS, "rank_pattern": {"down_proj": 3}}),
-        ("gemma4_text", {"target_parameters": BOTH_STACKS}),
+        ("gemma4_text", {"target_parameters": [*BOTH_STACKS, "router.proj.weight"]}),
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("granitemoe", {"modules_to_save": ["router", "experts"]}),
         ("glm4_moe", {"modules_to_save": ["gate", "experts"]}),
@@ -92,13 +93,14 @@ def test_an_adapter_on_routers_and_experts(small, architecture, settings):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
-def test_rows_that_were_changed_beneath_one_tied_module_reach_the_other(small, module):
+def test_rows_that_were_changed_beneath_one_tied_module_reach_the_other(small, module, engine):
     base = small("qwen2")
     network = causal(base)
     network.lm_head.weight.data[::2] *= 0.5
     network = trained(network, target_modules=[module])
-    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, base, ROWS))
+    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model("adapter", engine=engine)), whole_forward(network, base, ROWS))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -112,9 +114,19 @@ def test_tables_that_differ_stay_apart_though_the_config_ties_them(small, module
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, base, ROWS))
 
 
-def test_an_adapter_on_experts_in_mxfp4(small):
-    narrow, wide = mxfp4(small("gpt_oss", hidden_size=96, intermediate_size=64))
-    network = trained(causal(wide), target_modules=["q_proj"], target_parameters=BOTH_STACKS)
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("gpt_oss", {"target_parameters": BOTH_STACKS}),
+        ("gpt_oss", {"modules_to_save": ["experts"]}),
+        ("llama", {"modules_to_save": ["o_proj"]}),
+        ("qwen3_moe", {"modules_to_save": ["experts"]}),
+    ],
+)
+def test_an_adapter_on_narrow_weights(small, architecture, settings):
+    base = small(architecture, hidden_size=96, intermediate_size=64)
+    narrow, wide = mxfp4(base) if architecture == "gpt_oss" else fp8(base, "channel")
+    network = trained(causal(wide), target_modules=["q_proj"], **settings)
     edit_config(base_model_name_or_path=narrow)
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, wide, ROWS))
 
@@ -135,10 +147,12 @@ def test_a_value_head_in_a_file_of_its_own(model):
 
     Path("adapter/value_head.safetensors").unlink()
     torch.save(head.state_dict(prefix="v_head.summary."), "adapter/pytorch_model.bin")
-    assert_close(tokenmill.score(ROWS, "adapter"), {"scores": scores})
+    together = shutil.copytree("adapter", altered(model), dirs_exist_ok=True)
+    for folder in ("adapter", together):
+        assert_close(tokenmill.score(ROWS, folder), {"scores": scores})
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_reward_head_that_was_trained_on_a_language_model(model, engine):
     network = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
     network = trained(network, task_type="SEQ_CLS", target_modules="all-linear")
@@ -168,6 +182,31 @@ def test_added_tokens_and_the_adapters_own_tokenizer(small, architecture, settin
     grown.save_pretrained("adapter")
     peer = checkpoints.save(causal(model), "peer", grown)
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, peer, ROWS))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("folder", ["adapter", "together"])
+def test_what_neither_the_base_nor_the_adapter_has_is_refused(model, folder, engine):
+    def with_base(base):
+        edit_config(base_model_name_or_path=str(base))
+        shutil.rmtree("together", ignore_errors=True)
+        shutil.copytree("adapter", shutil.copytree(base, "together"), dirs_exist_ok=True)
+        return tokenmill.Model(folder, engine=engine)
+
+    network = trained(causal(model), target_modules=["q_proj"])
+    assert_close(tokenmill.logprobs(ROWS, with_base(model)), whole_forward(network, model, ROWS))
+    with pytest.raises(tokenmill.Error, match="no reward head|lacks .*score.weight"):
+        tokenmill.score(ROWS, with_base(model))
+    gone = "model.layers.1.mlp.up_proj.weight"
+    damaged = altered(model, tensors=lambda tensors: {name: tensors[name] for name in tensors.keys() - {gone}})
+    with pytest.raises(tokenmill.Error, match="layers.1.mlp.up_proj.weight"):
+        tokenmill.embed(ROWS, with_base(damaged))
+
+
+def test_both_engines_give_the_states_beneath_an_adapters_head(model):
+    trained(causal(model), target_modules="all-linear", modules_to_save=["lm_head", "norm"])
+    expected = tokenmill.embed(ROWS, "adapter").table["embeddings"].to_pylist()
+    assert_close(tokenmill.embed(ROWS, tokenmill.Model("adapter", engine="transformers")), {"embeddings": expected})
 
 
 def test_an_adapter_beside_the_weights_is_recorded_and_compared(model):

@@ -139,6 +139,7 @@ impl WeightSource {
             let name = unwrapped(&stored_name);
             let name = base_names.find(&name).unwrap_or(name);
             base_names.known.insert(name.clone());
+            self.remove_narrow_parts(&name);
             self.tensors.insert(name, (adapter.file, entry));
         }
         for (stored_name, entry) in updates {
@@ -153,10 +154,11 @@ impl WeightSource {
         {
             adapter.token_rows.entry(head).or_insert(rows);
         }
-        self.add_value_head(&adapter.repo)?;
-        if !super::has_weights(&adapter.repo)? && adapter.repo.has(PICKLE_FILE) {
+        // A clone may have fetched only the safetensors, and left a pointer in the pickle's place.
+        if let Ok(true) = super::pickle_is_value_head(&adapter.repo) {
             self.add_file(&adapter.repo, PICKLE_FILE)?;
         }
+        self.add_value_head(&adapter.repo)?;
         self.adapter = Some(adapter);
         Ok(())
     }

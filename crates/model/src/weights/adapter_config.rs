@@ -22,7 +22,8 @@ const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_pat
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 /// How the `target_parameters` that can be read end: stacks of experts, and routers.
-const PARAMETER_ENDINGS: [&str; 4] = ["gate_up_proj", "down_proj", "gate.weight", "router.weight"];
+const PARAMETER_ENDINGS: [&str; 5] =
+    ["gate_up_proj", "down_proj", "gate.weight", "router.weight", "router.proj.weight"];
 
 /// The model that an adapter was trained on.
 #[derive(Clone, Debug)]

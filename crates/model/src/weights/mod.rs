@@ -142,7 +142,12 @@ impl WeightSource {
             None => Err(self.fault(format!("the tensor `{name}` is missing"))),
             Some(found) if found == shape => Ok(()),
             Some(found) => {
-                Err(self.fault(format!("`{name}` has the shape {found:?}, but config.json implies {shape:?}")))
+                let cause = format!("`{name}` has the shape {found:?}, but config.json implies {shape:?}");
+                Err(if self.is_replaced(name) {
+                    self.files[self.tensors[name].0].fault(cause)
+                } else {
+                    self.fault(cause)
+                })
             }
         }
     }
@@ -319,14 +324,16 @@ fn file_names(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<
     ))
 }
 
-/// Beside an adapter, TRL's `pytorch_model.bin` holds only a value head. That does not count.
 fn has_weights(repo: &Arc<Repo>) -> Result<bool> {
-    if repo.has(WEIGHT_FILES[0]) || WEIGHT_FILES.iter().any(|single| repo.has(&format!("{single}.index.json"))) {
-        return Ok(true);
-    }
+    let has_shards = WEIGHT_FILES.iter().any(|single| repo.has(&format!("{single}.index.json")));
+    Ok(has_shards || repo.has(WEIGHT_FILES[0]) || (repo.has(PICKLE_FILE) && !pickle_is_value_head(repo)?))
+}
+
+/// Beside an adapter, TRL saves nothing but a value head under the name of a model's weights.
+fn pickle_is_value_head(repo: &Arc<Repo>) -> Result<bool> {
     if !repo.has(PICKLE_FILE) {
         return Ok(false);
     }
     let (_, entries) = WeightFile::read_header(repo.clone(), PICKLE_FILE.into())?;
-    Ok(entries.iter().any(|(name, _)| !name.starts_with("v_head.")))
+    Ok(entries.iter().all(|(name, _)| name.starts_with("v_head.")))
 }

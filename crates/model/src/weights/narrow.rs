@@ -17,6 +17,8 @@ const FP8: &str = "F8_E4M3";
 const EXPONENTS: [&str; 2] = ["U8", "F8_E8M0"];
 /// What follows a weight's name in that of its scales. Both multiply it, whatever the first is called.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+/// Those of the codes and of their scales.
+const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 
 /// What `quantization_config` says beyond what the tensors show.
 #[derive(Clone, Copy, Default)]
@@ -59,12 +61,19 @@ pub(super) struct NarrowTensors {
 }
 
 impl WeightSource {
+    /// For a weight that an adapter replaces.
+    pub(super) fn remove_narrow_parts(&mut self, weight: &str) {
+        for suffix in SCALE_SUFFIXES.iter().chain(&MXFP4_SUFFIXES) {
+            self.tensors.remove(&format!("{weight}{suffix}"));
+        }
+    }
+
     /// `None` if the matrix is not stored narrow.
     pub(super) fn narrow_tensors(&self, spec: &LinearSpec) -> Result<Option<NarrowTensors>> {
         let weight = spec.weight_name();
-        let blocks = format!("{weight}_blocks");
+        let [blocks, scales] = MXFP4_SUFFIXES.map(|suffix| format!("{weight}{suffix}"));
         if self.has(&blocks) {
-            self.mxfp4_tensors(spec, blocks, format!("{weight}_scales")).map(Some)
+            self.mxfp4_tensors(spec, blocks, scales).map(Some)
         } else if self.dtype(&weight) == Some(FP8) && !spec.is_transposed() {
             self.fp8_tensors(spec, weight).map(Some)
         } else {
