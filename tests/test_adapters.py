@@ -100,7 +100,9 @@ def test_rows_that_were_changed_beneath_one_tied_module_reach_the_other(small, m
     network = causal(base)
     network.lm_head.weight.data[::2] *= 0.5
     network = trained(network, target_modules=[module])
-    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model("adapter", engine=engine)), whole_forward(network, base, ROWS))
+    assert_close(
+        tokenmill.logprobs(ROWS, tokenmill.Model("adapter", engine=engine)), whole_forward(network, base, ROWS)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -6,13 +6,13 @@ use super::{LinearSpec, NormSpec, RowSlice, Storage};
 
 #[derive(Clone, Debug)]
 pub(crate) enum FeedForward {
-    Dense(MlpSpec),
+    Dense(Box<MlpSpec>),
     Experts(ExpertsSpec),
 }
 
 impl From<MlpSpec> for FeedForward {
     fn from(mlp: MlpSpec) -> Self {
-        Self::Dense(mlp)
+        Self::Dense(Box::new(mlp))
     }
 }
 
