@@ -74,7 +74,7 @@ impl<'a> BaseNames<'a> {
     /// What the wrapper at this `depth` around a module targets, and the weight that it updates.
     fn updated_by(&self, config: &AdapterConfig, module: &str, depth: usize) -> Option<(String, String)> {
         let parameters = WRAPPED_PARAMETERS.map(|parameter| format!("{module}.{parameter}"));
-        let targeted = parameters.iter().filter(|parameter| config.targets_parameter(parameter));
+        let targeted = parameters.iter().filter(|parameter| config.targets.has_parameter(parameter));
         let mut wrapped = targeted.filter_map(|parameter| Some((parameter.clone(), self.find(parameter)?)));
         wrapped.nth(depth).or_else(|| Some((module.into(), self.find(&format!("{module}.weight"))?)))
     }
@@ -86,8 +86,13 @@ impl Adapter {
         let name = unwrapped(stored_name);
         let (module, kind) = name.split_once(LOW_RANK).unwrap_or((name.trim_end_matches(TOKEN_ROWS), TOKEN_ROWS));
         let depth = stored_name.matches(".base_layer").count();
+        let updated = base_names.updated_by(&self.config, module, depth);
+        let is_parameter = updated.as_ref().is_some_and(|(target, _)| target != module);
+        if !is_parameter && self.config.targets.leaves_out(module) {
+            return Err(format!("it adapts `{module}`, which {CONFIG_FILE} does not target"));
+        }
         let lacking = || format!("it adapts `{module}`, which {} does not have", base_names.model);
-        let (target, weight) = base_names.updated_by(&self.config, module, depth).ok_or_else(lacking)?;
+        let (target, weight) = updated.ok_or_else(lacking)?;
         if kind == TOKEN_ROWS {
             let unlisted = || format!("it has rows for `{module}`, and {CONFIG_FILE} has no `trainable_token_indices`");
             let tokens = self.config.trained_tokens(module).ok_or_else(unlisted)?.into();

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenmill_hub::Repo;
 
+use super::adapter_targets::Targets;
 use crate::config::{self, Config};
 use crate::{Error, Result};
 
@@ -20,10 +21,6 @@ const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_pat
     runtime_config target_modules target_parameters task_type trainable_token_indices use_dora use_rslora";
 /// The other ways to initialise an adapter change the base weights, as PEFT loads it too.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
-
-/// How the `target_parameters` that can be read end: stacks of experts, and routers.
-const PARAMETER_ENDINGS: [&str; 5] =
-    ["gate_up_proj", "down_proj", "gate.weight", "router.weight", "router.proj.weight"];
 
 /// The model that an adapter was trained on.
 #[derive(Clone, Debug)]
@@ -51,7 +48,7 @@ pub(super) struct AdapterConfig {
     alpha: f32,
     alpha_patterns: Vec<(Regex, f32)>,
     is_rank_stabilized: bool,
-    target_parameters: Vec<String>,
+    pub targets: Targets,
     trained_tokens: Option<TrainedTokens>,
     pub is_dora: bool,
     /// Whether a tied LM head follows the adapted embeddings.
@@ -93,13 +90,8 @@ impl AdapterConfig {
                 Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|error| format!("`alpha_pattern`: {error}"))?;
             alpha_patterns.push((regex, patterns.require(pattern)?));
         }
-        let target_parameters: Vec<String> = config.get("target_parameters")?.unwrap_or_default();
-        let is_read = |parameter: &&String| PARAMETER_ENDINGS.iter().any(|ending| parameter.ends_with(ending));
-        if let Some(other) = target_parameters.iter().find(|parameter| !is_read(parameter)) {
-            return Err(format!("`target_parameters` has `{other}`. Only routers and experts' matrices are supported"));
-        }
         Ok(Self {
-            target_parameters,
+            targets: Targets::parse(&config)?,
             trained_tokens: config.get("trainable_token_indices")?,
             alpha: config.get("lora_alpha")?.unwrap_or(8.0),
             alpha_patterns,
@@ -107,11 +99,6 @@ impl AdapterConfig {
             is_dora: config.flag("use_dora")?,
             keeps_tying: config.flag("ensure_weight_tying")?,
         })
-    }
-
-    pub fn targets_parameter(&self, name: &str) -> bool {
-        let stands_before = |target: &String| name.strip_suffix(target.as_str());
-        self.target_parameters.iter().filter_map(stands_before).any(|before| before.is_empty() || before.ends_with('.'))
     }
 
     /// The tokens whose rows in a module were trained. A tied LM head that is not listed has the embedding's.

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod adapter_config;
+mod adapter_targets;
 mod file;
 mod hash;
 mod low_rank;

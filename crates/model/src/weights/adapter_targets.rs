@@ -1,0 +1,88 @@
+//! Which modules and parameters an `adapter_config.json` targets. PEFT leaves out the tensors of any others.
+
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::config::{self, Config};
+
+/// How the `target_parameters` that can be read end: stacks of experts, and routers.
+const PARAMETER_ENDINGS: [&str; 5] =
+    ["gate_up_proj", "down_proj", "gate.weight", "router.weight", "router.proj.weight"];
+
+pub(super) struct Targets {
+    modules: Option<Names>,
+    excluded_modules: Option<Names>,
+    /// Empty for all of them.
+    layers: Vec<usize>,
+    parameters: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+enum Names {
+    Pattern(Regex),
+    Endings(Vec<String>),
+}
+
+impl Names {
+    /// `None` also where only PEFT can tell: `all-linear`, and patterns that look ahead or behind.
+    fn parse(config: &Config, key: &str) -> config::Result<Option<Self>> {
+        Ok(match config.get::<OneOrMany<String>>(key)? {
+            Some(OneOrMany::Many(endings)) => Some(Self::Endings(endings)),
+            Some(OneOrMany::One(pattern)) if !pattern.eq_ignore_ascii_case("all-linear") => {
+                Regex::new(&format!("^({pattern})$")).ok().map(Self::Pattern)
+            }
+            _ => None,
+        })
+    }
+
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Pattern(pattern) => pattern.is_match(name),
+            Self::Endings(endings) => has_ending(name, endings),
+        }
+    }
+}
+
+impl Targets {
+    pub fn parse(config: &Config) -> config::Result<Self> {
+        let parameters: Vec<String> = config.get("target_parameters")?.unwrap_or_default();
+        let is_read = |parameter: &&String| PARAMETER_ENDINGS.iter().any(|ending| parameter.ends_with(ending));
+        if let Some(other) = parameters.iter().find(|parameter| !is_read(parameter)) {
+            return Err(format!("`target_parameters` has `{other}`. Only routers and experts' matrices are supported"));
+        }
+        let layers = match config.get("layers_to_transform")? {
+            Some(OneOrMany::One(layer)) => vec![layer],
+            Some(OneOrMany::Many(layers)) => layers,
+            None => Vec::new(),
+        };
+        let modules = Names::parse(config, "target_modules")?;
+        Ok(Self { modules, excluded_modules: Names::parse(config, "exclude_modules")?, layers, parameters })
+    }
+
+    pub fn has_parameter(&self, name: &str) -> bool {
+        has_ending(name, &self.parameters)
+    }
+
+    /// Whether a module within the layers is not targeted. Outside them, PEFT also adapts what is tied to a target.
+    pub fn leaves_out(&self, module: &str) -> bool {
+        let Some(layer) = module.split('.').find_map(|part| part.parse().ok()) else { return false };
+        let is_in_other_layer = !self.layers.is_empty() && !self.layers.contains(&layer);
+        let is_named_in_full =
+            matches!(&self.modules, Some(Names::Endings(names)) if names.iter().any(|name| name == module));
+        self.excluded_modules.as_ref().is_some_and(|excluded| excluded.has(module))
+            || self.modules.as_ref().is_some_and(|modules| !modules.has(module))
+            || (is_in_other_layer && !is_named_in_full)
+    }
+}
+
+/// An ending is of whole parts of the name.
+fn has_ending(name: &str, endings: &[String]) -> bool {
+    let mut beginnings = endings.iter().filter_map(|ending| name.strip_suffix(ending.as_str()));
+    beginnings.any(|beginning| beginning.is_empty() || beginning.ends_with('.'))
+}
