@@ -44,6 +44,8 @@ def causal(folder):
     ("architecture", "settings"),
     [
         ("llama", {"use_rslora": True, "rank_pattern": {"down_proj": 2}, "alpha_pattern": {r"1\.self_attn\..*": 20}}),
+        ("llama", {"target_modules": ["v_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": [1]}),
+        ("llama", {"target_modules": r"(?!.*mlp).*_proj", "exclude_modules": r".*\.1\..*"}),
         ("phi3", {"use_dora": True}),
         ("gpt2", {"use_dora": True, "bias": "all"}),
         ("qwen3_5_text", {"modules_to_save": ["input_layernorm"]}),
@@ -205,10 +207,55 @@ def test_what_neither_the_base_nor_the_adapter_has_is_refused(model, folder, eng
         tokenmill.embed(ROWS, with_base(damaged))
 
 
-def test_both_engines_give_the_states_beneath_an_adapters_head(model):
-    trained(causal(model), target_modules="all-linear", modules_to_save=["lm_head", "norm"])
-    expected = tokenmill.embed(ROWS, "adapter").table["embeddings"].to_pylist()
-    assert_close(tokenmill.embed(ROWS, tokenmill.Model("adapter", engine="transformers")), {"embeddings": expected})
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": "all-linear", "modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["model.layers.0.self_attn.q_proj", "v_proj"], "task_type": "CAUSAL_LM"},
+        {"target_modules": ["v_proj"], "alpha_pattern": {"model.layers.0.self_attn.v_proj": 64}},
+    ],
+)
+def test_transformers_gives_the_states_beneath_an_adapters_head(model, settings):
+    body = trained(causal(model), **settings).get_base_model().model
+    texts = [texts for texts, _ in map(Peer("embed", model).prepare, ROWS)]
+    states = [[body(torch.tensor([text]))[0][0, -1].tolist() for text in pair] for pair in texts]
+    assert_close(tokenmill.embed(ROWS, tokenmill.Model("adapter", engine="transformers")), {"embeddings": states})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "PREFIX_TUNING is not supported"),
+        (peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "`alora_invocation_tokens` is set"),
+    ],
+)
+def test_transformers_refuses_methods_that_act_outside_the_layers(model, config, message):
+    network = peft.get_peft_model(causal(model), config)
+    network.save_pretrained("adapter")
+    for given in (network, "adapter"):
+        with pytest.raises(tokenmill.Error, match=message):
+            tokenmill.embed(ROWS, tokenmill.Model(given, engine="transformers"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("added_tokens", "settings"), [(0, {"use_dora": True}), (8, {})])
+def test_transformers_leaves_some_adapters_to_the_native_engine(model, added_tokens, settings):
+    network = causal(model)
+    network.resize_token_embeddings(checkpoints.VOCABULARY + added_tokens)
+    trained(network, **settings)
+    with pytest.raises(tokenmill.Error, match="The native engine can"):
+        tokenmill.embed(ROWS, tokenmill.Model("adapter", engine="transformers"))
+
+
+def test_shards_with_and_without_an_adapter_do_not_merge(model):
+    network = trained(causal(model), target_modules=["q_proj"])
+    loaded = tokenmill.Model(network)
+    tokenmill.embed(ROWS, loaded, shard="1/2", out="out.jsonl")
+    with network.disable_adapter():
+        tokenmill.embed(ROWS, loaded, shard="2/2", out="out.jsonl")
+    with pytest.raises(tokenmill.Error, match="model"):
+        tokenmill.merge(sorted(Path().glob("out-*.jsonl")), out="all.jsonl")
 
 
 def test_an_adapter_beside_the_weights_is_recorded_and_compared(model):
@@ -238,6 +285,10 @@ def edit_config(**changes):
         ({"init_lora_weights": "pissa"}, "`pissa`, which changes the base weights"),
         ({"layer_replication": [[0, 2]]}, "`layer_replication` is set"),
         ({"target_parameters": ["experts.down_proj_bias"]}, "`target_parameters` has `experts.down_proj_bias`"),
+        ({"target_modules": ["v_proj"]}, "q_proj`, which adapter_config.json does not target"),
+        ({"target_modules": r".*\.0\..*q_proj"}, "does not target"),
+        ({"exclude_modules": ["1.self_attn.q_proj"]}, "does not target"),
+        ({"layers_to_transform": 0}, "does not target"),
         ({"use_dora": True}, "not what adapter_config.json implies"),
         ({"base_model_name_or_path": "./gone"}, "the base model of the adapter"),
     ],

@@ -98,6 +98,13 @@ def test_no_head_is_made_up_and_no_code_is_run(model):
     assert not Path("ran").exists()
 
 
+def test_a_model_that_a_trainer_has_wrapped_in_autocast(model):
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    expected = whole_forward(network, model, ROWS)
+    network.forward = torch.autocast("cpu", torch.bfloat16)(network.forward)
+    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(network)), expected)
+
+
 def test_pytorch_runs_on_the_calling_thread_and_ctrl_c_within_it_saves_the_work(model):
     network = transformers.AutoModelForCausalLM.from_pretrained(model)
     loaded = tokenmill.Model(network)

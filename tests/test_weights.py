@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import checkpoints
+import peft
 import pytest
 import transformers
 from checkpoints import random_pairs
@@ -42,6 +43,27 @@ def test_the_text_tower_of_a_multimodal_checkpoint(model, architecture, as_publi
     result = tokenmill.logprobs(ROWS, folder)
     assert_close(result, whole_forward(network, model, ROWS))
     assert not result.summary["notes"]
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+def test_an_adapter_on_a_text_tower(model, architecture, engine):
+    network = multimodal(architecture)
+    network.name_or_path = checkpoints.save(network, "base", transformers.TokenizersBackend.from_pretrained(model))
+    targets = r"model\.language_model\..*_proj"
+    network = peft.get_peft_model(network, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    network.save_pretrained("adapter")
+    expected = whole_forward(network.eval(), model, ROWS)
+    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model("adapter", engine=engine)), expected)
+
+
+def test_the_positions_of_an_image_do_not_limit_a_text(model):
+    config = multimodal("gemma3").config
+    config.vision_config.image_size = 2 * config.vision_config.patch_size
+    config.mm_tokens_per_image = 4
+    network = checkpoints.shaken(transformers.AutoModelForImageTextToText, config)
+    loaded = tokenmill.Model(network, tokenizer=model)
+    assert_close(tokenmill.logprobs(ROWS, loaded), whole_forward(network, model, ROWS))
 
 
 def test_a_file_of_vision_tensors_is_not_fetched(cli):

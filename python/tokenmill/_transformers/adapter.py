@@ -3,26 +3,28 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import peft
 
 HEAD_WEIGHTS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
+LM_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-@dataclass
 class Adapter:
-    name: str
-    revision: str | None
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self.revision = revision
+        self.config: Any = peft.PeftConfig.from_pretrained(name, revision=revision)
+        weights = peft.load_peft_weights(name, device="cpu", revision=revision)
+        self.shapes = {tensor: weight.shape for tensor, weight in weights.items()}
 
     @contextmanager
     def base(self) -> Iterator[tuple[str, str | None]]:
         """Its name and revision. A base in the adapter's own folder gets a folder of links, without the adapter."""
         if not Path(self.name, "config.json").exists():
-            config = peft.PeftConfig.from_pretrained(self.name, revision=self.revision)
-            yield str(config.base_model_name_or_path), config.revision
+            yield self.config.base_model_name_or_path, self.config.revision
             return
         with tempfile.TemporaryDirectory() as links:
             for file in Path(self.name).iterdir():
@@ -30,21 +32,37 @@ class Adapter:
                     Path(links, file.name).symlink_to(file.resolve())
             yield links, None
 
-    def head_size(self) -> dict[str, int]:
+    def label_count(self) -> int | None:
         """An adapter holds a whole head, but no config that says how many labels that has."""
-        weights = peft.load_peft_weights(self.name, device="cpu", revision=self.revision)
-        heads = [weight for name, weight in weights.items() if name.endswith(HEAD_WEIGHTS)]
-        return {"num_labels": len(heads[0])} if heads else {}
+        return next((shape[0] for tensor, shape in self.shapes.items() if tensor.endswith(HEAD_WEIGHTS)), None)
+
+    def is_for_language_model(self) -> bool:
+        trained_class = (self.config.auto_mapping or {}).get("base_model_class", "")
+        return bool(self.config.task_type == "CAUSAL_LM" or trained_class.endswith(LM_CLASSES))
+
+    def is_for_multimodal_model(self) -> bool:
+        return any(".language_model." in tensor for tensor in self.shapes)
 
     def add_to(self, model: Any, missing: set[str]) -> set[str]:
         """Returns the tensors that are missing afterwards."""
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         table = embedding.weight
         is_tied = head is not None and head.weight is table
+        if getattr(self.config, "use_dora", False) or self.resizes(model, embedding):
+            raise ValueError(
+                "transformers cannot load DoRA, or an adapter with a new vocabulary. The native engine can"
+            )
         report = model.load_adapter(self.name, adapter_kwargs={"revision": self.revision})
+        if unused := sorted(tensor for tensor in report.unexpected_keys if ".lora_" in tensor):
+            raise ValueError(f"{self.name} has tensors that {type(model).__name__} would leave out: {unused[:4]}")
         if is_tied:
             # An adapter may bring the table under either name, and transformers then gives it to that module alone.
             embedding.weight = head.weight = head.weight if embedding.weight is table else embedding.weight
         modules = model.named_modules()
         replaced = tuple(f"{name}." for name, module in modules if isinstance(module, peft.utils.ModulesToSaveWrapper))
-        return {name for name in missing if not name.startswith(replaced)} | set(report.missing_keys)
+        return {tensor for tensor in missing if not tensor.startswith(replaced)} | set(report.missing_keys)
+
+    def resizes(self, model: Any, embedding: Any) -> bool:
+        name = next(name for name, module in model.named_modules() if module is embedding)
+        tables = (shape for tensor, shape in self.shapes.items() if f"{name}." in tensor and tensor.endswith(".weight"))
+        return any(shape != embedding.weight.shape for shape in tables)

@@ -17,6 +17,7 @@ from tokenmill._transformers.packing import Row, batches, separate_rows, shared_
 BATCH_TOKENS = {"cpu": 512}
 ACCELERATOR_BATCH_TOKENS = 16384
 NO_CONTEXT = 1 << 31
+ADAPTER_SETTINGS = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -82,6 +83,11 @@ class Engine:
             bits = torch.atleast_2d(tensor.detach()).contiguous().view(SAME_SIZE_INTEGERS[tensor.element_size()])
             sums = [rows.sum(-1, dtype=torch.int64).cpu() for rows in bits.split(4096)]
             digest.update(name.encode() + torch.cat(sums).numpy().tobytes())
+        for name, module in self.model.named_modules():
+            # No tensor shows which of PEFT's adapters are in use, or how they are scaled.
+            if isinstance(getattr(module, "disable_adapters", None), bool):
+                state = [getattr(module, setting, None) for setting in ADAPTER_SETTINGS]
+                digest.update(json.dumps([name, state], default=str).encode())
         return int.from_bytes(digest.digest()[:8])
 
     def run(self, sequences_json: str) -> tuple[list[list[bytes]], int]:
@@ -114,7 +120,7 @@ class Engine:
         own_logits = output = None
         by_own_forward = [read["reduction"] == "head" and not hasattr(self.model, "score") for read in reads]
         if any(by_own_forward):
-            own_logits = self.model(**network.inputs(batch, token_types)).logits
+            own_logits = network.run_model(**network.inputs(batch, token_types)).logits
         if not all(by_own_forward):
             output = network.forward(batch, token_types, any(read["depth"] is not None for read in reads))
 

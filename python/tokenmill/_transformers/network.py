@@ -90,6 +90,10 @@ class Network:
         no_cache = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
         return self.body(**inputs, **no_cache, output_hidden_states=with_layers)
 
+    def run_model(self, **inputs: Any) -> Any:
+        """The class's own forward pass. A trainer may have wrapped the model's in autocast, but not the body's."""
+        return type(self.model).forward(self.model, **inputs)
+
     def final_norm(self, states: Any) -> Any:
         for name in FINAL_NORMS:
             if (norm := getattr(self.model.get_decoder(), name, None)) is not None:
@@ -102,7 +106,7 @@ class Network:
         if head is None:
             raise ValueError(f"{type(self.model).__name__} has no LM head")
         rows = separate_rows(self.trial[:1])
-        expected = self.model(**self.inputs(rows)).logits[0]
+        expected = self.run_model(**self.inputs(rows)).logits[0]
         states = self.forward(rows).last_hidden_state[0]
         # A cap bends only large logits, which these may not be.
         self.has_plain_logits = torch.equal(head(64 * states), self.logits_by_model(64 * states))
@@ -120,11 +124,12 @@ class Network:
 
         decoder = self.model.get_decoder()
         with (self.body if decoder is self.model else decoder).register_forward_hook(replace):
-            return self.model(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.model.device)).logits[0]
+            return self.run_model(input_ids=torch.ones(1, 1, dtype=torch.long, device=self.model.device)).logits[0]
 
     def hard_limit(self) -> int | None:
         """The longest text that a table of learned positions has rows for."""
-        for name, module in self.body.named_modules():
+        is_multimodal = self.config is not self.model.config
+        for name, module in (self.model.get_decoder() if is_multimodal else self.body).named_modules():
             if isinstance(module, torch.nn.Embedding) and ("position" in name or name.endswith("wpe")):
                 unused_rows = getattr(module, "offset", 0) if module.padding_idx is None else module.padding_idx + 1
                 return int(module.num_embeddings - unused_rows)
