@@ -248,6 +248,14 @@ def test_transformers_leaves_some_adapters_to_the_native_engine(model, added_tok
         tokenmill.embed(ROWS, tokenmill.Model("adapter", engine="transformers"))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_adapter_in_a_pickle(model, engine):
+    network = trained(causal(model), target_modules=["q_proj"])
+    network.save_pretrained("pickled", safe_serialization=False)
+    found = tokenmill.logprobs(ROWS, tokenmill.Model("pickled", engine=engine))
+    assert_close(found, whole_forward(network, model, ROWS))
+
+
 def test_shards_with_and_without_an_adapter_do_not_merge(model):
     network = trained(causal(model), target_modules=["q_proj"])
     loaded = tokenmill.Model(network)

@@ -15,10 +15,8 @@ LM_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 class Adapter:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
-        self.revision = revision
         self.config: Any = peft.PeftConfig.from_pretrained(name, revision=revision)
-        weights = peft.load_peft_weights(name, device="cpu", revision=revision)
-        self.shapes = {tensor: weight.shape for tensor, weight in weights.items()}
+        self.tensors = peft.load_peft_weights(name, device="cpu", revision=revision)
 
     @contextmanager
     def base(self) -> Iterator[tuple[str, str | None]]:
@@ -34,14 +32,14 @@ class Adapter:
 
     def label_count(self) -> int | None:
         """An adapter holds a whole head, but no config that says how many labels that has."""
-        return next((shape[0] for tensor, shape in self.shapes.items() if tensor.endswith(HEAD_WEIGHTS)), None)
+        return next((len(tensor) for name, tensor in self.tensors.items() if name.endswith(HEAD_WEIGHTS)), None)
 
     def is_for_language_model(self) -> bool:
         trained_class = (self.config.auto_mapping or {}).get("base_model_class", "")
         return bool(self.config.task_type == "CAUSAL_LM" or trained_class.endswith(LM_CLASSES))
 
     def is_for_multimodal_model(self) -> bool:
-        return any(".language_model." in tensor for tensor in self.shapes)
+        return any(".language_model." in name for name in self.tensors)
 
     def add_to(self, model: Any, missing: set[str]) -> set[str]:
         """Returns the tensors that are missing afterwards."""
@@ -52,7 +50,7 @@ class Adapter:
             raise ValueError(
                 "transformers cannot load DoRA, or an adapter with a new vocabulary. The native engine can"
             )
-        report = model.load_adapter(self.name, adapter_kwargs={"revision": self.revision})
+        report = model.load_adapter(peft_config=self.config, adapter_state_dict=self.tensors)
         if unused := sorted(tensor for tensor in report.unexpected_keys if ".lora_" in tensor):
             raise ValueError(f"{self.name} has tensors that {type(model).__name__} would leave out: {unused[:4]}")
         if is_tied:
@@ -63,6 +61,6 @@ class Adapter:
         return {tensor for tensor in missing if not tensor.startswith(replaced)} | set(report.missing_keys)
 
     def resizes(self, model: Any, embedding: Any) -> bool:
-        name = next(name for name, module in model.named_modules() if module is embedding)
-        tables = (shape for tensor, shape in self.shapes.items() if f"{name}." in tensor and tensor.endswith(".weight"))
-        return any(shape != embedding.weight.shape for shape in tables)
+        prefix = next(f"{name}." for name, module in model.named_modules() if module is embedding)
+        tables = (tensor for name, tensor in self.tensors.items() if prefix in name and name.endswith(".weight"))
+        return any(table.shape != embedding.weight.shape for table in tables)
