@@ -201,6 +201,10 @@ def test_what_neither_the_base_nor_the_adapter_has_is_refused(model, folder, eng
     assert_close(tokenmill.logprobs(ROWS, with_base(model)), whole_forward(network, model, ROWS))
     with pytest.raises(tokenmill.Error, match="no reward head|lacks .*score.weight"):
         tokenmill.score(ROWS, with_base(model))
+    edit_config(task_type="SEQ_CLS", modules_to_save=["score"])
+    with pytest.raises(tokenmill.Error, match="no reward head|lacks .*score"):
+        tokenmill.score(ROWS, with_base(model))
+    edit_config(task_type=None, modules_to_save=None)
     gone = "model.layers.1.mlp.up_proj.weight"
     damaged = altered(model, tensors=lambda tensors: {name: tensors[name] for name in tensors.keys() - {gone}})
     with pytest.raises(tokenmill.Error, match="layers.1.mlp.up_proj.weight"):

@@ -56,10 +56,10 @@ def load_with_adapter(
     refuse_methods_outside_the_layers([adapter.config])
     # An adapter's config names modules as the class does that it was trained in. So that class is loaded if it serves.
     reads_only_states = loaders is BODIES
-    if reads_only_states:
-        loaders = (
-            CLASSIFIERS if adapter.label_count() else LANGUAGE_MODELS if adapter.is_for_language_model() else BODIES
-        )
+    if reads_only_states and adapter.label_count():
+        loaders = CLASSIFIERS
+    elif reads_only_states and adapter.is_for_language_model():
+        loaders = LANGUAGE_MODELS
     if loaders is LANGUAGE_MODELS and adapter.is_for_multimodal_model():
         loaders = LANGUAGE_MODELS[::-1]
     if loaders is CLASSIFIERS and adapter.label_count():
