@@ -179,6 +179,7 @@ impl WeightSource {
         let embedding = format!("{prefix}{embedding_in_body}");
         // The table beneath either adapted module is the tied one, so rows that were changed before training reach both.
         let is_table = |name: &str| {
+            // Beneath trained token rows, PEFT saves each module's table, and the head's may be a trained copy.
             if name.contains(".token_adapter.") {
                 return false;
             }
