@@ -1,16 +1,13 @@
 //! An adapter's low-rank updates, which are added to the base's weights as those are read.
 
-use std::io;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
-
-use tokenmill_kernels::{Float, StoredRows};
 
 use super::adapter::Update;
 use super::adapter_config::CONFIG_FILE;
+use super::edited::edited;
 use super::{Rows, Share, WeightSource};
 use crate::Result;
-use crate::spec::{LinearSpec, RowSlice};
+use crate::spec::LinearSpec;
 
 /// The `lora_B` that was read last, with its name. All experts of a stack have their values spread through one.
 #[derive(Default)]
@@ -39,15 +36,12 @@ impl WeightSource {
             return Ok(base);
         };
         let Factors { a, b, rank, magnitudes } = factors;
-        let lengths = magnitudes.map_or(Lengths::Kept, Lengths::OfRows);
-        Ok(Box::new(Adapted {
-            base,
-            slice: spec.slice,
-            width: spec.inputs,
-            rank,
-            coefficients: b,
-            directions: a,
-            lengths,
+        Ok(edited(base, spec.slice, spec.inputs, move |row, values| {
+            add_combination(values, &b[row * rank..][..rank], &a);
+            if let Some(magnitudes) = &magnitudes {
+                let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+                values.iter_mut().for_each(|value| *value *= magnitudes[row] / length as f32);
+            }
         }))
     }
 
@@ -59,18 +53,21 @@ impl WeightSource {
         let Factors { a, b, rank, magnitudes } = factors;
         let coefficients = transposed(&a, rows);
         let directions = transposed(&b, rank);
-        let mut adapted = Adapted { base, slice: None, width, rank, coefficients, directions, lengths: Lengths::Kept };
-        if let Some(magnitudes) = magnitudes {
-            let mut squares = vec![0.0; width];
-            let mut values = vec![0.0; width];
-            for row in 0..rows {
-                adapted.read_f32(row..row + 1, &mut values).map_err(tokenmill_kernels::Error::from)?;
-                squares.iter_mut().zip(&values).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
-            }
-            let factors = magnitudes.iter().zip(squares).map(|(magnitude, squares)| magnitude / squares.sqrt() as f32);
-            adapted.lengths = Lengths::ColumnFactors(factors.collect());
+        let adapted = edited(base, None, width, move |row, values| {
+            add_combination(values, &coefficients[row * rank..][..rank], &directions);
+        });
+        let Some(magnitudes) = magnitudes else { return Ok(adapted) };
+        let mut squares = vec![0.0; width];
+        let mut values = vec![0.0; width];
+        for row in 0..rows {
+            adapted.read_f32(row..row + 1, &mut values).map_err(tokenmill_kernels::Error::from)?;
+            squares.iter_mut().zip(&values).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
         }
-        Ok(Box::new(adapted))
+        let factors: Vec<f32> =
+            magnitudes.iter().zip(squares).map(|(magnitude, squares)| magnitude / squares.sqrt() as f32).collect();
+        Ok(edited(adapted, None, width, move |_, values| {
+            values.iter_mut().zip(&factors).for_each(|(value, factor)| *value *= factor);
+        }))
     }
 
     /// `share` says which matrix of a stack they are for.
@@ -116,51 +113,9 @@ fn transposed(matrix: &[f32], width: usize) -> Vec<f32> {
     (0..width).flat_map(|column| matrix[column..].iter().step_by(width).copied()).collect()
 }
 
-/// Each row is the base's, plus a combination of `rank` directions.
-struct Adapted {
-    base: Rows,
-    slice: Option<RowSlice>,
-    width: usize,
-    rank: usize,
-    coefficients: Vec<f32>,
-    directions: Vec<f32>,
-    lengths: Lengths,
-}
-
-enum Lengths {
-    Kept,
-    /// Each row is scaled to its length here.
-    OfRows(Vec<f32>),
-    ColumnFactors(Vec<f32>),
-}
-
-impl StoredRows for Adapted {
-    fn float(&self) -> Float {
-        Float::F32
-    }
-
-    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
-        let mut values = vec![0.0; rows.len() * self.width];
-        self.base.read_f32(rows.clone(), &mut values)?;
-        for (row, values) in rows.zip(values.chunks_mut(self.width)) {
-            let row = self.slice.map_or(row, |slice| slice.stored_row(row));
-            for (coefficient, direction) in
-                self.coefficients[row * self.rank..].iter().zip(self.directions.chunks(self.width))
-            {
-                values.iter_mut().zip(direction).for_each(|(value, step)| *value += coefficient * step);
-            }
-            match &self.lengths {
-                Lengths::Kept => {}
-                Lengths::OfRows(lengths) => {
-                    let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-                    values.iter_mut().for_each(|value| *value *= lengths[row] / length as f32);
-                }
-                Lengths::ColumnFactors(factors) => {
-                    values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor)
-                }
-            }
-        }
-        bytes.copy_from_slice(bytemuck::cast_slice(&values));
-        Ok(())
+/// Adds a multiple of each of the `directions`, which are as wide as the row.
+fn add_combination(row: &mut [f32], coefficients: &[f32], directions: &[f32]) {
+    for (coefficient, direction) in coefficients.iter().zip(directions.chunks(row.len())) {
+        row.iter_mut().zip(direction).for_each(|(value, step)| *value += coefficient * step);
     }
 }

@@ -3,6 +3,7 @@
 mod adapter;
 mod adapter_config;
 mod adapter_targets;
+mod edited;
 mod file;
 mod hash;
 mod low_rank;

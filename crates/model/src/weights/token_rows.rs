@@ -1,12 +1,9 @@
 //! The rows that an adapter has trained for single tokens. They take the place of the base's as those are read.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::ops::Range;
-
-use tokenmill_kernels::{Float, StoredRows};
 
 use super::adapter_config::CONFIG_FILE;
+use super::edited::edited;
 use super::{Rows, WeightSource};
 use crate::spec::RowSlice;
 use crate::{Error, Result};
@@ -37,32 +34,11 @@ impl WeightSource {
             return Err(Error::file(&adapter.repo, CONFIG_FILE, cause));
         }
         let values = self.values(tensor, &[tokens.len(), width])?;
-        let trained = tokens.iter().copied().zip(values.chunks(width).map(Vec::from)).collect();
-        Ok(Box::new(WithTokenRows { base, slice, width, trained }))
-    }
-}
-
-struct WithTokenRows {
-    base: Rows,
-    slice: Option<RowSlice>,
-    width: usize,
-    trained: BTreeMap<usize, Vec<f32>>,
-}
-
-impl StoredRows for WithTokenRows {
-    fn float(&self) -> Float {
-        Float::F32
-    }
-
-    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
-        let mut values = vec![0.0; rows.len() * self.width];
-        self.base.read_f32(rows.clone(), &mut values)?;
-        for (row, values) in rows.zip(values.chunks_mut(self.width)) {
-            if let Some(trained) = self.trained.get(&self.slice.map_or(row, |slice| slice.stored_row(row))) {
+        let trained: BTreeMap<_, _> = tokens.iter().copied().zip(values.chunks(width).map(Vec::from)).collect();
+        Ok(edited(base, slice, width, move |row, values| {
+            if let Some(trained) = trained.get(&row) {
                 values.copy_from_slice(trained);
             }
-        }
-        bytes.copy_from_slice(bytemuck::cast_slice(&values));
-        Ok(())
+        }))
     }
 }
