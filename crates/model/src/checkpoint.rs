@@ -54,7 +54,7 @@ impl Checkpoint {
         refuse_other_weights_file(&config).map_err(config_fault)?;
         let mut weights = WeightSource::open(repo, quantization, &spec.other_modules)?;
         if spec.ties_lm_head && body_prefixes(&weights, spec).is_empty() {
-            let first_layer = format!("{}.0.", spec.layers_name);
+            let first_layer = spec.layer_prefix("", 0);
             let prefix = weights.names().find_map(|name| Some(name.split_once(&first_layer)?.0)).unwrap_or_default();
             weights.tie_embedding(format!("{prefix}{}.weight", spec.embedding.name));
         }
@@ -194,7 +194,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn layer_prefix(&self, index: usize) -> String {
-        format!("{}{}.{index}.", self.prefix, self.spec().layers_name)
+        self.spec().layer_prefix(&self.prefix, index)
     }
 
     /// The index in a tensor's name, if it is one of a layer.
@@ -279,9 +279,9 @@ fn refuse_other_weights_file(config: &Config) -> config::Result<()> {
 }
 
 fn choose_expert_layouts(spec: &mut ModelSpec, weights: &WeightSource, prefix: &str) {
-    for (index, layer) in spec.layers.iter_mut().enumerate() {
-        let prefix = format!("{prefix}{}.{index}.", spec.layers_name);
-        for branch in &mut layer.feed_forward {
+    for index in 0..spec.layers.len() {
+        let prefix = spec.layer_prefix(prefix, index);
+        for branch in &mut spec.layers[index].feed_forward {
             if let FeedForward::Experts(experts) = &mut branch.body {
                 experts.choose_layout(|linear| weights.has_linear(&linear.within(&prefix)));
             }

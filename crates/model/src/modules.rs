@@ -77,7 +77,7 @@ pub(crate) fn body_modules(architecture: &Architecture, prefix: &str) -> Vec<Mod
     }
     list.norms([&spec.embedding_norm]);
     for (index, layer) in spec.layers.iter().enumerate() {
-        list.prefix = format!("{prefix}{}.{index}.", spec.layers_name);
+        list.prefix = spec.layer_prefix(prefix, index);
         list.layer(layer);
     }
     list.prefix = prefix.into();

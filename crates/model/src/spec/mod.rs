@@ -60,6 +60,11 @@ impl ModelSpec {
         })
     }
 
+    /// What the names in a layer start with, where `prefix` is the body's.
+    pub(crate) fn layer_prefix(&self, prefix: &str, index: usize) -> String {
+        format!("{prefix}{}.{index}.", self.layers_name)
+    }
+
     pub(crate) fn mixtures(&self) -> impl Iterator<Item = &ExpertsSpec> {
         self.layers.iter().flat_map(|layer| &layer.feed_forward).filter_map(|branch| match &branch.body {
             FeedForward::Experts(experts) => Some(experts),

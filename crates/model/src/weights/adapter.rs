@@ -54,9 +54,7 @@ impl<'a> BaseNames<'a> {
         for (index, layer) in spec.layers.iter().enumerate() {
             for branch in &layer.feed_forward {
                 if let FeedForward::Experts(experts) = &branch.body {
-                    known.extend(
-                        experts.loaded_weights().map(|name| format!("{prefix}{}.{index}.{name}", spec.layers_name)),
-                    );
+                    known.extend(experts.loaded_weights().map(|name| spec.layer_prefix(prefix, index) + &name));
                 }
             }
         }
