@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import datasets
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -65,6 +66,22 @@ def test_a_format_holds_the_rows_and_its_shards_merge(model, pairs, suffix):
     assert READERS[suffix](f"out{suffix}") == rows(expected)
     assert [row.row for row in merged.dropped] == [row.row for row in expected.dropped] != []
     assert merged.summary["counts"] == expected.summary["counts"]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet", ".pt"])
+def test_a_merge_has_the_quartiles_of_all_its_shards_scores(small, pairs, suffix):
+    data = [pair | {"tokens": 10**6} for pair in pairs]
+    model = small(labels=2)
+    for shard in ("1/2", "2/2"):
+        tokenmill.score(data, model, also="similarity", keep="tokens", shard=shard, out=f"out{suffix}")
+    whole = tokenmill.score(data, model, also="similarity")
+    found = tokenmill.merge(f"out{suffix}", out=f"out{suffix}").summary["statistics"]
+    assert found.keys() == whole.summary["statistics"].keys()
+    assert found["tokens"] == whole.summary["statistics"]["tokens"]
+    columns = whole.table.to_pydict()
+    for title, values in [("scores: LABEL_1", np.array(columns["scores"])[..., 1]), ("ches", columns["ches"])]:
+        quartiles = [found[title][name] for name in ("min", "q25", "median", "q75", "max")]
+        assert quartiles == pytest.approx(np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
 
 
 def test_ids_are_int32_and_masks_int8(model):

@@ -10,5 +10,6 @@ pub use layout::Layout;
 pub use statistics::Statistics;
 pub(crate) use statistics::quantile;
 pub use summary::Summary;
+pub(crate) use summary::TOKEN_LENGTHS;
 pub use tally::{Agreement, Count, DroppedRow};
 pub(crate) use tally::{Ledger, Likelihood, Tally, margins};

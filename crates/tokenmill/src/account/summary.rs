@@ -10,6 +10,9 @@ use tokenmill_model::Profile;
 use super::wording::{counted, grouped, printable, short};
 use super::{Agreement, Count, Layout, Likelihood, Statistics, Tally};
 
+/// The title of the statistics of the texts' lengths.
+pub(crate) const TOKEN_LENGTHS: &str = "tokens";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
@@ -77,7 +80,7 @@ impl Summary {
             ..Self::default()
         };
         if let Some(lengths) = Statistics::of_counts(&tally.lengths) {
-            summary.statistics.insert("tokens".into(), lengths);
+            summary.statistics.insert(TOKEN_LENGTHS.into(), lengths);
         }
         if tally.agreement.pairs > 0 {
             summary.accuracy = Some(tally.agreement.accuracy());

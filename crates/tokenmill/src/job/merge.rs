@@ -9,7 +9,7 @@ use tokenmill_record::quoted;
 
 use crate::account::Ledger;
 use crate::options::OutputOptions;
-use crate::output::{DROPPED, Destination, META, Meta, Output, Part, read_dropped, shard_path};
+use crate::output::{DROPPED, Destination, META, Meta, Output, Part, read_dropped, read_measures, shard_path};
 use crate::{Context, Error, Finished, Progress, Result};
 
 /// One result from its shards.
@@ -180,7 +180,8 @@ impl ShardFile {
             ));
         }
         let dropped = read_dropped(path)?.collect::<Result<_>>()?;
-        output.write(Part { ledger: Ledger { tally: meta.tally.clone(), dropped, measures: Vec::new() }, rows: None })
+        let measures = read_measures(path, meta)?;
+        output.write(Part { ledger: Ledger { tally: meta.tally.clone(), dropped, measures }, rows: None })
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod arrays;
 mod destination;
+mod measures;
 mod meta;
 mod plan;
 mod publish;
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 use arrow_array::RecordBatch;
 use chrono::NaiveDateTime;
 pub(crate) use destination::{Destination, refuse_inputs, shard_path, write_whole};
+use measures::measure_title;
+pub(crate) use measures::{measure_name, read_measures};
 pub(crate) use meta::{Meta, read_dropped};
 pub(crate) use plan::Plan;
 pub(crate) use sidecars::{DROPPED, META, beside};
@@ -193,7 +196,7 @@ impl Output {
         let mut summary = self.plan.summary(&self.state.tally, self.destination.path.clone());
         for file in self.staging.names(MEASURE) {
             if let Some(statistics) = Statistics::of(&mut self.read_numbers(&file)?) {
-                summary.statistics.insert(self.plan.measure_title(&file[MEASURE.len()..]), statistics);
+                summary.statistics.insert(measure_title(&file[MEASURE.len()..], &self.plan.model.labels), statistics);
             }
         }
         summary.seconds = self.destination.claimed.elapsed().as_secs_f64();

@@ -104,15 +104,6 @@ impl Plan {
         columns
     }
 
-    /// The measure of one label's scores is named by its index, since it is the name of a file.
-    pub fn measure_title(&self, measure: &str) -> String {
-        let label = || {
-            let (column, index) = measure.split_once('.')?;
-            Some(format!("{column}: {}", self.model.labels.get(index.parse::<usize>().ok()?)?))
-        };
-        label().unwrap_or_else(|| measure.into())
-    }
-
     pub fn summary(&self, tally: &Tally, output: Option<PathBuf>) -> Summary {
         let mut summary = Summary::new(&self.command, self.layout, tally, self.notes.clone());
         summary.output = output;

@@ -25,6 +25,26 @@ pub(crate) fn numbers(value: &Value) -> Option<Vec<f64>> {
     }
 }
 
+/// One list of numbers or several, also where a CSV file has made them a string.
+pub(crate) fn lists(value: Option<&Value>) -> Vec<Vec<f64>> {
+    match value {
+        Some(Value::String(text)) => lists(serde_json::from_str(text).ok().filter(Value::is_array).as_ref()),
+        Some(Value::Array(items)) if items.first().is_some_and(Value::is_array) => {
+            items.iter().filter_map(numbers).collect()
+        }
+        Some(list @ Value::Array(_)) => numbers(list).into_iter().collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// A row's score or its responses' scores. Where each has one for every label, `label` picks among them.
+pub(crate) fn scores(value: Option<&Value>, label: Option<usize>) -> Vec<f64> {
+    match label {
+        Some(label) => lists(value).iter().filter_map(|scores| scores.get(label).copied()).collect(),
+        None => value.and_then(numbers).unwrap_or_default(),
+    }
+}
+
 /// Fails unless the input's `rows` are, value for value, those that the result was made from.
 pub(crate) fn check_origin(input: &Input, result: &Path, meta: &Meta, mut rows: Vec<u64>) -> Result<()> {
     let source = &input.dataset.source;

@@ -9,11 +9,11 @@ use tokenmill_data::sink::reread_rows;
 use super::charts::scatter;
 use super::section::Section;
 use super::source::{SourceRows, Texts};
-use super::token_losses::{TokenLosses, lists};
+use super::token_losses::TokenLosses;
 use crate::account::margins;
 use crate::account::wording::short;
 use crate::output::Meta;
-use crate::output::stored::{INDEX_COLUMNS, numbers, row_index};
+use crate::output::stored::{self, INDEX_COLUMNS, row_index};
 use crate::{Error, Result};
 
 const PAIRS_SHOWN: usize = 5;
@@ -99,11 +99,7 @@ impl Scores {
         reread_rows(result, meta.format, &Unread::of(&meta.columns, is_shown), |fields| {
             scores.rows.push(row_index(&fields).ok_or_else(|| Error::at(result, "it has no column `row`"))?);
             for column in &mut scores.columns {
-                let value = fields.get(column.name);
-                column.values.push(match column.label {
-                    Some(label) => lists(value).iter().filter_map(|scores| scores.get(label).copied()).collect(),
-                    None => value.and_then(numbers).unwrap_or_default(),
-                });
+                column.values.push(stored::scores(fields.get(column.name), column.label));
             }
             scores.token_losses.offer(&fields);
             Ok::<_, Error>(())

@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use serde::Serialize;
-use serde_json::Value;
 use tokenmill_data::Fields;
 use tokenmill_hub::Kind;
 use tokenmill_text::{IGNORE, Tokenizer};
 
 use crate::account::wording::short;
 use crate::output::Meta;
-use crate::output::stored::{numbers, row_index};
+use crate::output::stored::{lists, row_index};
 use crate::{Context, Error, Result};
 
 const TEXTS_SHOWN: usize = 5;
@@ -81,17 +80,5 @@ impl TokenLosses {
             tokens: text.tokens.iter().map(|&(id, loss)| (tokenizer.spelling(id), loss.map(shade))).collect(),
         };
         Ok(self.worst.iter().map(coloured).collect())
-    }
-}
-
-/// One list of numbers or several, also where a CSV file has made them a string.
-pub(super) fn lists(value: Option<&Value>) -> Vec<Vec<f64>> {
-    match value {
-        Some(Value::String(text)) => lists(serde_json::from_str(text).ok().filter(Value::is_array).as_ref()),
-        Some(Value::Array(items)) if items.first().is_some_and(Value::is_array) => {
-            items.iter().filter_map(numbers).collect()
-        }
-        Some(list @ Value::Array(_)) => numbers(list).into_iter().collect(),
-        _ => Vec::new(),
     }
 }

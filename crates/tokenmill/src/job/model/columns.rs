@@ -9,6 +9,7 @@ use half::bf16;
 use tokenmill_data::sink::STORED_AS_BF16;
 
 use crate::output::arrays::{field, flat, nest};
+use crate::output::measure_name;
 
 /// The key of a field's metadata under which its labels are, as JSON.
 const LABELS: &str = "labels";
@@ -109,10 +110,12 @@ impl Column {
         let values = cells.iter().flat_map(|cell| &cell.values).copied();
         let count = self.labels.len();
         if self.shape.is_empty() && self.token_axis.is_none() {
-            vec![(self.name.into(), values.collect())]
+            vec![(measure_name(self.name, None), values.collect())]
         } else if count <= MEASURED_LABELS {
             (0..count)
-                .map(|label| (format!("{}.{label}", self.name), values.clone().skip(label).step_by(count).collect()))
+                .map(|label| {
+                    (measure_name(self.name, Some(label)), values.clone().skip(label).step_by(count).collect())
+                })
                 .collect()
         } else {
             Vec::new()
