@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import random_pairs
+from fake_hub import files_of, serve
 from helpers import altered, assert_close, rows
 from narrow import fp8, mxfp4
 from peer import Peer, whole_forward
@@ -154,6 +155,14 @@ def test_a_value_head_in_a_file_of_its_own(model):
     together = shutil.copytree("adapter", altered(model), dirs_exist_ok=True)
     for folder in ("adapter", together):
         assert_close(tokenmill.score(ROWS, folder), {"scores": scores})
+
+
+def test_pickled_weights_beside_an_adapter_and_safetensors_are_not_downloaded(model, cli):
+    trained(causal(model), target_modules=["q_proj"])
+    files = files_of(model) | files_of("adapter") | {"pytorch_model.bin": bytes(2 << 20)}
+    with serve({"me/model": files}) as hub:
+        cli("similarity", checkpoints.PAIRS, "--model", "me/model", "--out", "out.jsonl", env=hub.env)
+        assert not [request for request in hub.requests if "pytorch_model.bin" in request]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

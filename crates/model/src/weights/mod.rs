@@ -34,6 +34,7 @@ const PICKLE_FILE: &str = "pytorch_model.bin";
 const WEIGHT_FILES: [&str; 2] = ["model.safetensors", PICKLE_FILE];
 /// LLaMA-Factory saves a reward model's head apart, beside its weights or its adapter.
 const VALUE_HEAD_FILES: [&str; 2] = ["value_head.safetensors", "value_head.bin"];
+const MAX_VALUE_HEAD_BYTES: u64 = 1 << 20;
 const LM_HEAD: &str = "lm_head.weight";
 
 type Rows = Box<dyn StoredRows + Send>;
@@ -333,7 +334,9 @@ fn has_weights(repo: &Arc<Repo>) -> Result<bool> {
 
 /// Beside an adapter, TRL saves nothing but a value head under the name of a model's weights.
 fn pickle_is_value_head(repo: &Arc<Repo>) -> Result<bool> {
-    if !repo.has(PICKLE_FILE) {
+    // A pickle's names cannot be read without downloading all of it.
+    let is_large = repo.listed_size(PICKLE_FILE).is_some_and(|bytes| bytes > MAX_VALUE_HEAD_BYTES);
+    if !repo.has(PICKLE_FILE) || is_large {
         return Ok(false);
     }
     let (_, entries) = WeightFile::read_header(repo.clone(), PICKLE_FILE.into())?;
