@@ -99,3 +99,40 @@ def test_a_tokenized_file_keeps_its_strategy_and_its_tokenizer(model, llama2):
     assert rows(tokenmill.pack("tokens.parquet", model, LENGTH)) == rows(tokenmill.pack(documents(20), model, LENGTH))
     with pytest.raises(tokenmill.Error, match="it was tokenized for"):
         tokenmill.pack("tokens.parquet", llama2, LENGTH)
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"completion_mask": [0, 0, 0, 1, 1]},
+        {"assistant_masks": [0, 1, 1, 0, 1]},
+        {"completion_mask": [0, 0, 1, 1, 1], "assistant_masks": [0, 1, 1, 0, 1]},
+        {"completion_mask": [0, 0, 0, 1, 1], "labels": [IGNORE, 11, IGNORE, IGNORE, 14]},
+    ],
+    ids="+".join,
+)
+def test_masks_give_the_labels_that_trl_makes_of_them(model, masks):
+    data = [{"input_ids": [10, 11, 12, 13, 14], "weights": [1.0] * 5, **masks}]
+    arguments = trl.SFTConfig("out", completion_only_loss=True, use_cpu=True, bf16=False, report_to="none")
+    [expected] = trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(data)).train_dataset
+    result = tokenmill.pack(data, model, 5)
+    assert rows(result)[0]["labels"] == expected["labels"] and "packed without `weights`" in str(result)
+    assert rows(tokenmill.pack(data, model, 5, train_on="all"))[0]["labels"] == [IGNORE, 11, 12, 13, 14]
+
+
+def test_packed_rows_are_packed_again_by_their_sequences(model, pairs):
+    def labelled_sequences(result):
+        return Counter(
+            both for row in rows(result) for both in zip(sequences(row), sequences(row, "labels"), strict=True)
+        )
+
+    for data in (pairs, documents(20)):
+        narrow = tokenmill.pack(data, model, LENGTH, strategy="wrapped")
+        assert labelled_sequences(tokenmill.pack(narrow, model, 4 * LENGTH)) == labelled_sequences(narrow)
+    with pytest.raises(tokenmill.Error, match="`seq_lengths`: they do not add up to the row's 3 tokens"):
+        tokenmill.pack([{"input_ids": [1, 2, 3], "seq_lengths": [2, 2]}], model, LENGTH)
+
+
+def test_a_tokenized_chat_is_not_split_even_if_all_of_it_is_learned(model):
+    tokenmill.tokenize([chat("a", "b"), chat("Why? " * 40, "c")], model, train_on="all", out="tokens.parquet")
+    assert reasons(tokenmill.pack("tokens.parquet", model, LENGTH)) == {1: "over the length limit"}

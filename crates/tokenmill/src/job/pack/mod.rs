@@ -9,7 +9,7 @@ pub(crate) use table::{part, table};
 use tokenmill_data::{Fields, InputOptions, Layout};
 use tokenmill_record::{Record, Warning, Warnings};
 use tokenmill_text::pack::{Padding, Sequences};
-use tokenmill_text::{LabelOptions, TextOptions, Tokens};
+use tokenmill_text::{LabelOptions, TextOptions, Tokens, TrainOn};
 pub(crate) use wrapped::last_row;
 
 use super::encoding::{Encoding, require_labels};
@@ -78,6 +78,7 @@ impl Pack {
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let is_tokenized = self.input.layout.is_none() && input.dataset.sample[0].contains_key("input_ids");
+        let is_packed = is_tokenized && tokenized::is_packed(&input.dataset.sample[0]);
         let reader = if is_tokenized { None } else { Some(input.reader(&Layout::ALL)?) };
         let mut encoding = Encoding::load(&self.text, context)?;
         if let Some(reader) = &reader {
@@ -114,6 +115,7 @@ impl Pack {
         plan.settings.strategy = Some(strategy);
         if is_tokenized {
             plan.notes.push("the rows have `input_ids`, which were packed as they are".into());
+            plan.notes.extend(tokenized::note_on_unused_columns(&input.dataset.sample));
         }
         encoding.describe(&mut plan);
 
@@ -129,7 +131,14 @@ impl Pack {
                         let is_document = matches!(record, Record::Document(_));
                         (encoding.tokens(record, self.labels.train_on, warnings)?, is_document)
                     }
-                    None => tokenized::read(&fields)?,
+                    None => {
+                        let mut texts = tokenized::read(&fields)?;
+                        let are_documents = tokenized::are_documents(layout, &texts);
+                        if self.labels.train_on == TrainOn::All {
+                            texts = texts.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
+                        }
+                        (texts, are_documents)
+                    }
                 };
                 if best_only {
                     sequences.truncate(1);
@@ -138,7 +147,10 @@ impl Pack {
                 let mut cut = 0;
                 for tokens in &mut sequences {
                     cut += tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?.len();
-                    require_labels(tokens)?;
+                    // An earlier packing may have cut off a piece that has no label.
+                    if !is_packed {
+                        require_labels(tokens)?;
+                    }
                 }
                 Ok((sequences, cut))
             };

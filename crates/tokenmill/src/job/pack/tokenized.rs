@@ -3,14 +3,23 @@
 use std::path::Path;
 
 use serde_json::Value;
-use tokenmill_data::{Fields, Layout};
-use tokenmill_record::{Fault, Rejection};
+use tokenmill_data::{Fields, Layout, column_names};
+use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{IGNORE, Tokens};
 
 use crate::input::Input;
 use crate::job::encoding::Encoding;
 use crate::output::Meta;
 use crate::{Error, Result};
+
+const SEQ_LENGTHS: &str = "seq_lengths";
+/// `row` and `text` are among them, since they add nothing to the ids.
+const USED_COLUMNS: [&str; 7] = ["input_ids", "attention_mask", "labels", SEQ_LENGTHS, "dropped", "row", "text"];
+/// TRL's names for a mask that is 0 where a token is not learned.
+const LEARNED_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
+
+/// A column's numbers, for each of a row's responses.
+type Lists = Vec<Vec<i32>>;
 
 /// The layout that rows were tokenized from, where `tokenize` has recorded it. Another tokenizer's ids are refused.
 pub(super) fn layout(input: &Input, encoding: &Encoding) -> Result<Option<Layout>> {
@@ -43,56 +52,109 @@ pub(super) fn require_best_first(layout: Option<Layout>, sample: &[Fields]) -> R
     Ok(())
 }
 
-/// The texts of a row that `tokenize` wrote, and whether they are documents, as far as their labels show.
-pub(super) fn read(fields: &Fields) -> Result<(Vec<Tokens>, bool), Rejection> {
-    let lists = |name: &str| -> Result<Option<Vec<Vec<i32>>>, Fault> {
-        let Some(value) = fields.get(name).filter(|value| !value.is_null()) else { return Ok(None) };
-        let numbers =
-            |list: &Value| list.as_array()?.iter().map(|number| i32::try_from(number.as_i64()?).ok()).collect();
-        let texts = if value[0].is_array() {
-            value.as_array().map_or(&[][..], Vec::as_slice)
-        } else {
-            std::slice::from_ref(value)
-        };
-        let texts: Option<Vec<_>> = texts.iter().map(numbers).collect();
-        texts.map(Some).ok_or_else(|| Fault::expected("a list of whole numbers", value).within(name))
-    };
+pub(super) fn is_packed(fields: &Fields) -> bool {
+    fields.contains_key(SEQ_LENGTHS)
+}
+
+pub(super) fn note_on_unused_columns(sample: &[Fields]) -> Option<String> {
+    let is_used = |name: &str| USED_COLUMNS.contains(&name) || LEARNED_MASKS.contains(&name);
+    let unused = Vec::from_iter(column_names(sample).into_iter().filter(|name| !is_used(name)));
+    (!unused.is_empty()).then(|| format!("the ids are packed without {}", quoted(unused)))
+}
+
+/// Whether a row's texts are documents. Without a recorded layout, only their labels can show that.
+pub(super) fn are_documents(layout: Option<Layout>, texts: &[Tokens]) -> bool {
+    // No trainer learns a text's first token, so its label says nothing.
+    let is_all_learned =
+        |text: &Tokens| matches!(&text.learned[..], [run] if run.start <= 1 && run.end == text.ids.len());
+    match layout {
+        Some(layout) => layout == Layout::Text,
+        None => texts.iter().all(|text| text.ids.len() == 1 || is_all_learned(text)),
+    }
+}
+
+/// A row's texts, without their padding: one for each response, or for each sequence that was packed into it.
+pub(super) fn read(fields: &Fields) -> Result<Vec<Tokens>, Rejection> {
     if fields.get("dropped").is_some_and(Value::is_string) {
         return Err(Rejection::Dropped("dropped by an earlier stage"));
     }
-    let ids = lists("input_ids")?.ok_or_else(|| Fault::new("it is missing").within("input_ids"))?;
-    let [labels, masks] = ["labels", "attention_mask"].map(|name| match lists(name)? {
-        Some(other) if !other.iter().map(Vec::len).eq(ids.iter().map(Vec::len)) => {
-            Err(Fault::new("its length is not that of `input_ids`").within(name))
-        }
-        other => Ok(other),
-    });
-    let labels = labels?;
-    let masks = masks?;
-    let mut texts = vec![Tokens::default(); ids.len()];
-    for (text, (tokens, ids)) in texts.iter_mut().zip(&ids).enumerate() {
-        for (position, &id) in ids.iter().enumerate() {
-            let is_padding = masks.as_ref().is_some_and(|masks| masks[text][position] == 0);
-            if is_padding {
-                continue;
-            }
-            match labels.as_ref().map_or(id, |labels| labels[text][position]) {
-                IGNORE => {}
-                label if label == id => match tokens.learned.last_mut() {
-                    Some(run) if run.end == tokens.ids.len() => run.end += 1,
-                    _ => tokens.learned.push(tokens.ids.len()..tokens.ids.len() + 1),
-                },
-                _ => {
-                    return Err(Fault::new("a label is neither its token nor -100. Are they shifted?")
-                        .within("labels")
-                        .into());
-                }
-            }
-            tokens
-                .ids
-                .push(id.try_into().map_err(|_| Fault::new(format!("{id} is not a token id")).within("input_ids"))?);
+    let ids = lists(fields, "input_ids")?.ok_or_else(|| Fault::new("it is missing").within("input_ids"))?;
+    let labels = labels(fields, &ids)?;
+    let masks = for_each_token(fields, "attention_mask", &ids)?;
+    let mut texts = Vec::new();
+    for (text, (ids, labels)) in ids.iter().zip(labels).enumerate() {
+        let is_padding = |position: usize| masks.as_ref().is_some_and(|masks| masks[text][position] == 0);
+        let positions = (0..ids.len()).filter(|&position| !is_padding(position));
+        let mut labelled = positions.clone().map(|position| (ids[position], labels[position]));
+        for length in sequence_lengths(fields, positions.count())? {
+            texts.push(tokens(labelled.by_ref().take(length))?);
         }
     }
-    let are_documents = texts.iter().all(|tokens| tokens.learned_count() == tokens.ids.len());
-    Ok((texts, are_documents))
+    Ok(texts)
+}
+
+/// As in TRL's `SFTTrainer`, masks count only where there are no labels.
+fn labels(fields: &Fields, ids: &Lists) -> Result<Lists, Fault> {
+    if let Some(labels) = for_each_token(fields, "labels", ids)? {
+        return Ok(labels);
+    }
+    let mut labels = ids.clone();
+    for name in LEARNED_MASKS {
+        let masks = for_each_token(fields, name, ids)?.unwrap_or_default();
+        for (label, &flag) in labels.iter_mut().flatten().zip(masks.iter().flatten()) {
+            if flag == 0 {
+                *label = IGNORE;
+            }
+        }
+    }
+    Ok(labels)
+}
+
+fn sequence_lengths(fields: &Fields, token_count: usize) -> Result<Vec<usize>, Fault> {
+    let Some(lengths) = lists(fields, SEQ_LENGTHS)? else { return Ok(vec![token_count]) };
+    // A tensor of lengths is padded with zeros.
+    let lengths =
+        Vec::from_iter(lengths.into_iter().flatten().filter(|&length| length > 0).map(|length| length as usize));
+    if lengths.iter().sum::<usize>() != token_count {
+        return Err(Fault::new(format!("they do not add up to the row's {token_count} tokens")).within(SEQ_LENGTHS));
+    }
+    Ok(lengths)
+}
+
+fn tokens(ids_and_labels: impl Iterator<Item = (i32, i32)>) -> Result<Tokens, Fault> {
+    let mut tokens = Tokens::default();
+    for (position, (id, label)) in ids_and_labels.enumerate() {
+        if label == id {
+            match tokens.learned.last_mut() {
+                Some(run) if run.end == position => run.end += 1,
+                _ => tokens.learned.push(position..position + 1),
+            }
+        } else if label != IGNORE {
+            return Err(Fault::new("a label is neither its token nor -100. Are they shifted?").within("labels"));
+        }
+        let not_an_id = |_| Fault::new(format!("{id} is not a token id")).within("input_ids");
+        tokens.ids.push(id.try_into().map_err(not_an_id)?);
+    }
+    Ok(tokens)
+}
+
+/// A column that has a number for each of the `ids`.
+fn for_each_token(fields: &Fields, name: &str, ids: &Lists) -> Result<Option<Lists>, Fault> {
+    match lists(fields, name)? {
+        Some(lists) if !lists.iter().map(Vec::len).eq(ids.iter().map(Vec::len)) => {
+            Err(Fault::new("its length is not that of `input_ids`").within(name))
+        }
+        lists => Ok(lists),
+    }
+}
+
+fn lists(fields: &Fields, name: &str) -> Result<Option<Lists>, Fault> {
+    let Some(value) = fields.get(name).filter(|value| !value.is_null()) else { return Ok(None) };
+    let texts = match value {
+        Value::Array(texts) if value[0].is_array() => texts,
+        text => std::slice::from_ref(text),
+    };
+    let number = |item: &Value| i32::try_from(item.as_i64().or(item.as_bool().map(i64::from))?).ok();
+    let lists: Option<Lists> = texts.iter().map(|text| text.as_array()?.iter().map(number).collect()).collect();
+    lists.map(Some).ok_or_else(|| Fault::expected("a list of whole numbers", value).within(name))
 }
