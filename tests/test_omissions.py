@@ -158,6 +158,16 @@ def test_a_templated_prompt_is_not_templated_again(bytewise, name):  # noqa: F81
         assert ours(model, name, tokenmill.convert([row]).table.to_pylist()[0]) == found
 
 
+@pytest.mark.parametrize("answers", [{"chosen": "Y", "rejected": "N"}, {"responses": ["Y", "N"]}], ids="+".join)
+def test_convert_leaves_a_templated_prompt_beside_a_system_prompt_as_it_is(model, tokenizer, answers):
+    asked = [{"role": "system", "content": "Be brief."}, user("Why?")]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    row = {"system": "Be brief.", "prompt": prompt, **answers}
+    assert rows(tokenmill.convert([row]), "row") == [row]
+    found = tokenmill.tokenize(tokenmill.convert([row]), model, with_text=True).table["text"].to_pylist()
+    assert found == [[tokenizer.apply_chat_template([*asked, assistant(each)], tokenize=False) for each in "YN"]]
+
+
 def test_the_model_jobs_read_a_templated_pair_as_the_plain_one(model, tokenizer):
     plain = {"prompt": "Why?", "chosen": "Because.", "rejected": "No."}
     prompt = tokenizer.apply_chat_template([user("Why?")], add_generation_prompt=True, tokenize=False)

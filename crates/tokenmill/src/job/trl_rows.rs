@@ -30,7 +30,10 @@ pub(super) fn one_conversation(mut chat: Chat, response: usize) -> Result<Chat, 
 fn chat_columns(mut chat: Chat, layout: Layout) -> Vec<(&'static str, Value)> {
     let list = |messages: &[Message]| Value::from_iter(messages.iter().map(Message::to_json));
     let mut columns = Vec::new();
-    let text = |messages: &[Message]| Value::from(messages[0].content.as_str());
+    let text = |messages: &[Message]| Value::from(messages[messages.len() - 1].content.as_str());
+    if looks_templated(&chat) && chat.prompt[0].is_system() {
+        columns.push(("system", chat.prompt[0].content.as_str().into()));
+    }
     match layout {
         // As messages, they would be templated again.
         Layout::Pair | Layout::AlpacaFarm if looks_templated(&chat) => {
@@ -80,7 +83,11 @@ fn chat_columns(mut chat: Chat, layout: Layout) -> Vec<(&'static str, Value)> {
 /// With no model to ask, a string is taken to be templated where it opens with a template's tag and has another.
 fn looks_templated(chat: &Chat) -> bool {
     const TAGS: [&str; 7] = ["<|", "<｜", "<s>", "<bos>", "<start_of_turn>", "[INST]", "[/INST]"];
-    let [Message { content, .. }] = &chat.prompt[..] else { return false };
+    let content = match &chat.prompt[..] {
+        [question] => &question.content,
+        [system, question] if system.is_system() => &question.content,
+        _ => return false,
+    };
     let count: usize = TAGS.iter().map(|tag| content.matches(tag).take(2).count()).sum();
     chat.prompt_form == PromptForm::String && count > 1 && TAGS.iter().any(|tag| content.trim_start().starts_with(tag))
 }
