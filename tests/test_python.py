@@ -1,6 +1,7 @@
 """The Python package."""
 
 import inspect
+import json
 import os
 import re
 import shutil
@@ -19,7 +20,7 @@ import pyarrow as pa
 import pytest
 from binary import read_rows
 from checkpoints import PAIRS, random_pairs
-from helpers import rows
+from helpers import assistant, rows, user
 
 import tokenmill
 
@@ -127,13 +128,41 @@ def test_what_people_hold_is_taken(pairs):
     for data in (columns, pd.DataFrame(columns), pl.DataFrame(columns), pl.LazyFrame(columns), pd.Series(pairs)):
         assert rows(tokenmill.convert(data)) == expected
     chats = [row["prompt"] + row["chosen"] for row in expected]
-    for series in (pd.Series, pl.Series, pa.array):
+    for series in (
+        pd.Series,
+        pl.Series,
+        pa.array,
+        np.array,
+        lambda values: datasets.Dataset.from_dict({"a": values})["a"],
+    ):
         assert tokenmill.convert(series(columns["prompt"])).to_pandas()["text"].tolist() == columns["prompt"]
         assert tokenmill.convert(series(chats)).table["messages"].to_pylist() == chats
     splits = datasets.DatasetDict(train=datasets.Dataset.from_list(pairs))
     for data, message in [(splits, "splits"), (pairs[0], "one row"), ({"a": [1], "b": []}, "differ in length")]:
         with pytest.raises(tokenmill.UsageError, match=message):
             tokenmill.convert(data)
+
+
+def test_objects_go_into_a_frame_and_out_of_one_unchanged(model):
+    def row(identifier, arguments):
+        call = {"type": "function", "function": {"name": "pay", "arguments": arguments}}
+        tool = {"type": "function", "function": {"name": "pay", "parameters": dict.fromkeys(arguments, {})}}
+        return {"id": identifier, "messages": [user("Pay."), assistant("", tool_calls=[call])], "tools": [tool]}
+
+    data = [row(1, {"amount": 5, "to": "shop", "memo": None}), row("b", {"to": "bank", "amount": 2.5})]
+    Path("t.jinja").write_text("{{ tools | tojson }}{{ messages | tojson }}")
+    frame = pd.DataFrame(data)
+    for held in (frame, tokenmill.convert(data).to_pandas()):
+        result = tokenmill.tokenize(held, model, chat_template="t.jinja", with_text=True, train_on="all")
+        assert result.table["text"].to_pylist() == [
+            json.dumps(row["tools"]) + json.dumps(row["messages"]) for row in data
+        ]
+    assert frame.to_dict("records") == data
+    assert tokenmill.convert(frame, keep="id").to_pandas()["id"].tolist() == [1, "b"]
+    numbered = pd.DataFrame({"text": ["a", "b"]}, index=pd.RangeIndex(10, 30, 10, name="id"))
+    assert tokenmill.convert(numbered, keep="all").table["id"].to_pylist() == [10, 20]
+    halved = pd.DataFrame({"text": ["a", "\ud83d", None]}, dtype=object)
+    assert [row.row for row in tokenmill.convert(halved, skip_bad_rows=True).dropped] == [1, 2]
 
 
 def test_a_result_in_memory_is_selected_from_reported_on_and_shown_as_text(model, pairs):
@@ -181,7 +210,7 @@ def test_short_help_fits_a_screen(cli, name):
     [
         ([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}], "Each row is a single message"),
         (["Hello world", "Another text"], "Strings are paths"),
-        (pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", 4]}), "column completion"),
+        (pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", 4]}), "row 1: field `completion`"),
     ],
 )
 def test_data_in_a_wrong_shape_gets_advice(data, advice):

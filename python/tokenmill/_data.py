@@ -39,6 +39,8 @@ def source(data: Any) -> tuple[list[str], Any]:
     elif hasattr(data, "with_format") and hasattr(data, "__len__"):
         # A transform is applied only as the rows are read.
         data = iter(data) if data.format["type"] == "custom" else data.with_format("arrow")[:]
+    elif _is_datasets_column(data) or hasattr(data, "__array_interface__"):
+        data = map(_row_of_value, data)
     elif _is_column(data):
         data = map(_row_of_value, data.to_pylist() if hasattr(data, "to_pylist") else data.to_list())
     if hasattr(data, "__arrow_c_stream__"):
@@ -93,10 +95,11 @@ def _is_prose(name: object) -> bool:
 def _batches(table: Any) -> Any:
     import pyarrow as pa
 
-    # A pandas index without a name would become a column.
-    if hasattr(table, "reset_index") and not any(table.index.names):
-        table = table.reset_index(drop=True)
     try:
+        if hasattr(table, "reset_index"):
+            from tokenmill._pandas import to_arrow
+
+            table = to_arrow(table)
         return pa.table(table).to_batches()
     except pa.ArrowException as error:
         raise UsageError(f"the table cannot be converted to Arrow: {'. '.join(map(str, error.args))}") from None
@@ -105,6 +108,10 @@ def _batches(table: Any) -> Any:
 def _is_column(value: object) -> bool:
     is_series = hasattr(value, "to_list") and hasattr(value, "dtype")
     return is_series or (hasattr(value, "to_pylist") and hasattr(value, "type"))
+
+
+def _is_datasets_column(value: object) -> bool:
+    return hasattr(value, "column_name") and hasattr(value, "source")
 
 
 def _is_columns(mapping: Mapping[Any, Any]) -> bool:

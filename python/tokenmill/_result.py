@@ -80,7 +80,9 @@ class Result:
         return datasets.Dataset(self.table)
 
     def to_pandas(self) -> pd.DataFrame:
-        return self.table.to_pandas()
+        from tokenmill._pandas import to_pandas
+
+        return to_pandas(self.table)
 
     def _saved(self, stem: Path) -> Path:
         """Its own file, or else one to which it is written, with what would lie beside it."""
