@@ -8,6 +8,7 @@ import resource
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -40,11 +41,18 @@ def arrow(writer):
     return sink.getvalue()
 
 
+def with_the_largest_window(content):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return stream.compress(content) + stream.flush()
+
+
 FILES = {
     "plain.jsonl": LINES.encode(),
     "lines.json": LINES.encode(),
     "array.json": json.dumps(PAIRS, indent=2).encode(),
     "array.json.zst": zstandard.compress(json.dumps(PAIRS).encode()),
+    "long.jsonl.zst": with_the_largest_window(LINES.encode()),
     "members.jsonl.gz": gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode()),
     "UPPER.JSONL": LINES.replace('"prompt"', '"Prompt"').encode(),
     "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
@@ -68,6 +76,45 @@ FILES = {
 def test_every_format_gives_the_same_rows(name):
     Path(name).write_bytes(FILES[name])
     assert rows(tokenmill.convert(name)) == EXPECTED
+
+
+@pytest.mark.parametrize("with_index", [False, True])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"id": [1, 2, 3], "text": ["a", "A table:\n| Input | Output |\n|---|---|\n| 1 | 2 |", "b"]},
+        {"id": [1, 2, 3], "text": ["a", "Write it as\nquestion;answer\nfoo;bar", "b"]},
+        {"text": ["a", "b", "c"], "kind": ["news", "text", "news"], "part": ["web", "context", "web"]},
+    ],
+    ids=["markdown", "semicolons", "values"],
+)
+def test_known_names_within_a_table_are_not_its_header(columns, with_index):
+    pd.DataFrame(columns).to_csv("a.csv", index=with_index)
+    assert tokenmill.convert("a.csv").table["text"].to_pylist() == columns["text"]
+
+
+def test_bytes_are_not_taken_for_text():
+    for columns in [{"text": [b"a"]}, {"image": [b"a"]}, {"prompt": ["a"], "responses": [[b"b", b"c"]]}]:
+        with pytest.raises(tokenmill.Error, match=f"`{list(columns)[-1]}` holds bytes"):
+            tokenmill.convert(pa.table(columns))
+    assert rows(tokenmill.convert(pa.table({"text": ["a"], "image": [b"b"]})), "row") == [{"text": "a"}]
+
+
+def test_a_class_is_not_taken_for_its_index():
+    columns = {"instruction": ["q", "r"], "output_1": ["a", "b"], "output_2": ["c", "d"], "preference": [1, 2]}
+    dataset = datasets.Dataset.from_dict(columns | {"topic": ["maths", "code"]}).class_encode_column("topic")
+    dataset.save_to_disk("saved")
+    for wanted in ("code", dataset.features["topic"].str2int("code")):
+        assert tokenmill.convert("saved", where={"topic": wanted}).table["row"].to_pylist() == [1]
+    with pytest.raises(tokenmill.Error, match="`preference` holds the indices of its classes `1`, `2`"):
+        tokenmill.convert(dataset.class_encode_column("preference"))
+
+
+def test_a_column_that_only_the_folders_names_hold_is_named():
+    frame = pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", "d"], "label": [True, False]})
+    frame.to_parquet("seed=1", partition_cols=["label"])
+    for data in ("seed=1", "seed=1/*/*.parquet"):
+        assert "only the folders' names hold `label`, so" in str(tokenmill.convert(data))
 
 
 def test_folders_globs_and_standard_input(cli):
@@ -132,6 +179,12 @@ def test_the_nulls_that_arrow_adds_do_not_reach_the_prompt(model):
         ("a.parquet", FILES["file.parquet"][:-20], "truncated"),
         ("a.csv", b'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2: a quote opens"),
         ("a.csv", b"prompt,chosen,rejected\na,b,c\na,b,c,d\n", "line 3: it has 4 cells"),
+        ("a.csv", 2 * "prompt,completion\na,b\n".encode("utf-8-sig"), "line 3: it repeats the header"),
+        (
+            "a.jsonl",
+            json.dumps({"custom_id": "1", "body": chat("a")}).encode(),
+            "pass `--column messages=body.messages`",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -196,9 +249,9 @@ def test_unused_columns_and_earlier_row_groups_are_not_decoded(model):
         tokenmill.tokenize("a.parquet", model, split="train[-1024:]", keep="blob")
 
 
-@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
 def test_a_table_that_pandas_has_saved_as_one_object_is_named_so(orient):
-    pa.Table.from_pylist(PAIRS).to_pandas().to_json("a.json", orient=orient)
+    pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", "d"]}).to_json("a.json", orient=orient)
     with pytest.raises(tokenmill.Error, match='orient="records"'):
         tokenmill.convert("a.json")
 

@@ -1,7 +1,9 @@
 //! A source with its selection: the rows that a job reads.
 
 use tokenmill_hub::Hub;
+use tokenmill_record::quoted;
 
+use crate::source::declared::check_readable;
 use crate::{Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Source, Unread};
 
 /// The columns are those of this many first rows, within this many bytes.
@@ -17,8 +19,9 @@ pub struct Dataset {
 
 impl Dataset {
     pub fn open(options: &InputOptions, memory: Option<Memory>, hub: &Hub) -> Result<Self> {
-        let source = Source::open(options, memory, hub)?;
+        let mut source = Source::open(options, memory, hub)?;
         let sample = sample(&source)?;
+        source.notes.extend(note_on_partitions(&source, &sample));
         let selection = Selection::new(&source, options, &sample)?;
         if selection.most_rows() == Some(0) {
             let surplus =
@@ -40,12 +43,26 @@ impl Dataset {
             roles: &options.role,
             is_csv: self.source.is_csv(),
         };
-        Reader::detect(&self.source.name, &self.sample, mapping, accepted)
+        let reader = Reader::detect(&self.source.name, &self.sample, mapping, accepted)?;
+        if let Some(schema) = self.source.schema()? {
+            for used in reader.uses.iter().filter(|each| each.meaning.is_some()) {
+                check_readable(&schema, &used.column).map_err(|cause| Error::input(&self.source.name, cause))?;
+            }
+        }
+        Ok(reader)
     }
 
     pub fn no_rows(source: &Source) -> Error {
         Error::input(&source.name, "the selection has no rows")
     }
+}
+
+fn note_on_partitions(source: &Source, sample: &[Fields]) -> Option<String> {
+    let mut lacking = source.partition_columns();
+    lacking.retain(|name| !sample[0].contains_key(*name));
+    (!lacking.is_empty()).then(|| {
+        format!("only the folders' names hold {}, so the rows lack that, as they do in `datasets`", quoted(lacking))
+    })
 }
 
 fn sample(source: &Source) -> Result<Vec<Fields>> {

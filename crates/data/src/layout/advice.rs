@@ -103,7 +103,7 @@ pub(super) fn refuse_columns_as_one_row(sample: &[Fields]) -> Result<(), String>
     let [row] = sample else { return Ok(()) };
     let is_numbered = |fields: &Fields| !fields.is_empty() && fields.keys().all(|key| key.parse::<i64>().is_ok());
     let is_by_column = row.values().all(|value| value.as_object().is_some_and(is_numbered));
-    let is_split = row.contains_key("data") && row.contains_key("columns");
+    let is_split = row.contains_key("data") && (row.contains_key("columns") || row.contains_key("schema"));
     let is_list_of_values =
         |value: &Value| value.as_array().is_some_and(|items| items.iter().all(|item| !item.is_object()));
     let is_dict_of_lists = row.keys().any(|key| is_layout_column(key)) && row.values().all(is_list_of_values);
@@ -148,13 +148,16 @@ fn how_to_unwrap(name: &str) -> String {
 pub(super) fn flags_to_fill_in(detector: &Detector, layouts: &[Layout]) -> String {
     let places = places(detector.sample);
     if let Some(place) = places.iter().find(|place| place.value[0].is_object()) {
+        let mapping = shell_word(&format!("messages={}", place.path));
+        if looks_like_messages(&place.value) {
+            return format!("If `{}` holds the conversation, pass `--column {mapping}`", place.path);
+        }
         let fields = quoted(column_names(&items(place, detector.sample)));
         return format!(
             "If `{path}` holds turns, name their fields, which are {fields}. A message for each turn takes \
              `--column {mapping} --column role=FIELD --column content=FIELD`, and a question with its answer \
              takes `--column user=FIELD --column assistant=FIELD` in place of the last two",
             path = place.path,
-            mapping = shell_word(&format!("messages={}", place.path)),
         );
     }
     let standard = SPELLINGS.iter().filter(|spelling| spelling.precedence == Precedence::Standard);

@@ -11,6 +11,7 @@ use reorder::Spool;
 use serde_json::Value;
 use tokenmill_record::{json, quoted};
 
+use crate::source::declared::class_names;
 use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names};
 
 /// Rows by their index in the source.
@@ -74,7 +75,8 @@ impl Selection {
             Some(ranges) => Picks::List(ranges.into_iter().flatten().collect()),
         };
         if !options.filters.is_empty() {
-            picks = Self::of_picks(picks).filter(source, &options.filters, sample)?;
+            picks =
+                Self::of_picks(picks).filter(source, &with_class_indices(source, &options.filters, sample)?, sample)?;
         }
         if let Some(path) = &options.indices {
             let count = picks.count(source)?;
@@ -192,6 +194,25 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
         let found = rows.find(|row| row.as_ref().map_or(true, |row| row.index == index));
         found.unwrap_or_else(|| Err(Error::input(&source.name, format!("it has no row {index}"))))
     }))
+}
+
+/// A `ClassLabel` column holds indices, and a filter may give a class by its name. A number is always an index.
+fn with_class_indices(
+    source: &Source,
+    filters: &[(String, String)],
+    sample: &[Fields],
+) -> Result<Vec<(String, String)>> {
+    let mut filters = filters.to_vec();
+    let Some(schema) = source.schema()? else { return Ok(filters) };
+    for (name, wanted) in &mut filters {
+        if wanted.parse::<f64>().is_err()
+            && let Some(key) = column_key(sample[0].keys(), name)
+            && let Some(index) = class_names(&schema, key).iter().position(|class| class == wanted)
+        {
+            *wanted = index.to_string();
+        }
+    }
+    Ok(filters)
 }
 
 fn holds(value: &Value, wanted: &str) -> bool {

@@ -8,9 +8,7 @@ use serde_json::{Map, Value, json};
 use super::shape::Shape;
 use crate::Cell;
 use crate::source::cells::is_json;
-
-/// Where `datasets` keeps what Arrow's types do not say, such as the names of a column's classes.
-const FEATURES_KEY: &str = "huggingface";
+use crate::source::declared::{FEATURES_KEY, feature};
 
 #[derive(Clone, Default)]
 pub struct ColumnType {
@@ -33,8 +31,7 @@ impl Declared {
     }
 
     fn feature(&self) -> Option<Value> {
-        let mut metadata: Value = serde_json::from_str(self.schema.metadata().get(FEATURES_KEY)?).ok()?;
-        Some(metadata.get_mut("info")?.get_mut("features")?.get_mut(self.field().name())?.take())
+        feature(&self.schema, self.field().name())
     }
 
     fn class_names(&self) -> Option<Value> {

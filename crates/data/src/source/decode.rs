@@ -12,6 +12,8 @@ use super::Reading;
 use crate::{Error, Place, Result};
 
 const BUFFER: usize = 1 << 18;
+/// The format's largest window, which dumps made with `zstd --long=31` have.
+const ZSTD_WINDOW_LOG: u32 = 31;
 
 /// A buffered text, and the line that its reader has got to.
 pub(super) struct Text {
@@ -31,7 +33,9 @@ impl Text {
         let (plain, compression): (Box<dyn Read + Send>, _) = match head {
             [0x1f, 0x8b, ..] => (Box::new(flate2::bufread::MultiGzDecoder::new(raw)), Some("gzip")),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                (Box::new(zstd::Decoder::with_buffer(raw).map_err(Error::io(path))?), Some("zstd"))
+                let mut decoder = zstd::Decoder::with_buffer(raw).map_err(Error::io(path))?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(Error::io(path))?;
+                (Box::new(decoder), Some("zstd"))
             }
             _ => (Box::new(raw), None),
         };

@@ -1,6 +1,7 @@
 //! Telling a folder's data files and their splits from their names, by the rules of `datasets`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use regex::Regex;
 use tokenmill_hub::Repo;
@@ -72,4 +73,14 @@ pub(super) fn by_file_names(files: &[String]) -> Splits {
         }
     }
     if splits.is_empty() { vec![("train".into(), files.to_vec())] } else { splits }
+}
+
+/// The keys of the folders named `key=value`, where the files differ in the value.
+pub(super) fn partition_columns<'a>(files: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let folders = files.filter_map(|file| Path::new(file).parent()).flatten();
+    let mut values = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for (key, value) in folders.filter_map(|folder| folder.to_str()?.split_once('=')) {
+        values.entry(key).or_default().insert(value);
+    }
+    values.into_iter().filter(|(_, values)| values.len() > 1).map(|(key, _)| key).collect()
 }

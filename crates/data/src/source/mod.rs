@@ -3,6 +3,7 @@
 mod card;
 pub(crate) mod cells;
 mod csv;
+pub(crate) mod declared;
 mod decode;
 mod file_names;
 mod format;
@@ -20,6 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
 use format::Format;
 pub(crate) use row::Content;
 pub use row::Row;
@@ -208,6 +210,20 @@ impl Source {
     /// Whether a column that is not wanted can be left undecoded.
     pub fn is_table(&self) -> bool {
         self.parts.iter().all(|part| part.format.is_table())
+    }
+
+    /// That of the first file, if it is a table.
+    pub(crate) fn schema(&self) -> Result<Option<SchemaRef>> {
+        if !self.parts[0].format.is_table() {
+            return Ok(None);
+        }
+        let first_batch = self.batches(&self.parts[0], 0, Unread::NONE)?.next().transpose()?;
+        Ok(first_batch.map(|batch| batch.schema()))
+    }
+
+    /// The columns that tell its files apart by folders such as `lang=en/`, as Hive, Spark and pandas write them.
+    pub(crate) fn partition_columns(&self) -> Vec<&str> {
+        file_names::partition_columns(self.parts.iter().map(|part| &*part.name))
     }
 
     pub fn is_csv(&self) -> bool {

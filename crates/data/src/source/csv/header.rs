@@ -37,13 +37,19 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
         let name = String::from_utf8_lossy(cell.trim_ascii());
         is_layout_column(&name) || mapped.iter().any(|mapped| mapped.eq_ignore_ascii_case(&name))
     };
+    let count_known = |cells: &Cells| cells.iter().filter(is_known).count();
     let count_filled = |cells: &Cells| cells.iter().filter(|cell| !cell.is_empty()).count();
+    let split_by =
+        |separator| (separator, first_records(Text::in_memory(head.into(), text.reading.clone()), separator));
+    let readings = SEPARATORS.map(split_by);
+    let whole_table = readings.iter().find(|(_, records)| is_table_from_the_top(records));
 
     let mut candidates = Vec::new();
-    for separator in SEPARATORS {
-        let records = first_records(Text::in_memory(head.into(), text.reading.clone()), separator);
-        for (index, cells) in records.iter().enumerate() {
-            let known_names = cells.iter().filter(is_known).count();
+    for &(separator, ref records) in &readings {
+        // In a sound table, known names further down are data, such as a Markdown table within a cell.
+        let may_have_title = whole_table.is_none_or(|(own, table)| *own == separator && count_known(&table[0]) == 0);
+        for (index, cells) in records.iter().enumerate().take(if may_have_title { HEADER_RECORDS } else { 1 }) {
+            let known_names = count_known(cells);
             let filled_cells = count_filled(cells);
             let starts_a_table = filled_cells > 1 && records[index..].iter().all(|below| below.len() == cells.len());
             // A data row may hold a word such as `text`, so what lies above a header must be narrower than it.
@@ -66,6 +72,15 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
         }
         None => Header { separator: Separator::new(usual), title_records: 0 },
     }
+}
+
+/// Whether the first record names every column, though pandas' index has no name, and the others are as wide.
+fn is_table_from_the_top(records: &[Cells]) -> bool {
+    let [header, second, later @ ..] = records else { return false };
+    // The last may have been cut short, where the search ends.
+    let whole = &later[..later.len().saturating_sub(1)];
+    let names_all = header.len() > 1 && header[1..].iter().all(|name| !name.is_empty());
+    names_all && std::iter::once(second).chain(whole).all(|cells| cells.len() == header.len())
 }
 
 /// A record that this separator cannot split has no cells.

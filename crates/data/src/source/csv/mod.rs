@@ -53,5 +53,17 @@ fn row_content(names: &Arc<[String]>, cells: Cells, separator: Separator) -> Res
             char::from(separator.byte)
         )));
     }
+    if repeats_header(names, &cells) {
+        return Err(Fault::new("it repeats the header. If files were joined, name each of them instead"));
+    }
     Ok(Content::Cells { header: names.clone(), cells })
+}
+
+/// A lone cell proves nothing, since a document may be the word `text`.
+fn repeats_header(names: &[String], cells: &Cells) -> bool {
+    let is_name = |(name, cell): (&String, &Vec<u8>)| {
+        let cell = cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell);
+        cell.trim_ascii() == name.as_bytes()
+    };
+    names.len() > 1 && names.iter().zip(cells).all(is_name)
 }
