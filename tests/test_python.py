@@ -64,6 +64,30 @@ def test_a_result_does_not_pass_off_a_later_jobs_file_as_its_own():
         first.to_pandas()
 
 
+def test_a_result_knows_its_own_files(monkeypatch):
+    data = [{"text": "a"}, {"text": 1}]
+    first, second = (tokenmill.convert(data, skip_bad_rows=True, out=name) for name in ("a.parquet", "b.parquet"))
+    tokenmill.convert(data[::-1], skip_bad_rows=True, out="b.parquet", overwrite=True)
+    monkeypatch.chdir("..")
+    assert [row.row for row in first.dropped] == [1] and rows(first) == rows(tokenmill.convert(first))
+    with pytest.raises(tokenmill.UsageError, match="no longer the file"):
+        list(second.dropped)
+
+
+def test_a_model_that_has_run_works_in_other_processes(model):
+    script = f"""
+import multiprocessing, pickle, tokenmill
+model = tokenmill.Model({model!r}, dtype="f32", system="Be brief.")
+def run(model=model):
+    return tokenmill.similarity({str(PAIRS)!r}, model, limit=2).table.to_pylist()
+expected = run()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(run).get(timeout=60) == expected
+assert run(pickle.loads(pickle.dumps(model))) == expected
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_ctrl_c_stops_a_job_that_has_released_the_gil(model, monkeypatch):
     def interrupt():
         while not Path("out.parquet.partial/checkpoint").exists() and not Path("out.parquet").exists():

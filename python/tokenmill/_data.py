@@ -22,8 +22,8 @@ Data = options.Path | Sequence[options.Path] | ArrowStream | Mapping[str, Sequen
 
 def source(data: Any) -> tuple[list[str], Any]:
     """The names to read, and the rows that stand in for them: JSON Lines, or Arrow batches."""
-    if isinstance(data, Result) and data.path:
-        data = data.path
+    if isinstance(data, Result) and data._file:
+        data = data._file
     if is_path(data):
         return [os.fspath(data)], None
     if isinstance(data, list | tuple) and data and is_path(data[0]):

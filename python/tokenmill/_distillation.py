@@ -75,7 +75,7 @@ def _teachers_vocabulary(teacher: Result | Path) -> list[int]:
         meta = json.loads(teacher._meta or "{}")
     else:
         try:
-            with open(f"{getattr(teacher, 'path', teacher)}.meta.json", encoding="utf-8") as file:
+            with open(f"{getattr(teacher, '_file', teacher)}.meta.json", encoding="utf-8") as file:
                 meta = json.load(file)
         except FileNotFoundError as missing:
             raise UsageError(f"{missing.filename} is missing, and it says which tokenizer the teacher has") from None

@@ -43,7 +43,11 @@ class Result:
     """The page of a report."""
 
     def __post_init__(self) -> None:
-        self._written = _identity(self.path)
+        # The working directory may change before the file is read.
+        self._file = self.path and self.path.absolute()
+        self._listing = self._file and Path(f"{self._file}.dropped.csv")
+        self._written = _identity(self._file)
+        self._listed = _identity(self._listing)
 
     @property
     def path(self) -> Path | None:
@@ -56,10 +60,10 @@ class Result:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        if self.path and self.path.suffix.lower() == ".parquet":
-            if _identity(self.path) != self._written:
+        if self._file and self._file.suffix.lower() == ".parquet":
+            if _identity(self._file) != self._written:
                 raise UsageError(f"{self.path} is no longer the file that this job wrote")
-            return pq.read_table(self.path)
+            return pq.read_table(self._file)
         if not self._batches:
             in_file = f"the result is in {self.path}. Read that, or leave `out` out to get the rows in memory"
             raise UsageError(in_file if self.path else "this job makes no table")
@@ -68,10 +72,11 @@ class Result:
     @cached_property
     def dropped(self) -> list[DroppedRow]:
         """Each row that was read and is not in the result."""
-        listing = Path(f"{self.path}.dropped.csv")
-        if not (self.path and listing.exists()):
+        if not (self._listing and self._listed and self.summary["rows_dropped"]):
             return self._dropped
-        with listing.open(newline="", encoding="utf-8") as file:
+        if _identity(self._listing) != self._listed:
+            raise UsageError(f"{self._listing} is no longer the file that this job wrote")
+        with self._listing.open(newline="", encoding="utf-8") as file:
             return [DroppedRow(int(row["row"]), row["reason"], row["detail"]) for row in csv.DictReader(file)]
 
     def to_dataset(self) -> datasets.Dataset:
@@ -86,8 +91,8 @@ class Result:
 
     def _saved(self, stem: Path) -> Path:
         """Its own file, or else one to which it is written, with what would lie beside it."""
-        if self.path:
-            return self.path
+        if self._file:
+            return self._file
         import pyarrow.parquet as pq
 
         path = stem.with_suffix(".parquet")

@@ -1,5 +1,6 @@
 """From keywords and rows in memory to a job, and back to a result."""
 
+import functools
 import json
 import os
 import sys
@@ -28,6 +29,7 @@ class Model:
 
     def __init__(self, name: options.Path | Any, **settings: Unpack[options.Model]) -> None:
         self.settings = settings
+        self._given = name
         if isinstance(name, str | os.PathLike):
             self.name: str = os.fspath(name)
             self._session = _native.Session()
@@ -41,6 +43,10 @@ class Model:
             self._tokenizer_folder = tempfile.TemporaryDirectory()
             tokenizer.save_pretrained(self._tokenizer_folder.name)
             settings["tokenizer"] = self._tokenizer_folder.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy loads the weights for itself."""
+        return functools.partial(type(self), **self.settings), (self._given,)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

@@ -82,7 +82,7 @@ def preference_dataset(
 def _values_and_meta(logprobs: tokenmill.Result | Path) -> tuple[pa.Table, str]:
     if isinstance(logprobs, tokenmill.Result) and not logprobs.path:
         return logprobs.table, logprobs._meta or "{}"
-    path = getattr(logprobs, "path", logprobs)
+    path = getattr(logprobs, "_file", logprobs)
     try:
         with open(f"{path}.meta.json", encoding="utf-8") as meta:
             return pq.read_table(path), meta.read()

@@ -31,6 +31,8 @@ struct EngineKey {
     checkpoint_address: usize,
     placement: Placement,
     threads: usize,
+    /// A forked child does not have its parent's threads.
+    process: u32,
 }
 
 impl Loaded {
@@ -83,8 +85,12 @@ impl Loaded {
         threads: usize,
         load: impl FnOnce() -> Result<Engine>,
     ) -> Result<Arc<Mutex<Engine>>> {
-        let key =
-            EngineKey { checkpoint_address: Arc::as_ptr(checkpoint).addr(), placement: placement.clone(), threads };
+        let key = EngineKey {
+            checkpoint_address: Arc::as_ptr(checkpoint).addr(),
+            placement: placement.clone(),
+            threads,
+            process: std::process::id(),
+        };
         self.engine.get(key, || load().map(Mutex::new))
     }
 }
