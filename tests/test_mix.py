@@ -124,3 +124,26 @@ def test_every_row_has_template_arguments_if_any_has(out):
 def test_wrong_calls(keywords, message):
     with pytest.raises(tokenmill.UsageError, match=message):
         tokenmill.mix([CHATS, PAIRS], **keywords)
+
+
+def test_a_mix_never_lies_beside_another_mixs_held_out_part():
+    source = write_rows("chats.jsonl", CHATS)
+    tokenmill.mix([source], holdout=10, out="mix.jsonl")
+    held = read_rows("mix-validation.jsonl")
+    with pytest.raises(tokenmill.UsageError, match="an input is never replaced"):
+        tokenmill.mix(["mix.jsonl"], holdout=10, seed=1, out="mix.jsonl", overwrite=True)
+    assert read_rows("mix-validation.jsonl") == held
+
+    # A folder in the place of a sidecar stops the job between the two parts.
+    Path("mix.jsonl.meta.json").unlink()
+    Path("mix.jsonl.meta.json").mkdir()
+    with pytest.raises(tokenmill.Error, match="meta.json"):
+        tokenmill.mix([source], holdout=10, seed=1, out="mix.jsonl", overwrite=True)
+    assert read_rows("mix-validation.jsonl") != held and not Path("mix.jsonl").exists()
+    Path("mix.jsonl.meta.json").rmdir()
+    tokenmill.mix([source], holdout=10, seed=1, out="mix.jsonl")
+    assert sorted(row["row"] for name in ("mix", "mix-validation") for row in read_rows(f"{name}.jsonl")) == [
+        *range(100)
+    ]
+
+    assert "is from an earlier mix" in str(tokenmill.mix([source], out="mix.jsonl", overwrite=True))

@@ -8,6 +8,7 @@ from unittest import mock
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -82,6 +83,48 @@ def test_a_merge_has_the_quartiles_of_all_its_shards_scores(small, pairs, suffix
     for title, values in [("scores: LABEL_1", np.array(columns["scores"])[..., 1]), ("ches", columns["ches"])]:
         quartiles = [found[title][name] for name in ("min", "q25", "median", "q75", "max")]
         assert quartiles == pytest.approx(np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
+
+
+def test_a_merge_has_the_notes_that_all_its_shards_have(model, pairs):
+    for shard in ("1/2", "2/2"):
+        tokenmill.pack(pairs, model, 70, shard=shard, out="out.jsonl")
+    expected = tokenmill.pack(pairs, model, 70).summary["notes"]
+    assert tokenmill.merge("out.jsonl", out="out.jsonl").summary["notes"] == expected and len(expected) > 1
+
+
+@pytest.mark.parametrize("held_as", [list, datasets.Dataset.from_list])
+def test_shards_of_other_rows_in_memory_do_not_merge(pairs, held_as):
+    tokenmill.convert(held_as(pairs), shard="1/2", out="out.jsonl")
+    for other in (pairs[::-1], pairs + pairs):
+        tokenmill.convert(held_as(other), shard="2/2", out="out.jsonl", overwrite=True)
+        with pytest.raises(tokenmill.Error, match="in `data`"):
+            tokenmill.merge("out.jsonl", out="out.jsonl")
+
+
+def test_shards_of_one_table_merge_however_it_is_cut_into_batches():
+    table = pa.Table.from_pylist(documents(300))
+    for shard, size in [("1/2", 7), ("2/2", 100)]:
+        tokenmill.convert(pa.Table.from_batches(table.to_batches(size)), shard=shard, out="out.parquet")
+    assert tokenmill.merge("out.parquet", out="out.parquet").table["text"].to_pylist() == table["text"].to_pylist()
+
+
+def test_a_replaced_folder_keeps_the_users_files_and_none_of_the_old_rows():
+    datasets.Dataset.from_list(documents(4)).save_to_disk("saved", num_shards=2)
+    Path("saved/notes").mkdir()
+    Path("saved/notes/todo.md").write_text("mine")
+    tokenmill.convert([{"text": "new"}], out="saved", overwrite=True)
+    assert Path("saved/notes/todo.md").read_text() == "mine" and len(list(Path("saved").glob("*.arrow"))) == 1
+    assert list(datasets.load_from_disk("saved")["text"]) == ["new"]
+
+
+def test_a_link_at_the_results_name_is_replaced():
+    tokenmill.convert([{"text": "old"}], out="target")
+    Path("target/todo.md").write_text("mine")
+    for link, target in [("link", "target"), ("dangling", "nowhere")]:
+        Path(link).symlink_to(target)
+        tokenmill.convert([{"text": "new"}], out=link, overwrite=True)
+        assert list(datasets.load_from_disk(link)["text"]) == ["new"]
+    assert list(datasets.load_from_disk("target")["text"]) == ["old"] and Path("target/todo.md").exists()
 
 
 def test_ids_are_int32_and_masks_int8(model):

@@ -133,6 +133,21 @@ def test_a_change_is_noticed_and_never_mixed_in(small, cli):
     assert job.take() == restarted
 
 
+def test_a_later_row_that_changes_a_columns_type_is_noticed(cli):
+    """The file is too large to be hashed whole, and keeps its size."""
+    job = Job("convert", None)
+    write_rows("data.jsonl", [{"text": "a" * 1000, "number": 100}] * 40_000)
+    job.words += ["--keep", "number"]
+    job.words[job.words.index(job.out)] = job.out = Path("out.parquet")
+    job.work, job.suffix = Path("out.parquet.partial"), ".parquet"
+    job.stop_midway(signal.SIGTERM)
+    job.words.remove("--overwrite")
+    content = Path("data.jsonl").read_text()
+    unsampled = content.index("100", len(content) - 50_000)
+    Path("data.jsonl").write_text(content[:unsampled] + "0.5" + content[unsampled + 3 :])
+    assert "`data`" in cli(*job.words, code=1).stderr
+
+
 def test_a_second_run_on_one_output_is_refused(model, cli):
     first = subprocess.Popen([BINARY, "convert", "-", "--out", "out.jsonl"], stdin=subprocess.PIPE)
     # It reads only once it holds the lock, and a pipe holds less than this.

@@ -13,6 +13,7 @@ mod parquet_part;
 mod pickle;
 mod reread;
 mod shape;
+mod staged_schema;
 mod staged_tensor;
 mod staging;
 mod tensors;

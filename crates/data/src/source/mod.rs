@@ -10,6 +10,7 @@ mod format;
 mod json;
 mod lines;
 mod locate;
+mod memory;
 mod parquet;
 mod row;
 mod splits;
@@ -23,6 +24,7 @@ use std::sync::{Arc, OnceLock};
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use format::Format;
+pub use memory::Memory;
 pub(crate) use row::Content;
 pub use row::Row;
 use tokenmill_hub::{Hub, Repo};
@@ -34,13 +36,6 @@ use crate::{Error, InputOptions, Place, Result};
 
 pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + Send + 'a>;
 type FileRows = Box<dyn Iterator<Item = Result<(Place, Content)>> + Send>;
-
-/// Rows that a program hands over in place of files.
-#[derive(Clone)]
-pub enum Memory {
-    Table(Vec<RecordBatch>),
-    JsonLines(Arc<[u8]>),
-}
 
 enum Origin {
     Local(PathBuf),
@@ -271,6 +266,11 @@ impl Source {
             }
         }
         Ok(hash.digest())
+    }
+
+    /// The same for rows in memory, which the first release left out of [`Source::fingerprint`].
+    pub fn memory_fingerprint(&self) -> Option<u64> {
+        if let Origin::Memory(memory) = &self.parts[0].origin { Some(memory.fingerprint()) } else { None }
     }
 
     /// The record batches of a Parquet or Arrow source.

@@ -45,6 +45,8 @@ impl Merge {
         let table = Table { format, schema: schema(&files)?, folder_format: None };
         let mut plan = first.meta.plan.clone();
         plan.set_shard(None);
+        let is_in_every_shard = |note: &&String| files.iter().all(|file| file.meta.summary.notes.contains(note));
+        plan.notes.extend(first.meta.summary.notes.iter().filter(is_in_every_shard).cloned());
         plan.has_mixed_digests = files.iter().any(|file| file.meta.plan.unread_columns != plan.unread_columns);
         if plan.has_mixed_digests {
             plan.notes.push(

@@ -36,7 +36,10 @@ pub(crate) struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dtype: Option<Dtype>,
 
-    // The fingerprints of what it reads beside the input.
+    // The fingerprints of what it reads beside the input's files.
+    /// The first release has none, so its work equals that of any rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows_in_memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -240,6 +243,7 @@ impl Settings {
             seq_len: None,
             strategy: None,
             dtype: None,
+            rows_in_memory: None,
             tokenizer: None,
             chat_template: None,
             model: None,
@@ -251,11 +255,17 @@ impl Settings {
 
     /// The names of the settings that differ, spelled as their flags are.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        if self == other {
-            return Vec::new();
+        let [ours, theirs] = [self, other].map(|settings| Self { rows_in_memory: None, ..settings.clone() });
+        let mut names = Vec::new();
+        if ours != theirs {
+            let [ours, theirs] =
+                [ours, theirs].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
+            names = differing_keys(&ours, &theirs);
         }
-        let [ours, theirs] = [self, other].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
-        differing_keys(&ours, &theirs)
+        if self.rows_in_memory.zip(other.rows_in_memory).is_some_and(|(ours, theirs)| ours != theirs) {
+            names.push("data".into());
+        }
+        names
     }
 }
 

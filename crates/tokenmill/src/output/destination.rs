@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use tokenmill_data::sink::{Format, Marks, Staging};
+use tokenmill_data::sink::{Format, Marks, Staging, Table};
 use tokenmill_data::{Shard, SpillWriter};
 use tokenmill_record::quoted;
 
@@ -28,6 +28,15 @@ pub(crate) struct Destination {
     pub(super) work: WorkFolder,
     earlier: Found,
     pub(super) claimed: Instant,
+}
+
+/// What an earlier run has left, as this one finds it.
+enum Earlier {
+    Nothing,
+    Damaged,
+    /// With the names of the settings that differ.
+    Changed(Vec<String>),
+    Sound(Box<State>, Staging),
 }
 
 impl Destination {
@@ -120,51 +129,65 @@ impl Destination {
         }
     }
 
-    pub(super) fn resume(&mut self, plan: &mut Plan, input: Option<&Input>) -> Result<(State, Staging)> {
-        if let Some(path) = &self.path {
-            for written in
-                [path.clone(), beside(path, META), beside(path, DROPPED)].into_iter().chain(self.index_path())
-            {
-                refuse_inputs(&written, &plan.reads)?;
-            }
-        }
+    /// Fails if the result, or a file beside it, would take the place of one that the job reads.
+    pub fn spare_inputs(&self, plan: &Plan) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        let mut written =
+            [path.clone(), beside(path, META), beside(path, DROPPED)].into_iter().chain(self.index_path());
+        written.try_for_each(|written| refuse_inputs(&written, &plan.reads))
+    }
+
+    pub(super) fn resume(&mut self, plan: &mut Plan, table: &Table, input: Option<&Input>) -> Result<(State, Staging)> {
+        self.spare_inputs(plan)?;
         let settings = Settings { shard: plan.shard(), ..plan.settings.clone() };
-        let damaged = "the work of an earlier run was damaged, so the job started afresh";
-        match std::mem::replace(&mut self.earlier, Found::Nothing) {
-            Found::Nothing => {}
-            Found::Damaged => plan.notes.push(damaged.into()),
-            Found::State(state) => {
-                let mut changed = state.settings.differences(&settings);
-                if changed.is_empty()
-                    && let Some(input) = input
-                    && !has_read_the_same_rows(&state, input)?
-                {
-                    changed.push("data".into());
+        match self.earlier_work(&settings, table, input)? {
+            Earlier::Nothing => {}
+            Earlier::Damaged => {
+                plan.notes.push("the work of an earlier run was damaged, so the job started afresh".into())
+            }
+            Earlier::Changed(_) if self.overwrite => {}
+            Earlier::Changed(changed) => {
+                return Err(Error::Failed(format!(
+                    "{} holds unfinished work, and since then these have changed: {}. \
+                     Run the earlier command to finish it, or pass `--overwrite` to start afresh",
+                    self.work.path.display(),
+                    quoted(changed)
+                )));
+            }
+            Earlier::Sound(state, staging) => {
+                plan.notes.push(format!("resumed after {}", counted(state.tally.rows_read, "row")));
+                if let Some(input) = input {
+                    input.set_unread(state.unread.clone());
+                    plan.unread_columns = state.unread.clone();
                 }
-                if changed.is_empty() {
-                    if let Some(staging) = self.restore(&state)? {
-                        plan.notes.push(format!("resumed after {}", counted(state.tally.rows_read, "row")));
-                        if let Some(input) = input {
-                            input.set_unread(state.unread.clone());
-                            plan.unread_columns = state.unread.clone();
-                        }
-                        return Ok((*state, staging));
-                    }
-                    plan.notes.push(damaged.into());
-                } else if !self.overwrite {
-                    return Err(Error::Failed(format!(
-                        "{} holds unfinished work, and since then these have changed: {}. \
-                         Run the earlier command to finish it, or pass `--overwrite` to start afresh",
-                        self.work.path.display(),
-                        quoted(changed)
-                    )));
-                }
+                return Ok((*state, staging));
             }
         }
         self.check_free()?;
         self.work.clear()?;
-        let staging = Staging::restore(&self.work.files(), &Marks::new())?.expect("no marks can fail to match");
+        let mut staging = Staging::restore(&self.work.files(), &Marks::new())?.expect("no marks can fail to match");
+        table.stage_schema(&mut staging)?;
         Ok((State::new(settings, plan.unread_columns.clone()), staging))
+    }
+
+    fn earlier_work(&mut self, settings: &Settings, table: &Table, input: Option<&Input>) -> Result<Earlier> {
+        let state = match std::mem::replace(&mut self.earlier, Found::Nothing) {
+            Found::Nothing => return Ok(Earlier::Nothing),
+            Found::Damaged => return Ok(Earlier::Damaged),
+            Found::State(state) => state,
+        };
+        let changed = state.settings.differences(settings);
+        if !changed.is_empty() {
+            return Ok(Earlier::Changed(changed));
+        }
+        let changed_data = Earlier::Changed(vec!["data".into()]);
+        if let Some(input) = input
+            && !has_read_the_same_rows(&state, input)?
+        {
+            return Ok(changed_data);
+        }
+        let Some(mut staging) = self.restore(&state)? else { return Ok(Earlier::Damaged) };
+        Ok(if table.fits_staged_schema(&mut staging)? { Earlier::Sound(state, staging) } else { changed_data })
     }
 
     fn restore(&self, state: &State) -> Result<Option<Staging>> {

@@ -24,7 +24,7 @@ pub(crate) use plan::Plan;
 pub(crate) use sidecars::{DROPPED, META, beside};
 use state::State;
 pub(crate) use table::{Part, ResponseCounts, ResultTable, kept_name};
-use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Sink, Staging, Table, spreadsheet_text};
+use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Piece, Sink, Staging, Table, spreadsheet_text};
 use tokenmill_text::pack::Sequences;
 
 use crate::account::Tally;
@@ -74,7 +74,7 @@ impl Output {
                     .into(),
             );
         }
-        let (state, staging) = destination.resume(&mut plan, input)?;
+        let (state, staging) = destination.resume(&mut plan, table, input)?;
         let milliseconds = std::env::var("TOKENMILL_CHECKPOINT_MS").ok().and_then(|text| text.parse().ok());
         let interval = milliseconds.map_or(CHECKPOINT_INTERVAL, Duration::from_millis);
         Ok(Self {
@@ -140,7 +140,12 @@ impl Output {
     }
 
     /// Has `work` write every row that is still to be written, and publishes the result.
-    pub fn fill(mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Finished> {
+    pub fn fill(self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Finished> {
+        self.complete(work)?.publish()
+    }
+
+    /// The same, but the result does not yet appear.
+    pub fn complete(mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Complete> {
         let outcome = if self.state.ready.is_some() { Ok(()) } else { work(&mut self).and_then(|()| self.seal()) };
         match &outcome {
             Err(Error::Interrupted) if self.state.tally.rows_read > 0 => self.checkpoint()?,
@@ -148,22 +153,19 @@ impl Output {
             _ => {}
         }
         outcome?;
-        let (pieces, mut summary) = self.state.ready.take().expect("the result is sealed");
-        summary.seconds = self.destination.claimed.elapsed().as_secs_f64();
-        let Some(path) = &self.destination.path else {
-            let mut batches = std::mem::take(&mut *self.collected.lock().expect("no writer has panicked"));
-            if batches.is_empty() {
-                batches.push(RecordBatch::new_empty(self.table.schema.clone()));
-            }
-            let dropped = meta::dropped_rows(BufReader::new(self.staging.read(DROPPED)?), &self.staging.path(DROPPED))
-                .collect::<Result<_>>()?;
-            let meta =
-                std::io::read_to_string(self.staging.read(META)?).map_err(Error::io(&self.staging.path(META)))?;
-            return Ok(Finished { summary, text: None, batches, dropped, meta: Some(meta), validation: None });
-        };
-        publish::publish(&self.destination.work, &pieces, path, || self.destination.check_free())?;
-        self.destination.work.is_worth_keeping = false;
-        Ok(Finished { summary, ..Finished::default() })
+        let (pieces, summary) = self.state.ready.take().expect("the result is sealed");
+        Ok(Complete { output: self, pieces, summary })
+    }
+
+    fn hand_back(&mut self, summary: Summary) -> Result<Finished> {
+        let mut batches = std::mem::take(&mut *self.collected.lock().expect("no writer has panicked"));
+        if batches.is_empty() {
+            batches.push(RecordBatch::new_empty(self.table.schema.clone()));
+        }
+        let listing = BufReader::new(self.staging.read(DROPPED)?);
+        let dropped = meta::dropped_rows(listing, &self.staging.path(DROPPED)).collect::<Result<_>>()?;
+        let meta = std::io::read_to_string(self.staging.read(META)?).map_err(Error::io(&self.staging.path(META)))?;
+        Ok(Finished { summary, text: None, batches, dropped, meta: Some(meta), validation: None })
     }
 
     fn list_dropped(&mut self, rows: &[DroppedRow]) -> Result<()> {
@@ -204,5 +206,30 @@ impl Output {
         self.staging.file(META).append(format!("{:#}\n", serde_json::json!(meta)).as_bytes())?;
         self.state.ready = Some((pieces, summary));
         self.checkpoint()
+    }
+}
+
+/// A result whose files are all whole in the work folder.
+pub(crate) struct Complete {
+    output: Output,
+    pieces: Vec<Piece>,
+    summary: Summary,
+}
+
+impl Complete {
+    /// Takes away the result that this one replaces, which publishing otherwise does.
+    pub fn make_way(&self) -> Result<()> {
+        let destination = &self.output.destination;
+        let Some(path) = &destination.path else { return Ok(()) };
+        publish::make_way(destination, &self.pieces, path).map(drop)
+    }
+
+    pub fn publish(self) -> Result<Finished> {
+        let Self { mut output, pieces, mut summary } = self;
+        summary.seconds = output.destination.claimed.elapsed().as_secs_f64();
+        let Some(path) = &output.destination.path else { return output.hand_back(summary) };
+        publish::publish(&output.destination, &pieces, path)?;
+        output.destination.work.is_worth_keeping = false;
+        Ok(Finished { summary, ..Finished::default() })
     }
 }

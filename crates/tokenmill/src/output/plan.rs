@@ -1,5 +1,6 @@
 //! A job, as far as it is known before its first row.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -78,7 +79,11 @@ impl Plan {
             unread_columns: input.unread(),
             has_mixed_digests: false,
             model: ModelNames::default(),
-            settings: Settings { layout: input.new_layout, ..Settings::new(job, input.settings()?) },
+            settings: Settings {
+                layout: input.new_layout,
+                rows_in_memory: source.memory_fingerprint(),
+                ..Settings::new(job, input.settings()?)
+            },
             notes: input.notes.clone(),
             details: serde_json::Map::new(),
             reads: source.local_paths().chain(input.options.indices.clone()).collect(),
@@ -126,6 +131,9 @@ impl Plan {
         if summary.rows_written == 0 {
             summary.notes.push("every row was dropped, so the result is empty".into());
         }
+        // A merge has its shards' notes, which these may repeat.
+        let mut seen = HashSet::new();
+        summary.notes.retain(|note| seen.insert(note.clone()));
         summary
     }
 }

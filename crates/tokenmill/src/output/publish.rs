@@ -1,10 +1,11 @@
 //! The renames that make a sealed result appear. A run that was killed among them does the rest when it is run again.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tokenmill_data::sink::Piece;
 
+use super::Destination;
 use super::sidecars::{DROPPED, META, beside};
 use super::state::WorkFolder;
 use crate::{Error, Result};
@@ -17,42 +18,68 @@ pub(super) fn has_begun(work: &WorkFolder) -> bool {
     work.path.join(ASSEMBLY).exists()
 }
 
-pub(super) fn publish(
-    work: &WorkFolder,
-    pieces: &[Piece],
-    result: &Path,
-    check_free: impl Fn() -> Result<()>,
-) -> Result<()> {
-    let assembly = work.path.join(ASSEMBLY);
-    let files = work.files();
-    let mut whole = assembly.join("folder");
-    let mut sidecars = Vec::new();
-    fs::create_dir_all(&assembly).map_err(Error::io(&assembly))?;
+pub(super) fn publish(destination: &Destination, pieces: &[Piece], result: &Path) -> Result<()> {
+    // The old result goes first and the new one comes last, so neither is ever seen with the other's account.
+    let Some(whole) = make_way(destination, pieces, result)? else { return Ok(()) };
+    let files = destination.work.files();
     for piece in pieces {
-        match piece {
-            Piece::Whole(name) => whole = files.join(name),
-            Piece::Sibling(name, extension) => sidecars.push((files.join(name), result.with_extension(extension))),
-            Piece::Member(name, member) if files.join(name).exists() => {
-                fs::create_dir_all(&whole).map_err(Error::io(&whole))?;
-                rename(&files.join(name), &whole.join(member))?;
-            }
-            Piece::Member(..) => {}
+        if let Piece::Sibling(name, extension) = piece {
+            rename(&files.join(name), &result.with_extension(extension))?;
         }
     }
-    if !whole.exists() {
-        return Ok(());
-    }
-    // Something may have come to lie there while the job ran.
-    check_free()?;
-    // The old result goes first and the new one comes last, so neither is ever seen with the other's account.
-    rename(result, &assembly.join("replaced"))?;
-    sidecars.extend([DROPPED, META].map(|name| (files.join(name), beside(result, name))));
-    for (from, to) in &sidecars {
-        rename(from, to)?;
+    for name in [DROPPED, META] {
+        rename(&files.join(name), &beside(result, name))?;
     }
     rename(&whole, result)
 }
 
+/// Moves the old result away, and returns where the new one waits. That is `None` if it has appeared already.
+pub(super) fn make_way(destination: &Destination, pieces: &[Piece], result: &Path) -> Result<Option<PathBuf>> {
+    let whole = assemble(&destination.work, pieces)?;
+    if !whole.exists() {
+        return Ok(None);
+    }
+    // Something may have come to lie there while the job ran.
+    destination.check_free()?;
+    let replaced = destination.work.path.join(ASSEMBLY).join("replaced");
+    rename(result, &replaced)?;
+    if replaced.is_dir() && !replaced.is_symlink() {
+        carry_over(&replaced, &whole)?;
+    }
+    Ok(Some(whole))
+}
+
+/// Returns the file or the folder that becomes the result.
+fn assemble(work: &WorkFolder, pieces: &[Piece]) -> Result<PathBuf> {
+    let assembly = work.path.join(ASSEMBLY);
+    let files = work.files();
+    let mut whole = assembly.join("folder");
+    fs::create_dir_all(&assembly).map_err(Error::io(&assembly))?;
+    for piece in pieces {
+        match piece {
+            Piece::Whole(name) => whole = files.join(name),
+            Piece::Member(name, member) if files.join(name).exists() => {
+                fs::create_dir_all(&whole).map_err(Error::io(&whole))?;
+                rename(&files.join(name), &whole.join(member))?;
+            }
+            Piece::Member(..) | Piece::Sibling(..) => {}
+        }
+    }
+    Ok(whole)
+}
+
+/// What a user has put into a result's folder stays there, as it does under `save_to_disk`.
+fn carry_over(old: &Path, new: &Path) -> Result<()> {
+    for entry in fs::read_dir(old).map_err(Error::io(old))? {
+        let name = entry.map_err(Error::io(old))?.file_name();
+        let holds_old_rows = Path::new(&name).extension().is_some_and(|extension| extension == "arrow");
+        if !holds_old_rows && !new.join(&name).exists() {
+            rename(&old.join(&name), &new.join(&name))?;
+        }
+    }
+    Ok(())
+}
+
 fn rename(from: &Path, to: &Path) -> Result<()> {
-    if from.exists() { fs::rename(from, to).map_err(Error::io(to)) } else { Ok(()) }
+    if from.exists() || from.is_symlink() { fs::rename(from, to).map_err(Error::io(to)) } else { Ok(()) }
 }

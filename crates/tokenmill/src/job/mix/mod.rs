@@ -5,6 +5,8 @@ mod form;
 mod part;
 mod pool;
 
+use std::path::PathBuf;
+
 use draw::Contribution;
 use form::Form;
 use part::MixWriter;
@@ -116,16 +118,18 @@ impl Mix {
             sides.iter().filter(|&&own| own == side).count() as u64
         };
 
-        // The held-out part appears first, so a mix that exists is whole.
-        let mut validation = None;
+        let mut held_out = None;
         if let Some(amount) = self.holdout {
             let held = draw::hold_out(&mut training, &pool.candidates, amount, self.seed)?;
             let account = Tally { rows_read: place(&held, Side::Validation), ..Tally::default() };
             let destination = self.claim_validation(destination.format, &plan, context)?;
+            destination.spare_inputs(&plan)?;
             let beside = destination.path.as_ref().map(|path| format!(" in {}", path.display())).unwrap_or_default();
             plan.notes.push(format!("held out {}{beside}", counted(held.len() as u64, "row")));
             plan.details.insert("validation".into(), json!({"rows": held.len(), "output": destination.path}));
-            validation = Some(writer.write(destination, plan.clone(), &held, account, std::iter::empty())?.into());
+            held_out = Some((destination, plan.clone(), held, account));
+        } else if let Some(path) = self.validation_path(destination.format).filter(|path| path.exists()) {
+            plan.notes.push(format!("{} is from an earlier mix, and its rows may be in this one", path.display()));
         }
 
         plan.notes.push(format!("the mix has {}", counted(training.len() as u64, "row")));
@@ -141,7 +145,13 @@ impl Mix {
             Some(DroppedRow::new(candidate.row, reason, self.sources[candidate.source].name.clone()))
         });
         let dropped = pool.unusable.iter().cloned().chain(left_out);
-        Ok(Finished { validation, ..writer.write(destination, plan, &training, account, dropped)? })
+        let mix = writer.write(destination, plan, &training, account, dropped)?;
+        let Some((destination, plan, held, account)) = held_out else { return mix.publish() };
+        let validation = writer.write(destination, plan, &held, account, std::iter::empty())?;
+        // In this order, a mix that exists has its own held-out part beside it.
+        mix.make_way()?;
+        let validation = Some(validation.publish()?.into());
+        Ok(Finished { validation, ..mix.publish()? })
     }
 
     fn check(&self) -> Result<()> {
@@ -232,10 +242,14 @@ impl Mix {
         })
     }
 
+    fn validation_path(&self, format: Format) -> Option<PathBuf> {
+        Some(shard_path(self.output.out.as_ref()?, format, Some("validation")))
+    }
+
     /// One that this very job wrote before it was killed is replaced without being asked.
     fn claim_validation(&self, format: Format, plan: &Plan, context: &Context) -> Result<Destination> {
         let mut options = self.output.clone();
-        options.out = options.out.map(|out| shard_path(&out, format, Some("validation")));
+        options.out = self.validation_path(format);
         if let Some(path) = &options.out
             && path.exists()
         {

@@ -3,9 +3,9 @@
 use super::pool::Pool;
 use crate::account::{Ledger, Tally};
 use crate::input::Chunk;
-use crate::output::{Destination, Output, Part, Plan, ResultTable};
+use crate::output::{Complete, Destination, Output, Part, Plan, ResultTable};
 use crate::runtime::ordered;
-use crate::{Context, DroppedRow, Finished, Progress, Result};
+use crate::{Context, DroppedRow, Progress, Result};
 
 const CHUNK_ROWS: usize = 128;
 const LISTED_ROWS: usize = 4096;
@@ -25,8 +25,8 @@ impl MixWriter<'_> {
         drawn: &[usize],
         account: Tally,
         dropped: impl Iterator<Item = DroppedRow>,
-    ) -> Result<Finished> {
-        Output::begin(destination, plan, &self.table.table, None)?.fill(|output| {
+    ) -> Result<Complete> {
+        Output::begin(destination, plan, &self.table.table, None)?.complete(|output| {
             let used = account.rows_read;
             if output.tally().rows_read == 0 {
                 output.write(Part { ledger: Ledger { tally: account, ..Ledger::default() }, rows: None })?;

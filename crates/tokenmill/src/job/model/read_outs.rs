@@ -110,7 +110,9 @@ impl ReadOuts {
             // A number takes about this many characters, with its comma.
             let bytes = all_values * if matches!(destination.format, Format::JsonLines | Format::Csv) { 12 } else { 4 };
             destination.require_room(bytes)?;
-            totals.size = Some(format!("the result takes about {}", ByteSize(bytes)));
+            let is_joined = destination.format == Format::Parquet;
+            let joining = if is_joined { ", and twice that while its parts are joined" } else { "" };
+            totals.size = Some(format!("the result takes about {}{joining}", ByteSize(bytes)));
         }
         Ok(totals)
     }
