@@ -115,3 +115,9 @@ def test_a_tables_nan_is_not_made_null():
     assert json.dumps(read_rows("out.jsonl")) == json.dumps(
         [{"row": 0, "text": "a", "x": math.nan, "y": [{"z": math.inf}]}]
     )
+
+
+def test_a_union_is_refused_by_parquet_by_name():
+    either = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])])
+    with pytest.raises(tokenmill.UsageError, match="`either` is a union"):
+        tokenmill.convert(pa.table({"text": ["a"], "either": either}), keep="all", out="out.parquet")

@@ -112,8 +112,10 @@ def test_a_replaced_folder_keeps_the_users_files_and_none_of_the_old_rows():
     datasets.Dataset.from_list(documents(4)).save_to_disk("saved", num_shards=2)
     Path("saved/notes").mkdir()
     Path("saved/notes/todo.md").write_text("mine")
+    Path("saved/mine.arrow").touch()
     tokenmill.convert([{"text": "new"}], out="saved", overwrite=True)
-    assert Path("saved/notes/todo.md").read_text() == "mine" and len(list(Path("saved").glob("*.arrow"))) == 1
+    assert Path("saved/notes/todo.md").read_text() == "mine"
+    assert {path.name for path in Path("saved").glob("*.arrow")} == {"data-00000-of-00001.arrow", "mine.arrow"}
     assert list(datasets.load_from_disk("saved")["text"]) == ["new"]
 
 

@@ -122,9 +122,8 @@ def test_masks_give_the_labels_that_trl_makes_of_them(model, masks):
 
 def test_packed_rows_are_packed_again_by_their_sequences(model, pairs):
     def labelled_sequences(result):
-        return Counter(
-            both for row in rows(result) for both in zip(sequences(row), sequences(row, "labels"), strict=True)
-        )
+        learned = [row for row in rows(result) if set(row["labels"]) != {IGNORE}]
+        return Counter(both for row in learned for both in zip(sequences(row), sequences(row, "labels"), strict=True))
 
     for data in (pairs, documents(20)):
         narrow = tokenmill.pack(data, model, LENGTH, strategy="wrapped")

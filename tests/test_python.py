@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -74,16 +75,20 @@ def test_a_result_knows_its_own_files(monkeypatch):
         list(second.dropped)
 
 
-def test_a_model_that_has_run_works_in_other_processes(model):
+def test_a_copy_of_a_model_outlives_it(model, tokenizer):
+    copied = pickle.loads(pickle.dumps(tokenmill.Model(model, tokenizer=tokenizer)))
+    assert rows(tokenmill.tokenize(PAIRS, copied)) == rows(tokenmill.tokenize(PAIRS, model))
+
+
+def test_a_model_that_has_run_works_in_a_forked_process(model):
     script = f"""
-import multiprocessing, pickle, tokenmill
-model = tokenmill.Model({model!r}, dtype="f32", system="Be brief.")
-def run(model=model):
+import multiprocessing, tokenmill
+model = tokenmill.Model({model!r})
+def run():
     return tokenmill.similarity({str(PAIRS)!r}, model, limit=2).table.to_pylist()
 expected = run()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.apply_async(run).get(timeout=60) == expected
-assert run(pickle.loads(pickle.dumps(model))) == expected
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -183,6 +188,8 @@ def test_objects_go_into_a_frame_and_out_of_one_unchanged(model):
         ]
     assert frame.to_dict("records") == data
     assert tokenmill.convert(frame, keep="id").to_pandas()["id"].tolist() == [1, "b"]
+    plain = pd.DataFrame({"text": ["a", "b"], "source": [{"x": 1}, {"y": 2}], "column_name": ["c", "d"]})
+    assert tokenmill.convert(plain, keep="source").table["source"] == pa.table(plain)["source"]
     numbered = pd.DataFrame({"text": ["a", "b"]}, index=pd.RangeIndex(10, 30, 10, name="id"))
     assert tokenmill.convert(numbered, keep="all").table["id"].to_pylist() == [10, 20]
     halved = pd.DataFrame({"text": ["a", "\ud83d", None]}, dtype=object)

@@ -62,6 +62,8 @@ FILES = {
     "plain.tsv.gz": gzip.compress(delimited("\t").encode()),
     "excel.csv": delimited(";", ("PROMPT", " Chosen", "Rejected "), "\r\n").encode("utf-8-sig"),
     "titled.csv": ("My export,,\n\n" + delimited() + ",,\n\n").encode(),
+    "labelled.csv": ("Question,Best answer,Worst answer\n" + delimited()).encode(),
+    "described.csv": ("System,v2,May\nMade by,an export,\n" + delimited()).encode(),
     "typed.csv": (
         'prompt, chosen, rejected\n"Say ""a, b; c""", "one\ntwo", é 日本語 😀\n spaced , =1+1, \n[1], 007, null\n'
     ).encode(),
@@ -93,10 +95,22 @@ def test_known_names_within_a_table_are_not_its_header(columns, with_index):
     assert tokenmill.convert("a.csv").table["text"].to_pylist() == columns["text"]
 
 
+def test_a_table_within_a_cell_is_not_the_header_under_a_title():
+    text = "A table:\n| Input | Output |\n| 1 | 2 |"
+    Path("a.csv").write_text(f'My export\nid,text,\n1,"{text}",\n')
+    assert tokenmill.convert("a.csv").table["text"].to_pylist() == [text]
+
+
 def test_bytes_are_not_taken_for_text():
     for columns in [{"text": [b"a"]}, {"image": [b"a"]}, {"prompt": ["a"], "responses": [[b"b", b"c"]]}]:
         with pytest.raises(tokenmill.Error, match=f"`{list(columns)[-1]}` holds bytes"):
             tokenmill.convert(pa.table(columns))
+    with pytest.raises(tokenmill.Error, match="`messages` holds bytes"):
+        tokenmill.convert(pa.Table.from_pylist([chat(b"a", b"b")]))
+    nested = pa.Table.from_pylist([{"data": {"raw": b"a", "decoded": "a"}}])
+    with pytest.raises(tokenmill.Error, match="`data.raw` holds bytes"):
+        tokenmill.convert(nested, column={"text": "data.raw"})
+    assert rows(tokenmill.convert(nested, column={"text": "data.decoded"}), "row") == [{"text": "a"}]
     assert rows(tokenmill.convert(pa.table({"text": ["a"], "image": [b"b"]})), "row") == [{"text": "a"}]
 
 
@@ -114,7 +128,7 @@ def test_a_column_that_only_the_folders_names_hold_is_named():
     frame = pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", "d"], "label": [True, False]})
     frame.to_parquet("seed=1", partition_cols=["label"])
     for data in ("seed=1", "seed=1/*/*.parquet"):
-        assert "only the folders' names hold `label`, so" in str(tokenmill.convert(data))
+        assert "the rows lack `label`, which" in str(tokenmill.convert(data))
 
 
 def test_folders_globs_and_standard_input(cli):
@@ -179,7 +193,8 @@ def test_the_nulls_that_arrow_adds_do_not_reach_the_prompt(model):
         ("a.parquet", FILES["file.parquet"][:-20], "truncated"),
         ("a.csv", b'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2: a quote opens"),
         ("a.csv", b"prompt,chosen,rejected\na,b,c\na,b,c,d\n", "line 3: it has 4 cells"),
-        ("a.csv", 2 * "prompt,completion\na,b\n".encode("utf-8-sig"), "line 3: it repeats the header"),
+        ("a.csv", 2 * '"prompt","completion"\na,b\n'.encode("utf-8-sig"), "line 3: it repeats the header"),
+        ("a.csv", 2 * b",prompt,completion\n0,a,b\n", "line 3: it repeats the header"),
         (
             "a.jsonl",
             json.dumps({"custom_id": "1", "body": chat("a")}).encode(),

@@ -111,7 +111,7 @@ def _is_column(value: object) -> bool:
 
 
 def _is_datasets_column(value: object) -> bool:
-    return hasattr(value, "column_name") and hasattr(value, "source")
+    return type(value).__module__.startswith("datasets.") and hasattr(value, "column_name")
 
 
 def _is_columns(mapping: Mapping[Any, Any]) -> bool:

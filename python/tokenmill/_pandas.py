@@ -1,4 +1,4 @@
-"""Frames of Python objects, to Arrow and back, with each value unchanged."""
+"""Frames of Python objects, to Arrow and back, with tools and their calls unchanged."""
 
 import json
 from typing import Any
@@ -8,17 +8,19 @@ import pyarrow as pa
 
 EXTENSION_KEY = b"ARROW:extension:name"
 JSON_EXTENSION = "arrow.json"
+# A template writes these objects as they stand: a call's arguments, and a tool's schema.
+TOOL_FIELDS = {"arguments", "args", "input", "parameters", "input_schema", "inputSchema"}
 
 
 def to_arrow(frame: pd.DataFrame) -> pa.Table:
-    """A column whose objects Arrow cannot hold, or would change, goes as JSON."""
     frame = frame.copy(deep=False)
     json_columns = []
     for position, (_, column) in enumerate(frame.items()):
-        if column.dtype == object and (texts := _json_unless_arrow_holds(column)):
+        if column.dtype == object and _needs_json(column) and (texts := _json_texts(column)):
             frame.isetitem(position, texts)
             json_columns.append(position)
-    table = pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))
+    has_own_index = any(name and name not in frame.columns for name in frame.index.names)
+    table = pa.Table.from_pandas(frame, preserve_index=has_own_index)
     for position in json_columns:
         field = table.field(position).with_metadata({EXTENSION_KEY: JSON_EXTENSION})
         table = table.set_column(position, field, table.column(position))
@@ -35,23 +37,22 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
-def _json_unless_arrow_holds(column: pd.Series) -> list[str | None] | None:
+def _needs_json(column: pd.Series) -> bool:
     try:
         array = pa.array(column)
     except (pa.ArrowException, OverflowError, UnicodeError):
-        array = None
-    if array is not None and not _holds_structs(array.type):
-        return None
-    texts = _json_texts(column.where(column.notna(), None))
+        return True
     # Arrow gives each dict the keys of all, in one order, and makes 5 a float beside 2.5.
-    return texts if array is None or texts != _json_texts(array.to_pylist()) else None
+    return _holds_tools(array.type) and _json_texts(pd.Series(array.to_pylist())) != _json_texts(column)
 
 
-def _json_texts(values: Any) -> list[str | None] | None:
+def _json_texts(column: pd.Series) -> list[str | None] | None:
     """It is None if a value has no form in JSON."""
     encoder = json.JSONEncoder(allow_nan=False, default=lambda array: array.tolist())
     try:
-        return [None if value is None else encoder.encode(value) for value in values]
+        return [
+            None if is_null else encoder.encode(value) for value, is_null in zip(column, column.isna(), strict=True)
+        ]
     except (AttributeError, TypeError, ValueError):
         return None
 
@@ -60,8 +61,10 @@ def _children(kind: pa.DataType) -> list[pa.Field]:
     return [kind.field(index) for index in range(kind.num_fields)]
 
 
-def _holds_structs(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) or any(_holds_structs(child.type) for child in _children(kind))
+def _holds_tools(kind: pa.DataType) -> bool:
+    fields = _children(kind)
+    has_own = any(field.name in TOOL_FIELDS and pa.types.is_struct(field.type) for field in fields)
+    return has_own or any(_holds_tools(field.type) for field in fields)
 
 
 def _is_json(field: pa.Field) -> bool:

@@ -29,7 +29,7 @@ class Model:
 
     def __init__(self, name: options.Path | Any, **settings: Unpack[options.Model]) -> None:
         self.settings = settings
-        self._given = name
+        self._rebuilt = functools.partial(type(self), name, **settings)
         if isinstance(name, str | os.PathLike):
             self.name: str = os.fspath(name)
             self._session = _native.Session()
@@ -46,7 +46,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the weights for itself."""
-        return functools.partial(type(self), **self.settings), (self._given,)
+        return self._rebuilt, ()
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

@@ -44,7 +44,7 @@ impl Dataset {
             is_csv: self.source.is_csv(),
         };
         let reader = Reader::detect(&self.source.name, &self.sample, mapping, accepted)?;
-        if let Some(schema) = self.source.schema()? {
+        if let Some(schema) = self.source.schema(&Unread(reader.needless_columns().cloned().collect()))? {
             for used in reader.uses.iter().filter(|each| each.meaning.is_some()) {
                 check_readable(&schema, &used.column).map_err(|cause| Error::input(&self.source.name, cause))?;
             }
@@ -61,7 +61,7 @@ fn note_on_partitions(source: &Source, sample: &[Fields]) -> Option<String> {
     let mut lacking = source.partition_columns();
     lacking.retain(|name| !sample[0].contains_key(*name));
     (!lacking.is_empty()).then(|| {
-        format!("only the folders' names hold {}, so the rows lack that, as they do in `datasets`", quoted(lacking))
+        format!("the rows lack {}, which only the folders' names hold. `datasets` reads them so too", quoted(lacking))
     })
 }
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use arrow_schema::Schema;
 use reorder::Spool;
 use serde_json::Value;
 use tokenmill_record::{json, quoted};
@@ -75,8 +76,7 @@ impl Selection {
             Some(ranges) => Picks::List(ranges.into_iter().flatten().collect()),
         };
         if !options.filters.is_empty() {
-            picks =
-                Self::of_picks(picks).filter(source, &with_class_indices(source, &options.filters, sample)?, sample)?;
+            picks = Self::of_picks(picks).filter(source, &options.filters, sample)?;
         }
         if let Some(path) = &options.indices {
             let count = picks.count(source)?;
@@ -161,6 +161,7 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
+        let filters = with_class_indices(filters, source.schema(&unread)?.as_deref());
         let mut rows = Vec::new();
         let mut seen = vec![false; filters.len()];
         for row in self.rows(source, &unread) {
@@ -197,22 +198,18 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
 }
 
 /// A `ClassLabel` column holds indices, and a filter may give a class by its name. A number is always an index.
-fn with_class_indices(
-    source: &Source,
-    filters: &[(String, String)],
-    sample: &[Fields],
-) -> Result<Vec<(String, String)>> {
+fn with_class_indices(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(String, String)> {
     let mut filters = filters.to_vec();
-    let Some(schema) = source.schema()? else { return Ok(filters) };
+    let Some(schema) = schema else { return filters };
     for (name, wanted) in &mut filters {
         if wanted.parse::<f64>().is_err()
-            && let Some(key) = column_key(sample[0].keys(), name)
-            && let Some(index) = class_names(&schema, key).iter().position(|class| class == wanted)
+            && let Some(key) = column_key(schema.fields().iter().map(|field| field.name()), name)
+            && let Some(index) = class_names(schema, key).iter().position(|class| class == wanted)
         {
             *wanted = index.to_string();
         }
     }
-    Ok(filters)
+    filters
 }
 
 fn holds(value: &Value, wanted: &str) -> bool {

@@ -117,7 +117,7 @@ impl Table {
     /// Fails at once if the format cannot hold the columns.
     pub fn sink(&self, collected: &Collected, threads: usize) -> Result<Box<dyn Sink>> {
         Ok(match self.format {
-            Format::Parquet => Box::new(parquet::Parquet::new(self.schema.clone(), threads)),
+            Format::Parquet => Box::new(parquet::Parquet::new(self.schema.clone(), threads)?),
             Format::JsonLines => Box::new(text::Text { header: Vec::new() }),
             Format::Csv => Box::new(text::Text { header: text::csv_header(&self.schema) }),
             Format::Safetensors | Format::Torch => Box::new(tensors::Tensors::new(self)?),

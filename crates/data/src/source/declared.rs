@@ -6,6 +6,8 @@ use tokenmill_record::quoted;
 
 /// Where `datasets` keeps what Arrow's types do not say, such as the names of a column's classes.
 pub(crate) const FEATURES_KEY: &str = "huggingface";
+/// A message's pictures lie in these. Only the rows that have one are refused.
+const MEDIA_FIELDS: [&str; 4] = ["bytes", "data", "image", "audio"];
 
 /// The column's feature, as `datasets` has described it.
 pub(crate) fn feature(schema: &Schema, column: &str) -> Option<Value> {
@@ -21,7 +23,7 @@ pub(crate) fn class_names(schema: &Schema, column: &str) -> Vec<String> {
 
 /// Fails if a layout would take the column's values for something that they are not.
 pub(crate) fn check_readable(schema: &Schema, column: &str) -> Result<(), String> {
-    if schema.field_with_name(column).is_ok_and(|field| holds_bytes(field.data_type())) {
+    if type_at(schema, column).is_some_and(holds_bytes) {
         return Err(format!(
             "`{column}` holds bytes, and only text can be read. If they are UTF-8, cast them to strings"
         ));
@@ -36,10 +38,35 @@ pub(crate) fn check_readable(schema: &Schema, column: &str) -> Result<(), String
     Ok(())
 }
 
+/// The type of a column, or of what a path such as `data.tries[0].turns` leads to.
+fn type_at<'a>(schema: &'a Schema, path: &str) -> Option<&'a DataType> {
+    if let Ok(column) = schema.field_with_name(path) {
+        return Some(column.data_type());
+    }
+    let mut names = path.split('.').map(|step| step.split_once('[').map_or(step, |(name, _)| name));
+    let column = schema.field_with_name(names.next()?).ok()?.data_type();
+    names.try_fold(column, |outer, name| match item_type(outer) {
+        DataType::Struct(fields) => Some(fields.find(name)?.1.data_type()),
+        _ => None,
+    })
+}
+
 fn holds_bytes(data_type: &DataType) -> bool {
-    match data_type {
-        DataType::List(item) | DataType::LargeList(item) => holds_bytes(item.data_type()),
-        DataType::Dictionary(_, values) => holds_bytes(values),
+    match item_type(data_type) {
+        DataType::Struct(fields) => {
+            fields.iter().any(|field| !MEDIA_FIELDS.contains(&field.name().as_str()) && holds_bytes(field.data_type()))
+        }
         other => other.is_binary(),
+    }
+}
+
+/// What lies within any lists.
+fn item_type(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            item_type(item.data_type())
+        }
+        DataType::Dictionary(_, values) => values,
+        other => other,
     }
 }

@@ -1,10 +1,11 @@
-//! Rows that a program hands over in place of files.
+//! Rows in memory, and telling one set of them from another.
 
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Unread;
 use super::cells::row_fields;
 use crate::digest;
 
@@ -20,7 +21,7 @@ pub enum Memory {
 
 impl Memory {
     /// That of a table does not depend on how it is cut into batches.
-    pub(super) fn fingerprint(&self) -> u64 {
+    pub(super) fn fingerprint(&self, unread: &Unread) -> u64 {
         let batches = match self {
             Self::JsonLines(bytes) => return xxh3_64(bytes),
             Self::Table(batches) => batches,
@@ -33,7 +34,8 @@ impl Memory {
             let end = first + batch.num_rows();
             for row in (first.next_multiple_of(step)..end).step_by(step) {
                 // A malformed row is reported when the job gets to it.
-                let fields = row_fields(batch, row - first).unwrap_or_default();
+                let mut fields = row_fields(batch, row - first).unwrap_or_default();
+                fields.retain(|name, _| !unread.0.contains(name));
                 hash = hash.wrapping_add(digest(row as u64, &fields));
             }
             first = end;

@@ -208,11 +208,11 @@ impl Source {
     }
 
     /// That of the first file, if it is a table.
-    pub(crate) fn schema(&self) -> Result<Option<SchemaRef>> {
+    pub(crate) fn schema(&self, unread: &Unread) -> Result<Option<SchemaRef>> {
         if !self.parts[0].format.is_table() {
             return Ok(None);
         }
-        let first_batch = self.batches(&self.parts[0], 0, Unread::NONE)?.next().transpose()?;
+        let first_batch = self.batches(&self.parts[0], 0, unread)?.next().transpose()?;
         Ok(first_batch.map(|batch| batch.schema()))
     }
 
@@ -269,8 +269,8 @@ impl Source {
     }
 
     /// The same for rows in memory, which the first release left out of [`Source::fingerprint`].
-    pub fn memory_fingerprint(&self) -> Option<u64> {
-        if let Origin::Memory(memory) = &self.parts[0].origin { Some(memory.fingerprint()) } else { None }
+    pub fn memory_fingerprint(&self, unread: &Unread) -> Option<u64> {
+        if let Origin::Memory(memory) = &self.parts[0].origin { Some(memory.fingerprint(unread)) } else { None }
     }
 
     /// The record batches of a Parquet or Arrow source.

@@ -9,7 +9,9 @@ use tokenmill_record::quoted;
 
 use crate::account::Ledger;
 use crate::options::OutputOptions;
-use crate::output::{DROPPED, Destination, META, Meta, Output, Part, read_dropped, read_measures, shard_path};
+use crate::output::{
+    DROPPED, Destination, META, Meta, Output, Part, RESUMED_NOTE, read_dropped, read_measures, shard_path,
+};
 use crate::{Context, Error, Finished, Progress, Result};
 
 /// One result from its shards.
@@ -45,8 +47,7 @@ impl Merge {
         let table = Table { format, schema: schema(&files)?, folder_format: None };
         let mut plan = first.meta.plan.clone();
         plan.set_shard(None);
-        let is_in_every_shard = |note: &&String| files.iter().all(|file| file.meta.summary.notes.contains(note));
-        plan.notes.extend(first.meta.summary.notes.iter().filter(is_in_every_shard).cloned());
+        plan.notes.extend(shared_notes(&files));
         plan.has_mixed_digests = files.iter().any(|file| file.meta.plan.unread_columns != plan.unread_columns);
         if plan.has_mixed_digests {
             plan.notes.push(
@@ -116,6 +117,12 @@ impl Merge {
         }
         Ok(paths)
     }
+}
+
+/// Those that every shard has on its rows, and not on how its run went.
+fn shared_notes(files: &[ShardFile]) -> impl Iterator<Item = String> {
+    let is_shared = |note: &&String| files.iter().all(|file| file.meta.summary.notes.contains(note));
+    files[0].meta.summary.notes.iter().filter(is_shared).filter(|note| !note.starts_with(RESUMED_NOTE)).cloned()
 }
 
 /// The files that jobs with `--shard` and this `--out` have written.

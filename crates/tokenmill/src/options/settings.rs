@@ -37,7 +37,7 @@ pub(crate) struct Settings {
     pub dtype: Option<Dtype>,
 
     // The fingerprints of what it reads beside the input's files.
-    /// The first release has none, so its work equals that of any rows.
+    /// The first release did not store it, so it is compared only where both sides have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rows_in_memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -180,6 +180,9 @@ pub(crate) enum PackSettings {
         /// Whether the rows have responses that are not packed.
         #[serde(default, rename = "responses", skip_serializing_if = "std::ops::Not::not")]
         best_response_only: bool,
+        /// Whether tokenized rows get new labels, or are taken apart. The first release did neither.
+        #[serde(default, skip_serializing_if = "is_default")]
+        reworks_ids: bool,
     },
     Huginn(HuginnSettings),
 }

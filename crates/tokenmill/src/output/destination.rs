@@ -19,6 +19,9 @@ use crate::input::Input;
 use crate::options::{OutputOptions, Settings};
 use crate::{Context, Error, Result};
 
+/// How the note of a resumed run opens.
+pub(crate) const RESUMED_NOTE: &str = "resumed after";
+
 pub(crate) struct Destination {
     /// `None` for a result that is handed back in memory.
     pub path: Option<PathBuf>,
@@ -155,7 +158,7 @@ impl Destination {
                 )));
             }
             Earlier::Sound(state, staging) => {
-                plan.notes.push(format!("resumed after {}", counted(state.tally.rows_read, "row")));
+                plan.notes.push(format!("{RESUMED_NOTE} {}", counted(state.tally.rows_read, "row")));
                 if let Some(input) = input {
                     input.set_unread(state.unread.clone());
                     plan.unread_columns = state.unread.clone();

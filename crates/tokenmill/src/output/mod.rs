@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
 use chrono::NaiveDateTime;
-pub(crate) use destination::{Destination, refuse_inputs, shard_path, write_whole};
+pub(crate) use destination::{Destination, RESUMED_NOTE, refuse_inputs, shard_path, write_whole};
 use measures::measure_title;
 pub(crate) use measures::{measure_name, read_measures};
 pub(crate) use meta::{Meta, read_dropped};
@@ -217,7 +217,7 @@ pub(crate) struct Complete {
 }
 
 impl Complete {
-    /// Takes away the result that this one replaces, which publishing otherwise does.
+    /// Does the first half of publishing: the old result goes, and this one does not yet appear.
     pub fn make_way(&self) -> Result<()> {
         let destination = &self.output.destination;
         let Some(path) = &destination.path else { return Ok(()) };

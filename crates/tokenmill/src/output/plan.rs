@@ -81,7 +81,7 @@ impl Plan {
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,
-                rows_in_memory: source.memory_fingerprint(),
+                rows_in_memory: source.memory_fingerprint(&input.unread()),
                 ..Settings::new(job, input.settings()?)
             },
             notes: input.notes.clone(),

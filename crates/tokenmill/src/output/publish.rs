@@ -72,12 +72,17 @@ fn assemble(work: &WorkFolder, pieces: &[Piece]) -> Result<PathBuf> {
 fn carry_over(old: &Path, new: &Path) -> Result<()> {
     for entry in fs::read_dir(old).map_err(Error::io(old))? {
         let name = entry.map_err(Error::io(old))?.file_name();
-        let holds_old_rows = Path::new(&name).extension().is_some_and(|extension| extension == "arrow");
+        let holds_old_rows = name.to_str().is_some_and(is_file_of_rows);
         if !holds_old_rows && !new.join(&name).exists() {
             rename(&old.join(&name), &new.join(&name))?;
         }
     }
     Ok(())
+}
+
+/// A shard, or what `Dataset.map` has cached beside the shards.
+fn is_file_of_rows(name: &str) -> bool {
+    name.ends_with(".arrow") && (name.starts_with("data-") || name.starts_with("cache-"))
 }
 
 fn rename(from: &Path, to: &Path) -> Result<()> {

@@ -1,9 +1,10 @@
 //! Finding the separator and the header, which may have a title above it.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::records::{Cells, Separator, next_record};
+use super::records::{Cells, CsvRecord, Separator, next_record};
 use crate::layout::is_layout_column;
 use crate::source::decode::Text;
 use crate::{Error, Place, Result};
@@ -17,6 +18,14 @@ pub(super) struct Header {
     pub separator: Separator,
     /// How many records lie above it.
     pub title_records: usize,
+}
+
+struct Record {
+    /// It has none if the separator cannot split it.
+    cells: Cells,
+    line: u64,
+    /// Those that its quoted cells go on over.
+    later_lines: Range<u64>,
 }
 
 /// A record that could be the header. The greatest is taken, so the fields are in the order of their weight.
@@ -39,21 +48,28 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
     };
     let count_known = |cells: &Cells| cells.iter().filter(is_known).count();
     let count_filled = |cells: &Cells| cells.iter().filter(|cell| !cell.is_empty()).count();
-    let split_by =
-        |separator| (separator, first_records(Text::in_memory(head.into(), text.reading.clone()), separator));
-    let readings = SEPARATORS.map(split_by);
-    let whole_table = readings.iter().find(|(_, records)| is_table_from_the_top(records));
+    // pandas leaves its index without a name.
+    let is_header_over =
+        |cells: &Cells, width: usize| count_known(cells) > 0 && count_filled(cells) >= (width - 1).max(2);
+    let readings =
+        SEPARATORS.map(|separator| first_records(Text::in_memory(head.into(), text.reading.clone()), separator));
+    // A cell may hold a table of its own, such as one in Markdown.
+    let is_within_a_cell = |line| readings.iter().flatten().any(|record| record.later_lines.contains(&line));
 
     let mut candidates = Vec::new();
-    for &(separator, ref records) in &readings {
-        // In a sound table, known names further down are data, such as a Markdown table within a cell.
-        let may_have_title = whole_table.is_none_or(|(own, table)| *own == separator && count_known(&table[0]) == 0);
-        for (index, cells) in records.iter().enumerate().take(if may_have_title { HEADER_RECORDS } else { 1 }) {
+    for (separator, records) in SEPARATORS.into_iter().zip(&readings) {
+        for (index, Record { cells, line, .. }) in records.iter().enumerate() {
             let known_names = count_known(cells);
             let filled_cells = count_filled(cells);
-            let starts_a_table = filled_cells > 1 && records[index..].iter().all(|below| below.len() == cells.len());
+            let starts_a_table =
+                filled_cells > 1 && records[index..].iter().all(|below| below.cells.len() == cells.len());
             // A data row may hold a word such as `text`, so what lies above a header must be narrower than it.
-            let is_under_title = records[..index].iter().all(|above| count_filled(above) < filled_cells.max(2));
+            let is_under_title = records[..index].iter().all(|above| count_filled(&above.cells) < filled_cells.max(2));
+            // It may hold two such words as well. But a header may lie right under a row of labels for people.
+            let is_data = index > 1 && known_names < filled_cells && is_header_over(&records[0].cells, filled_cells);
+            if is_data || is_within_a_cell(*line) {
+                continue;
+            }
             if known_names > 1 || is_under_title && (known_names == 1 || starts_a_table) {
                 candidates.push(Candidate {
                     known_names_up_to_two: known_names.min(2),
@@ -74,22 +90,13 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
     }
 }
 
-/// Whether the first record names every column, though pandas' index has no name, and the others are as wide.
-fn is_table_from_the_top(records: &[Cells]) -> bool {
-    let [header, second, later @ ..] = records else { return false };
-    // The last may have been cut short, where the search ends.
-    let whole = &later[..later.len().saturating_sub(1)];
-    let names_all = header.len() > 1 && header[1..].iter().all(|name| !name.is_empty());
-    names_all && std::iter::once(second).chain(whole).all(|cells| cells.len() == header.len())
-}
-
-/// A record that this separator cannot split has no cells.
-fn first_records(mut text: Text, separator: u8) -> Vec<Cells> {
+fn first_records(mut text: Text, separator: u8) -> Vec<Record> {
     let mut records = Vec::new();
     while records.len() < HEADER_RECORDS
-        && let Ok(Some(record)) = next_record(&mut text, Separator::new(separator))
+        && let Ok(Some(CsvRecord { place, cells })) = next_record(&mut text, Separator::new(separator))
     {
-        records.push(record.cells.unwrap_or_default());
+        let line = place.number;
+        records.push(Record { cells: cells.unwrap_or_default(), line, later_lines: line + 1..text.line });
     }
     records
 }

@@ -33,11 +33,15 @@ pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec
     let cells = header.cells.map_err(|fault| Error::input(&place, fault))?;
     // A header typed as `a, b, c` shows that the space is the separator's, and not the text's.
     separator.takes_a_space = cells.len() > 1 && cells[1..].iter().all(|name| name.starts_with(b" "));
-    let names = column_names(cells, &place)?;
+    let names = column_names(cells.clone(), &place)?;
+    let header = cells;
 
     Ok(lines::until_error(move || {
         let Some(record) = next_record(&mut text, separator)? else { return Ok(None) };
-        let content = record.cells.and_then(|cells| row_content(&names, cells, separator));
+        let content = record.cells.and_then(|cells| {
+            refuse_repeat(&header, &cells)?;
+            row_content(&names, cells, separator)
+        });
         Ok(Some((record.place, content.unwrap_or_else(Content::Broken))))
     }))
 }
@@ -53,17 +57,15 @@ fn row_content(names: &Arc<[String]>, cells: Cells, separator: Separator) -> Res
             char::from(separator.byte)
         )));
     }
-    if repeats_header(names, &cells) {
-        return Err(Fault::new("it repeats the header. If files were joined, name each of them instead"));
-    }
     Ok(Content::Cells { header: names.clone(), cells })
 }
 
 /// A lone cell proves nothing, since a document may be the word `text`.
-fn repeats_header(names: &[String], cells: &Cells) -> bool {
-    let is_name = |(name, cell): (&String, &Vec<u8>)| {
-        let cell = cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell);
-        cell.trim_ascii() == name.as_bytes()
-    };
-    names.len() > 1 && names.iter().zip(cells).all(is_name)
+fn refuse_repeat(header: &Cells, cells: &Cells) -> Result<(), Fault> {
+    // A later file's byte-order mark hides the quotes of its first cell.
+    let is_first_name = || String::from_utf8_lossy(&cells[0]).trim_matches(['\u{feff}', '"']).as_bytes() == header[0];
+    if header.len() > 1 && cells[1..] == header[1..] && is_first_name() {
+        return Err(Fault::new("it repeats the header. If files were joined, name each of them instead"));
+    }
+    Ok(())
 }

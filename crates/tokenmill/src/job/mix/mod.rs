@@ -128,7 +128,9 @@ impl Mix {
             plan.notes.push(format!("held out {}{beside}", counted(held.len() as u64, "row")));
             plan.details.insert("validation".into(), json!({"rows": held.len(), "output": destination.path}));
             held_out = Some((destination, plan.clone(), held, account));
-        } else if let Some(path) = self.validation_path(destination.format).filter(|path| path.exists()) {
+        } else if let Some(path) = self.validation_path(destination.format)
+            && Meta::read(&path).is_ok_and(|meta| meta.is_some())
+        {
             plan.notes.push(format!("{} is from an earlier mix, and its rows may be in this one", path.display()));
         }
 

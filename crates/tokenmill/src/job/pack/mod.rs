@@ -77,8 +77,11 @@ impl Pack {
         }
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
-        let is_tokenized = self.input.layout.is_none() && input.dataset.sample[0].contains_key("input_ids");
-        let is_packed = is_tokenized && tokenized::is_packed(&input.dataset.sample[0]);
+        let first_row = &input.dataset.sample[0];
+        let is_tokenized = self.input.layout.is_none() && first_row.contains_key("input_ids");
+        let is_packed = is_tokenized && tokenized::is_packed(first_row);
+        let is_relabelled = self.labels.train_on == TrainOn::All || tokenized::has_masks_for_labels(first_row);
+        let reworks_ids = is_packed || is_tokenized && is_relabelled;
         let reader = if is_tokenized { None } else { Some(input.reader(&Layout::ALL)?) };
         let mut encoding = Encoding::load(&self.text, context)?;
         if let Some(reader) = &reader {
@@ -110,11 +113,11 @@ impl Pack {
         }
 
         let table = table(destination.format, &table::COLUMNS);
-        let mut plan = Plan::new(self.settings(best_only), &input)?;
+        let mut plan = Plan::new(self.settings(best_only, reworks_ids), &input)?;
         plan.settings.seq_len = Some(length);
         plan.settings.strategy = Some(strategy);
         if is_tokenized {
-            plan.notes.push("the rows have `input_ids`, which were packed as they are".into());
+            plan.notes.push("the rows have `input_ids`, so nothing was tokenized".into());
             plan.notes.extend(tokenized::note_on_unused_columns(&input.dataset.sample));
         }
         encoding.describe(&mut plan);
@@ -147,10 +150,10 @@ impl Pack {
                 let mut cut = 0;
                 for tokens in &mut sequences {
                     cut += tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?.len();
-                    // An earlier packing may have cut off a piece that has no label.
-                    if !is_packed {
-                        require_labels(tokens)?;
-                    }
+                }
+                // An earlier packing may have cut off a piece that has no label.
+                if !is_packed || sequences.iter().all(|tokens| tokens.learned.is_empty()) {
+                    sequences.iter().try_for_each(require_labels)?;
                 }
                 Ok((sequences, cut))
             };
@@ -170,10 +173,10 @@ impl Pack {
     }
 
     /// The length and the strategy are stored beside these, as resolved.
-    fn settings(&self, best_response_only: bool) -> JobSettings {
+    fn settings(&self, best_response_only: bool, reworks_ids: bool) -> JobSettings {
         let Self { input: _, text: _, output: _, seq_len: _, strategy: _, responses: _, labels, no_pad, pad_token } =
             self.clone();
-        JobSettings::Pack(PackSettings::Native { labels, no_pad, pad_token, best_response_only })
+        JobSettings::Pack(PackSettings::Native { labels, no_pad, pad_token, best_response_only, reworks_ids })
     }
 }
 

@@ -53,7 +53,11 @@ pub(super) fn require_best_first(layout: Option<Layout>, sample: &[Fields]) -> R
 }
 
 pub(super) fn is_packed(fields: &Fields) -> bool {
-    fields.contains_key(SEQ_LENGTHS)
+    fields.get(SEQ_LENGTHS).is_some_and(Value::is_array)
+}
+
+pub(super) fn has_masks_for_labels(fields: &Fields) -> bool {
+    !fields.contains_key("labels") && LEARNED_MASKS.iter().any(|name| fields.contains_key(*name))
 }
 
 pub(super) fn note_on_unused_columns(sample: &[Fields]) -> Option<String> {
@@ -111,10 +115,12 @@ fn labels(fields: &Fields, ids: &Lists) -> Result<Lists, Fault> {
 }
 
 fn sequence_lengths(fields: &Fields, token_count: usize) -> Result<Vec<usize>, Fault> {
-    let Some(lengths) = lists(fields, SEQ_LENGTHS)? else { return Ok(vec![token_count]) };
+    if !is_packed(fields) {
+        return Ok(vec![token_count]);
+    }
     // A tensor of lengths is padded with zeros.
-    let lengths =
-        Vec::from_iter(lengths.into_iter().flatten().filter(|&length| length > 0).map(|length| length as usize));
+    let lengths = lists(fields, SEQ_LENGTHS)?.into_iter().flatten().flatten().filter(|&length| length > 0);
+    let lengths = Vec::from_iter(lengths.map(|length| length as usize));
     if lengths.iter().sum::<usize>() != token_count {
         return Err(Fault::new(format!("they do not add up to the row's {token_count} tokens")).within(SEQ_LENGTHS));
     }
