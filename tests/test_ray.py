@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import ray
 from checkpoints import random_pairs
@@ -75,3 +76,13 @@ def test_pack_takes_the_tokenized_rows(model, pairs):
     stage.repartition(1).write_parquet(Path("tokens").absolute().as_posix())
     packed = tokenmill.pack("tokens", model, 256)
     assert rows(packed) == rows(tokenmill.pack(data, model, 256)) and [row.row for row in packed.dropped] == [3]
+
+
+def test_every_batch_is_read_in_the_layout_of_the_first_rows(model):
+    data = [{"instruction": f"Say {row}.", "output": "Yes.", "text": f"Say {row}. Yes."} for row in range(100)]
+    later = [{"instruction": "Say no.", "output": None, "text": "Say no."}] * 2
+    blocks = [pa.Table.from_pylist([row | {"Topic": "a"} for row in data]), pa.Table.from_pylist(later)]
+    stage = tokenmill.ray.tokenize(ray.data.from_arrow(blocks), model, Workers(1, batch_size=2), keep="topic")
+    found = sorted(stage.take_all(), key=lambda row: row["row"])
+    assert [row["labels"] for row in found[:100]] == tokenmill.tokenize(data, model).table["labels"].to_pylist()
+    assert [(row["labels"], row["dropped"][:9], row["Topic"]) for row in found[100:]] == [(None, "malformed", None)] * 2

@@ -17,6 +17,9 @@ from tokenmill._run import MODEL_JOBS, run
 
 # These would be applied to each batch, and not to the whole.
 WHOLE_INPUT_OPTIONS = {"split", "where", "indices", "sample", "limit", "shard", "out", "overwrite"}
+READING_OPTIONS = {"layout", "column", "role", "max_row_bytes"}
+# As many as decide the layout in one process.
+SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,10 @@ def _stage(command: str, rows: Any, model: str, workers: Workers | None, keyword
         # Ray shows an actor only the cards that it has given it.
         all_cards = "auto" if keywords.get("engine") == "transformers" else "cuda:all"
         defaults["device"] = all_cards if workers.gpus else "cpu"
-    return _with_ids(rows).map_batches(
+    rows = _with_ids(rows)
+    return rows.map_batches(
         _Job,
-        fn_constructor_args=(command, model, defaults | keywords),
+        fn_constructor_args=(command, model, defaults | keywords | _settled(command, rows, keywords)),
         batch_format="pyarrow",
         batch_size=workers.batch_size,
         compute=ray.data.ActorPoolStrategy(size=workers.count),
@@ -72,6 +76,29 @@ def _stage(command: str, rows: Any, model: str, workers: Workers | None, keyword
         max_restarts=-1,
         max_task_retries=workers.retries,
     )
+
+
+def _settled(command: str, rows: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The layout and the kept columns, by the first rows. Each batch could otherwise be read in another way."""
+    first = next(iter(rows.limit(SAMPLE_ROWS).iter_batches(batch_size=SAMPLE_ROWS, batch_format="pyarrow")), None)
+    if first is None:
+        return {}
+    first = first.drop_columns(["row"])
+    keep = keywords.get("keep") or []
+    keep = keep.split(",") if isinstance(keep, str) else list(keep)
+    settled = {"keep": keep if keep == ["all"] else [_column_name(first, name) for name in keep]}
+    # `similarity` takes only pairs, also where the columns fit another layout better.
+    if command != "similarity":
+        reading = {name: value for name, value in keywords.items() if name in READING_OPTIONS}
+        settled["layout"] = run("inspect", first, None, reading | {"progress": False}).summary["layout"]
+    return settled
+
+
+def _column_name(table: pa.Table, wanted: str) -> str:
+    alike: list[str] = [name for name in table.column_names if name.lower() == wanted.lower()]
+    if not alike:
+        raise UsageError(f"`keep`: there is no column `{wanted}`. Found: {table.column_names}")
+    return wanted if wanted in alike else alike[0]
 
 
 def _with_ids(rows: Any) -> Any:
@@ -96,8 +123,7 @@ def _numbered(block: pa.Table, start: int) -> pa.Table:
 class _Job:
     def __init__(self, command: str, model: str, keywords: dict[str, Any]) -> None:
         self.command, self.model, self.keywords = command, Model(model), dict(keywords)
-        keep = self.keywords.pop("keep", [])
-        self.keep = keep.split(",") if isinstance(keep, str) else list(keep)
+        self.keep = self.keywords.pop("keep", [])
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         source = batch.drop_columns(["row"])
@@ -107,7 +133,8 @@ class _Job:
         reasons = {row.row: _reason(row.reason, row.detail) for row in result.dropped}
         table = table.append_column("dropped", pa.array(map(reasons.get, range(len(batch))), pa.string()))
         for name in source.column_names if self.keep == ["all"] else self.keep:
-            table = table.append_column(f"source_{name}" if name in table.column_names else name, source[name])
+            column = source[name] if name in source.column_names else pa.nulls(len(batch))
+            table = table.append_column(f"source_{name}" if name in table.column_names else name, column)
         return table
 
 
