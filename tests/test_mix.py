@@ -147,3 +147,8 @@ def test_a_mix_never_lies_beside_another_mixs_held_out_part():
     ]
 
     assert "is from an earlier mix" in str(tokenmill.mix([source], out="mix.jsonl", overwrite=True))
+
+
+def test_large_rows_are_written_a_few_at_a_time():
+    result = tokenmill.mix([[{"text": "a" * (3 << 20)}]], rows=9)
+    assert len(result.table) == 9 and max(map(len, result.table.to_batches())) == 2

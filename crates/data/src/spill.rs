@@ -39,10 +39,17 @@ impl SpillWriter {
 }
 
 impl Spill {
+    pub fn bytes(&self, number: usize) -> usize {
+        (self.ends[number] - self.start(number)) as usize
+    }
+
+    fn start(&self, number: usize) -> u64 {
+        number.checked_sub(1).map_or(0, |before| self.ends[before])
+    }
+
     pub fn read<T: bytemuck::Pod>(&self, number: usize) -> Result<Vec<T>> {
-        let start = number.checked_sub(1).map_or(0, |before| self.ends[before]);
-        let mut entry = vec![T::zeroed(); (self.ends[number] - start) as usize / size_of::<T>()];
-        tokenmill_os::read_exact_at(&self.file, bytemuck::cast_slice_mut(&mut entry), start)
+        let mut entry = vec![T::zeroed(); self.bytes(number) / size_of::<T>()];
+        tokenmill_os::read_exact_at(&self.file, bytemuck::cast_slice_mut(&mut entry), self.start(number))
             .map_err(Error::io(&self.folder))?;
         Ok(entry)
     }

@@ -8,6 +8,7 @@ use crate::runtime::ordered;
 use crate::{Context, DroppedRow, Progress, Result};
 
 const CHUNK_ROWS: usize = 128;
+const CHUNK_BYTES: usize = 4 << 20;
 const LISTED_ROWS: usize = 4096;
 
 pub(super) struct MixWriter<'a> {
@@ -40,7 +41,7 @@ impl MixWriter<'_> {
                 }
                 output.write(Part { ledger, rows: None })?;
             }
-            let chunks = drawn[output.tally().result_rows as usize..].chunks(CHUNK_ROWS);
+            let chunks = self.chunks(&drawn[output.tally().result_rows as usize..]);
             ordered::map(
                 self.context.threads(),
                 chunks,
@@ -56,6 +57,18 @@ impl MixWriter<'_> {
                     output.write(part)
                 },
             )
+        })
+    }
+
+    fn chunks<'a>(&self, mut drawn: &'a [usize]) -> impl Iterator<Item = &'a [usize]> {
+        std::iter::from_fn(move || {
+            let mut rows = 0;
+            let mut bytes = 0;
+            while rows < CHUNK_ROWS.min(drawn.len()) && bytes < CHUNK_BYTES {
+                bytes += self.pool.bytes(drawn[rows]);
+                rows += 1;
+            }
+            if rows == 0 { None } else { drawn.split_off(..rows) }
         })
     }
 

@@ -98,6 +98,10 @@ impl Pool {
         Ok(Self { candidates, contents: contents.finish()?, has_template_arguments, columns, unusable, tally })
     }
 
+    pub fn bytes(&self, candidate: usize) -> usize {
+        self.contents.bytes(candidate)
+    }
+
     pub fn fields(&self, candidate: usize) -> Result<Fields> {
         let json = self.contents.read(candidate)?;
         // It has a level more than the row that it was made from, which may have been at the limit.
