@@ -135,3 +135,13 @@ def test_packed_rows_are_packed_again_by_their_sequences(model, pairs):
 def test_a_tokenized_chat_is_not_split_even_if_all_of_it_is_learned(model):
     tokenmill.tokenize([chat("a", "b"), chat("Why? " * 40, "c")], model, train_on="all", out="tokens.parquet")
     assert reasons(tokenmill.pack("tokens.parquet", model, LENGTH)) == {1: "over the length limit"}
+
+
+def test_what_rows_were_tokenized_from_is_known_through_a_glob_and_a_selection(model, llama2):
+    tokenmill.tokenize([{"prompt": "q", "responses": ["a", "b"], "ranks": [2, 1]}], model, out="tokens.parquet")
+    tokenmill.select("tokens.parquet", if_="row >= 0", out="picked")
+    for data in ("tok*.parquet", "picked"):
+        with pytest.raises(tokenmill.UsageError, match="which response is the best"):
+            tokenmill.pack(data, model, LENGTH)
+        with pytest.raises(tokenmill.Error, match="it was tokenized for"):
+            tokenmill.pack(data, llama2, LENGTH)

@@ -211,3 +211,36 @@ def test_the_shards_list_every_row_once(pairs):
 def test_a_sample_of_more_rows_than_there_are_says_so(pairs):
     assert "more rows than the 20" in str(tokenmill.convert(pairs, sample=21))
     assert "more rows" not in str(tokenmill.convert(pairs, sample=20))
+
+
+def test_columns_that_a_result_has_kept_are_not_taken_for_its_own(model, pairs):
+    data = [pair | {"span": [10, 20], "scores": [9, 1]} for pair in pairs]
+    result = tokenmill.logprobs(data, model, keep="all")
+    best = tokenmill.select(data, result, by="logprobs", responses="best", with_scores=True, keep="span")
+    assert set(best.table["swapped"].to_pylist()) == {True, False}
+    assert best.table["span"].to_pylist() == [[10, 20]] * len(data) and "chosen" not in best.table.column_names
+    assert "The reward of each response" not in tokenmill.report(result, data=data).html
+
+
+def test_scores_of_other_responses_are_refused(model, pairs):
+    data = [pair | {"responses": ["a", "b"]} for pair in pairs]
+    own = tokenmill.logprobs(data, model, layout="pair")
+    reversed_sides = tokenmill.logprobs(data, model, layout="pair", column={"chosen": "rejected", "rejected": "chosen"})
+    reordered = tokenmill.select(data, own, by="logprobs", with_scores=True)
+    for scores, options, cause in [
+        (reordered, {"by": "logprobs"}, "has reordered its responses"),
+        (own, {"by": "logprobs", "layout": "ranked"}, "made in the layout `pair`"),
+        ({"a": own, "b": reversed_sides}, {"by": "b.logprobs"}, "other `column`"),
+    ]:
+        with pytest.raises(tokenmill.Error, match=cause):
+            tokenmill.select(data, scores, **options)
+
+
+def test_a_ray_stages_ids_are_not_taken_for_positions():
+    def select(ids):
+        scores = write_rows("scores.jsonl", [{"row": row, "scores": row, "dropped": None} for row in ids])
+        return tokenmill.select([{"row": row, "text": "a"} for row in ids], scores, highest=1)
+
+    assert picked(select(range(200))) == [199]
+    with pytest.raises(tokenmill.Error, match="joins by position"):
+        select([*range(150), *range(151, 200)])

@@ -21,7 +21,7 @@ pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) 
             return Err(Error::Usage(format!("`--revision` is for Hub datasets, and {name} is not one")));
         }
         if path.is_dir() || is_hub_id {
-            let is_in_a_local_folder = is_hub_id && path.parent().is_some_and(Path::is_dir);
+            let is_in_a_local_folder = is_hub_id && Path::new(".").join(path).parent().is_some_and(Path::is_dir);
             let repo = match hub.open(Kind::Dataset, name, options.revision.as_deref()) {
                 Err(error) if is_in_a_local_folder => {
                     return Err(Error::input(name, format!("there is no such file or folder. As a Hub id: {error}")));

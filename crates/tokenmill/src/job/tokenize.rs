@@ -98,6 +98,7 @@ impl Tokenize {
             })?;
         }
         let mut plan = Plan::new(self.settings(), &input)?;
+        plan.kept_columns.extend(table.kept_names().cloned());
         encoding.describe(&mut plan);
 
         Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {

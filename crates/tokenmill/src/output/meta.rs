@@ -44,6 +44,11 @@ impl Meta {
         }
     }
 
+    /// The job's own, without those that it has kept.
+    pub fn own_columns(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().filter(|name| !self.plan.kept_columns.contains(name))
+    }
+
     /// `None` where nothing lies beside the result.
     pub fn read(result: &Path) -> Result<Option<Self>> {
         std::fs::metadata(result).map_err(Error::io(result))?;

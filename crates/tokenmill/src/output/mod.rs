@@ -20,7 +20,7 @@ pub(crate) use destination::{Destination, RESUMED_NOTE, refuse_inputs, shard_pat
 use measures::measure_title;
 pub(crate) use measures::{measure_name, read_measures};
 pub(crate) use meta::{Meta, read_dropped};
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Plan, TokenOrigin};
 pub(crate) use sidecars::{DROPPED, META, beside};
 use state::State;
 pub(crate) use table::{Part, ResponseCounts, ResultTable, kept_name};

@@ -24,6 +24,12 @@ pub(crate) struct Plan {
     /// Whether merged shards differ in those, so that their digests add up to nothing that could be checked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_mixed_digests: bool,
+    /// The result's columns that `--keep` has carried from the source.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept_columns: Vec<String>,
+    /// Of the ids in rows that `select` has passed on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_origin: Option<TokenOrigin>,
     pub model: ModelNames,
     pub settings: Settings,
     #[serde(skip)]
@@ -59,6 +65,14 @@ pub(crate) struct ModelNames {
     pub vocabulary: Option<(u32, u64)>,
 }
 
+/// What a result's ids were made from, and with.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TokenOrigin {
+    pub layout: Option<Layout>,
+    pub tokenizer: String,
+    pub tokenizer_fingerprint: u64,
+}
+
 impl Plan {
     pub fn new(job: JobSettings, input: &Input) -> Result<Self> {
         let source = &input.dataset.source;
@@ -78,6 +92,8 @@ impl Plan {
             layout: input.layout,
             unread_columns: input.unread(),
             has_mixed_digests: false,
+            kept_columns: Vec::new(),
+            token_origin: None,
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,
@@ -87,6 +103,15 @@ impl Plan {
             notes: input.notes.clone(),
             details: serde_json::Map::new(),
             reads: source.local_paths().chain(input.options.indices.clone()).collect(),
+        })
+    }
+
+    pub fn into_token_origin(self) -> Option<TokenOrigin> {
+        let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin };
+        Some(TokenOrigin {
+            layout: self.layout,
+            tokenizer: self.model.tokenizer.unwrap_or_default(),
+            tokenizer_fingerprint,
         })
     }
 

@@ -71,11 +71,15 @@ impl ResultTable {
         Ok(Self { converted, ..Self::new(format, "row", own, kept)? })
     }
 
+    /// The names that the kept columns are written under.
+    pub fn kept_names(&self) -> impl Iterator<Item = &String> {
+        let fields = self.table.schema.fields();
+        fields[fields.len() - self.kept.columns.len()..].iter().map(|field| field.name())
+    }
+
     /// For a result that is a dataset itself. KTO's `label` is meant to be read again.
     pub fn note_on_kept_layout_columns(&self) -> Option<String> {
-        let fields = self.table.schema.fields();
-        let kept = fields[fields.len() - self.kept.columns.len()..].iter().map(|field| field.name());
-        let names = Vec::from_iter(kept.filter(|name| is_layout_column(name) && *name != "label"));
+        let names = Vec::from_iter(self.kept_names().filter(|name| is_layout_column(name) && *name != "label"));
         let harm = "A later job may read a kept column as part of the conversation, or in its place";
         (!names.is_empty()).then(|| format!("`--keep` carries {} along. {harm}", quoted(names)))
     }

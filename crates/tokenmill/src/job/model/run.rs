@@ -46,6 +46,7 @@ pub(super) fn run(
     }
 
     let mut plan = Plan::new(settings, &setup.input)?;
+    plan.kept_columns.extend(table.kept_names().cloned());
     describe(&setup, &read_outs, &mut plan);
     context.report(Progress { stage: "loading", ..Progress::default() });
     let has_file = destination.path.is_some();

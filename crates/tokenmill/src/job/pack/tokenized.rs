@@ -1,7 +1,5 @@
 //! Rows that have their ids already.
 
-use std::path::Path;
-
 use serde_json::Value;
 use tokenmill_data::{Fields, Layout, column_names};
 use tokenmill_record::{Fault, Rejection, quoted};
@@ -9,7 +7,7 @@ use tokenmill_text::{IGNORE, Tokens};
 
 use crate::input::Input;
 use crate::job::encoding::Encoding;
-use crate::output::Meta;
+use crate::output::stored::token_origins;
 use crate::{Error, Result};
 
 const SEQ_LENGTHS: &str = "seq_lengths";
@@ -24,15 +22,14 @@ type Lists = Vec<Vec<i32>>;
 /// The layout that rows were tokenized from, where `tokenize` has recorded it. Another tokenizer's ids are refused.
 pub(super) fn layout(input: &Input, encoding: &Encoding) -> Result<Option<Layout>> {
     let mut layout = None;
-    for path in input.options.data.iter().map(Path::new).filter(|path| path.exists()) {
-        let Some(Meta { plan, .. }) = Meta::read(path)? else { continue };
-        if plan.settings.tokenizer.is_some_and(|theirs| theirs != encoding.tokenizer.fingerprint()) {
+    for (path, origin) in token_origins(input)? {
+        if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
             return Err(Error::at(
-                path,
-                format!("it was tokenized for {:?}. Pass that as `--model`", plan.model.tokenizer.unwrap_or_default()),
+                &path,
+                format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer),
             ));
         }
-        layout = plan.layout;
+        layout = origin.layout;
     }
     Ok(layout)
 }

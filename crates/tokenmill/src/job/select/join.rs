@@ -9,11 +9,11 @@ use tokenmill_data::{Fields, Unread, column_names};
 use tokenmill_record::{Fault, Rejection};
 
 use super::formula::{Formula, JoinedRow, QUANTILE, Scope};
+use super::origin::check_rows;
 use super::score_table::{ScoreFile, ScoreTable};
 use crate::account::quantile;
 use crate::input::{Input, Outcome, Pass};
-use crate::output::stored::check_origin;
-use crate::output::{Destination, META};
+use crate::output::Destination;
 use crate::{Error, Result};
 
 /// A quantile needs a pass of its own, so its column has to be known before the expression runs.
@@ -57,22 +57,15 @@ impl<'a> Join<'a> {
         let mut tables = Vec::new();
         let mut whole_tables = Vec::new();
         for (result, file) in files.iter().enumerate() {
-            let path = &file.scores.path;
             let wanted = BTreeSet::from_iter(formulas().flat_map(|formula| formula.result_columns(result)));
             if let Some(by) = &by {
                 refuse_labelled(by, file, result)?;
             }
             if with_scores {
-                whole_tables.push(file.read(&BTreeSet::from_iter(file.columns.clone()), destination.spill()?)?);
+                whole_tables.push(file.read(&file.own_columns().cloned().collect(), destination.spill()?)?);
             }
             let table = file.read(&wanted, destination.spill()?)?;
-            match &file.meta {
-                Some(meta) => check_origin(input, path, meta, table.rows())?,
-                None => input.notes.push(format!(
-                    "no .{META} lies beside {}, so nothing shows that it came from this input",
-                    path.display()
-                )),
-            }
+            check_rows(input, file, &table)?;
             tables.push(table);
         }
         input.joined_bytes = tables.iter().chain(&whole_tables).map(|table| table.mean_bytes).sum();

@@ -3,6 +3,7 @@
 mod choice;
 mod formula;
 mod join;
+mod origin;
 mod rows;
 mod score_table;
 mod verdicts;
@@ -18,6 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
+use crate::output::stored::token_origins;
 use crate::output::{Destination, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
@@ -53,6 +55,13 @@ impl Select {
         let join = Join::new(&mut input, files, choice.condition.as_deref(), by, self.with_scores, &destination)?;
         let mut verdicts = Verdicts::evaluate(choice, &join, &input)?;
         let reader = self.response_reader(&verdicts, &mut input)?;
+        if let Some(reader) = &reader {
+            for (result, file) in join.files.iter().enumerate() {
+                if self.with_scores || join.by.as_ref().is_some_and(|by| !by.result_columns(result).is_empty()) {
+                    origin::check_responses(file, &options, reader.layout)?;
+                }
+            }
+        }
         verdicts.narrow(choice, by, &mut input)?;
 
         let has_own_pairs = input.layout.is_some_and(|layout| Layout::PAIRS.contains(&layout));
@@ -88,6 +97,7 @@ impl Select {
         }
         plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
         plan.reads.extend(choice.scores.iter().map(|scores| scores.path.clone()));
+        plan.token_origin = token_origins(&input)?.pop().map(|(_, origin)| origin);
         plan.set_shard(self.input.shard);
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));

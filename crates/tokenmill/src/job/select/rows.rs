@@ -32,7 +32,7 @@ impl<'a> OwnColumns<'a> {
         let mut scores: Vec<Vec<(&String, String)>> = Vec::new();
         for file in join.files.iter().filter(|_| with_scores) {
             let prefix = file.scores.name.as_ref().map(|name| format!("{name}_")).unwrap_or_default();
-            let names = Vec::from_iter(file.columns.iter().map(|column| (column, format!("{prefix}{column}"))));
+            let names = Vec::from_iter(file.own_columns().map(|column| (column, format!("{prefix}{column}"))));
             let is_taken = |name: &&String| scores.iter().flatten().any(|(_, earlier)| earlier == *name);
             if let Some(name) = names.iter().map(|(_, name)| name).find(is_taken) {
                 let cause = format!("several results have `{name}`. Name each, as in `--scores NAME=FILE`");

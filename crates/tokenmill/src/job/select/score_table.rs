@@ -64,6 +64,11 @@ impl<'a> ScoreFile<'a> {
         Ok(Self { scores, meta, columns, schema, labels })
     }
 
+    /// Without those that it has kept, which are the source's.
+    pub fn own_columns(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.plan.kept_columns.contains(name)))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
         self.columns.iter().chain(self.labels.iter().map(|label| &label.name))
     }
