@@ -156,3 +156,12 @@ def test_a_label_wins_over_the_sources_column_that_was_kept_beside_it(bert):
     scores = tokenmill.score(source, bert, keep="all", out="scores.parquet")
     (best,) = rows(tokenmill.select(source, scores, by="poor", highest=1, with_scores=True))
     assert (best["row"], best["poor"]) == (poor.index(max(poor)), -max(poor))
+
+
+def test_an_encoder_that_sees_padding_is_given_none(word_piece):
+    config = transformers.FNetConfig(**checkpoints.SMALL, vocab_size=checkpoints.VOCABULARY, num_labels=1)
+    network = checkpoints.shaken(transformers.AutoModelForSequenceClassification, config)
+    texts = ["it is " * 20 + ending for ending in ("", "a")]
+    expected = [forward(network, word_piece, text)[0].tolist() for text in texts]
+    result = tokenmill.score({"text": texts}, tokenmill.Model(network, tokenizer=word_piece))
+    assert_close(result, {"scores": expected})

@@ -1,5 +1,6 @@
 """`engine="transformers"`, on architectures that have a native engine and on some that have none."""
 
+import copy
 import json
 import signal
 import subprocess
@@ -59,6 +60,35 @@ def test_an_architecture_that_is_refused_says_which_engine_runs_it(model, archit
     with pytest.raises(tokenmill.Error, match="engine='transformers'"):
         tokenmill.logprobs(ROWS, folder)
     assert_close(tokenmill.logprobs(ROWS, folder, engine="transformers"), whole_forward(network, model, ROWS))
+
+
+def test_rounding_does_not_make_a_decoder_an_encoder(model):
+    """A mixture of experts rounds a token's states differently beside other tokens."""
+
+    def round_the_first_row_up(_module, _inputs, states):
+        return torch.cat([states[:1] + 5e-6, states[1:]])
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    expected = whole_forward(network, model, ROWS)
+    network.model.norm.register_forward_hook(round_the_first_row_up)
+    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(network)), expected)
+
+
+def test_llama_4_and_a_compiled_model(model, tokenizer):
+    sizes = checkpoints.SMALL | {"intermediate_size_mlp": 104, "num_local_experts": 2, "num_key_value_heads": 2}
+    network = checkpoints.shaken(transformers.AutoModelForCausalLM, transformers.Llama4TextConfig(**TOKENS | sizes))
+    expected = whole_forward(network, model, ROWS)
+    for given in (network, torch.compile(network, backend="eager")):
+        assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(given, tokenizer=tokenizer)), expected)
+
+
+def test_added_tokens_without_rows_are_refused(tokenizer):
+    plain = copy.deepcopy(tokenizer)
+    plain.chat_template = None
+    network = checkpoints.small("llama")
+    network.resize_token_embeddings(len(plain))
+    with pytest.raises(tokenmill.UsageError, match="no spare embeddings"):
+        tokenmill.similarity(ROWS, tokenmill.Model(network, tokenizer=plain))
 
 
 def test_a_model_in_a_training_loop_is_run_as_it_is_now(model, tokenizer):

@@ -60,11 +60,12 @@ class Engine:
         network, config = self.network, self.model.config
         dtypes = {dtype: name for name, dtype in loading.DTYPES.items()}
         pad_token = getattr(network.config, "pad_token_id", None)
+        context = getattr(network.config, "max_position_embeddings", None) or 0
         facts = {
             "hidden": network.hidden,
             "layers": network.layers,
             "vocabulary": network.vocabulary,
-            "context": getattr(network.config, "max_position_embeddings", None) or NO_CONTEXT,
+            "context": context if context > 0 else NO_CONTEXT,
             "hard_limit": network.hard_limit(),
             "is_encoder": network.is_encoder,
             "pad_token": pad_token if isinstance(pad_token, int) and pad_token >= 0 else None,

@@ -83,6 +83,8 @@ def refuse_methods_outside_the_layers(peft_configs: Iterable[Any]) -> None:
 
 def adopt(given: Any, request: dict[str, Any]) -> Any:
     """A model that the caller has loaded is neither moved nor converted."""
+    # `torch.compile` wraps a model, and the engine runs its parts.
+    given = getattr(given, "_orig_mod", given)
     refuse_methods_outside_the_layers(getattr(given, "peft_config", {}).values())
     model = given.get_base_model() if hasattr(given, "get_base_model") else given
     if DTYPES.get(request["dtype"], model.dtype) != model.dtype:

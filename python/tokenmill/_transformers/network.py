@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from tokenmill._transformers.mask import StripedMask, tree_mask
 from tokenmill._transformers.packing import Row, separate_rows, shared_rows
@@ -22,7 +23,9 @@ class Network:
         if model.config.is_encoder_decoder:
             raise ValueError("an encoder-decoder model is not supported")
         self.model = model
-        self.body = model.base_model
+        # Llama 4's language model names a base that it does not have.
+        is_its_own_base = model.base_model is model and hasattr(model, "lm_head")
+        self.body = model.get_decoder() if is_its_own_base else model.base_model
         self.config = model.config.get_text_config()
         self.vocabulary: int = len(model.get_input_embeddings().weight)
         self.takes_types = "token_type_ids" in inspect.signature(self.body.forward).parameters
@@ -38,7 +41,9 @@ class Network:
         states = output.last_hidden_state
         self.hidden: int = states.shape[-1]
         self.layers: int = len(output.hidden_states) - 1
-        self.is_encoder = not torch.allclose(states[0, :6], states[1, :6], rtol=1e-4, atol=1e-6)
+        self.is_encoder = self.sees_later_tokens(states[0, :6], states[1, :6])
+        if self.is_encoder and self.sees_padding():
+            self.runs_texts_alone = True
         self.longest_branch = 0
         if not self.is_encoder and not self.runs_texts_alone and self.takes_a_mask(states):
             windows = (getattr(self.config, key, None) for key in WINDOWS)
@@ -52,6 +57,19 @@ class Network:
         tolerance = 1e-4 if self.model.dtype == torch.float32 else 4e-2
         errors = (found - expected).float().norm(dim=-1)
         return bool((errors <= tolerance * expected.float().norm(dim=-1)).all())
+
+    def sees_later_tokens(self, states: Any, others: Any) -> bool:
+        """The states are those of one opening, in two texts."""
+        if self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+            return not torch.allclose(states, others, rtol=1e-4, atol=1e-6)
+        # A mixture of experts rounds differently beside other tokens, and may then even choose other experts.
+        return not any(self.agrees(state, other) for state, other in zip(states, others, strict=True))
+
+    def sees_padding(self) -> bool:
+        """Some encoders mix their tokens without attention too, where no mask applies."""
+        shorter, _ = rows = separate_rows(self.trial)
+        alone = self.forward([shorter]).last_hidden_state[0]
+        return not self.agrees(self.forward(rows).last_hidden_state[0, : len(alone)], alone)
 
     def takes_a_mask(self, expected: Any) -> bool:
         """Whether two texts in one row give the states that they have apart."""

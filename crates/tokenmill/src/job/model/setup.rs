@@ -87,6 +87,13 @@ impl<'a> Setup<'a> {
         if !facts.is_encoder {
             encoding.require_template(reader.layout)?;
         }
+        let lacks_rows = encoding.tokenizer.added.iter().any(|&token| token as usize >= facts.vocabulary);
+        if lacks_rows && options.engine == EngineChoice::Transformers {
+            return Err(Error::Usage(format!(
+                "{name} has no chat template, and no spare embeddings for the tokens that would stand in for one. \
+                 Name a template with `--chat-template`"
+            )));
+        }
         Ok(Self { input, reader, encoding, options, name, model, facts })
     }
 
