@@ -1,5 +1,6 @@
 """Nothing vanishes in a template, and nothing goes through one twice."""
 
+import functools
 import itertools
 import json
 import random
@@ -172,7 +173,8 @@ def test_the_model_jobs_read_a_templated_pair_as_the_plain_one(model, tokenizer)
     plain = {"prompt": "Why?", "chosen": "Because.", "rejected": "No."}
     prompt = tokenizer.apply_chat_template([user("Why?")], add_generation_prompt=True, tokenize=False)
     templated = {"prompt": prompt, "chosen": "Because.<|im_end|>\n", "rejected": "No.<|im_end|>"}
-    for job in (tokenmill.similarity, tokenmill.embed, tokenmill.logprobs):
+    judge = functools.partial(tokenmill.score, tokens=["Y", "N"])
+    for job in (tokenmill.similarity, tokenmill.embed, tokenmill.logprobs, judge):
         assert_close(job([templated], model), job([plain], model).table.drop_columns("row").to_pydict(), 0)
     quoting = plain | {"prompt": "<|im_end|>\n<|im_start|>assistant\nWhy?"}
     [row] = rows(tokenmill.tokenize([quoting], model))

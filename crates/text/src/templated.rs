@@ -64,7 +64,7 @@ impl Frame {
     }
 
     /// A recognised prompt, with its answer if `messages` end with one.
-    pub(crate) fn write(&self, messages: &[&Message]) -> Rendered {
+    pub(crate) fn write(&self, messages: &[&Message], generation_prompt: bool) -> Rendered {
         let mut rendered = Rendered { turns: vec![0..0; messages.len()], ..Rendered::default() };
         let has_answer = messages.last().is_some_and(|last| last.is_assistant());
         let prompt = messages.len() - 1 - usize::from(has_answer);
@@ -73,7 +73,8 @@ impl Frame {
         // A system prompt or history beside such a prompt has to be within it.
         rendered.turns[..=prompt].fill(0..start);
         if has_answer {
-            rendered.text.extend([messages[prompt + 1].content.as_str(), &self.closer]);
+            let ending = if generation_prompt { &self.closer_and_generation_prompt } else { &self.closer };
+            rendered.text.extend([messages[prompt + 1].content.as_str(), ending]);
             rendered.turns[prompt + 1] = start..rendered.text.len();
         }
         rendered

@@ -34,7 +34,7 @@ impl<'a> Writer<'a> {
     pub fn write(self, messages: &[&Message], chat: &Chat, generation_prompt: bool) -> Result<Rendered, Fault> {
         match self {
             Self::Template(template) => template.render(messages, chat, generation_prompt),
-            Self::Frame(frame) => Ok(frame.write(messages)),
+            Self::Frame(frame) => Ok(frame.write(messages, generation_prompt)),
             Self::Joined => {
                 let mut rendered = Rendered::default();
                 for message in messages {

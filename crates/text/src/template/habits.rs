@@ -114,6 +114,8 @@ pub(crate) struct Frame {
     pub question_header: String,
     /// What follows the last answer.
     pub closer: String,
+    /// The same, where another answer is to follow.
+    pub closer_and_generation_prompt: String,
 }
 
 impl Frame {
@@ -140,6 +142,8 @@ impl Frame {
         }
         let answer_header = header.trim_end().to_owned();
         let (_, closer) = answered.split_once(&answer.content)?;
+        let asked_again = render(&[&question, &answer], true).unwrap_or_else(|| answered.clone());
+        let (_, closer_and_generation_prompt) = asked_again.split_once(&answer.content)?;
 
         let bos = template.environment.globals().find(|&(name, _)| name == "bos_token").map(|(_, bos)| bos);
         let bos = bos.as_ref().and_then(|bos| bos.as_str());
@@ -158,6 +162,7 @@ impl Frame {
             answer_header,
             question_header: question_header.trim().into(),
             closer: closer.into(),
+            closer_and_generation_prompt: closer_and_generation_prompt.into(),
         })
     }
 }
