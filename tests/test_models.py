@@ -1,5 +1,6 @@
 """The model jobs against transformers."""
 
+import copy
 import json
 import random
 import statistics
@@ -327,3 +328,22 @@ def test_the_benchmarks_tuned_peers_give_the_plain_ones_states(model):
     texts = [peer.prepare(row)[0] for row in ROWS]
     plain, batched, peer.shares = list(map(peer.one_row, texts)), peer.batched(texts), True
     torch.testing.assert_close([batched, list(map(peer.one_row, texts))], [plain, plain], atol=1e-4, rtol=1e-4)
+
+
+def test_a_row_with_a_token_that_the_model_lacks_is_named(tokenizer):
+    larger = copy.deepcopy(tokenizer)
+    larger.add_tokens([f"<extra {index}>" for index in range(checkpoints.VOCABULARY + 1 - len(tokenizer))])
+    last = larger.convert_ids_to_tokens(checkpoints.VOCABULARY)
+    model = checkpoints.save(checkpoints.small("llama"), "model", larger)
+    data = [chat("a", "b"), chat("a", last)]
+    with pytest.raises(tokenmill.Error, match=f'row 1: the token "{last}"'):
+        tokenmill.logprobs(data, model)
+    assert reasons(tokenmill.logprobs(data, model, skip_bad_rows=True)) == {1: "malformed"}
+
+
+def test_turns_after_the_last_answer_and_labels_beyond_f32_are_not_passed_over(model):
+    summary = tokenmill.logprobs([chat("a", "b"), chat("a", "b", "c")], model).summary
+    [(warning, row)] = summary["first_warned"].items()
+    assert warning.startswith("turns after the last answer") and row == 1
+    with pytest.raises(tokenmill.Error, match="`rating`: it is too large for f32"):
+        tokenmill.embed([chat("a", "b") | {"rating": 1e300}], model, labels=["rating"])

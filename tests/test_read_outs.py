@@ -189,7 +189,7 @@ def test_the_report_colours_the_most_surprising_texts(model):
 @pytest.mark.parametrize("data", [CHATS, PAIRS])
 def test_the_distillation_loss_is_zero_for_the_teacher_and_falls_for_a_student(small, model, tokenizer, data):
     teacher = tokenmill.logprobs(data, model, train_on="assistant", top_k=16)
-    batch = DistillationCollator(teacher, tokenizer)(rows(teacher))
+    batch = DistillationCollator(teacher, tokenizer)(list(teacher.to_dataset().with_format("torch")))
     labels = batch.pop("labels")
     assert float(distillation_loss(causal(model)(**batch), labels)) == pytest.approx(0, abs=1e-6)
 

@@ -38,7 +38,7 @@ class DistillationCollator:
 
         def of_texts(name: str) -> list[Any]:
             # A pair or a ranked row has a list for each response.
-            nested = [row[name] if hasattr(row["labels"][0], "__len__") else [row[name]] for row in rows]
+            nested = [row[name] if torch.as_tensor(row["labels"][0]).ndim else [row[name]] for row in rows]
             return [torch.as_tensor(text) for texts in nested for text in texts]
 
         ids = of_texts("input_ids")

@@ -83,6 +83,8 @@ def _values_and_meta(logprobs: tokenmill.Result | Path) -> tuple[pa.Table, str]:
     if isinstance(logprobs, tokenmill.Result) and not logprobs.path:
         return logprobs.table, logprobs._meta or "{}"
     path = getattr(logprobs, "_file", logprobs)
+    if not str(path).lower().endswith(".parquet"):
+        raise UsageError(f"{path} is not a Parquet file. Give `logprobs` such an `out`, or none")
     try:
         with open(f"{path}.meta.json", encoding="utf-8") as meta:
             return pq.read_table(path), meta.read()

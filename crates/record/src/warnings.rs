@@ -13,9 +13,10 @@ pub enum Warning {
     Templated,
     Unranked,
     EndsInPad,
+    TurnsAfterAnswer,
 }
 
-const MESSAGES: [(Warning, &str); 11] = [
+const MESSAGES: [(Warning, &str); 12] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -30,6 +31,7 @@ const MESSAGES: [(Warning, &str); 11] = [
         Warning::EndsInPad,
         "the text ends in the pad token, so `--read-at last` and `non-pad`, which transformers does, differ",
     ),
+    (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
 ];
 
 /// The warnings of one row.

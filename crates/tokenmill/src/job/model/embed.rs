@@ -221,7 +221,11 @@ impl ReadOut for States {
             Value::Null => Ok(f64::NAN),
             Value::String(text) if text.trim().is_empty() => Ok(f64::NAN),
             Value::Bool(flag) => Ok(f64::from(*flag)),
-            other => as_number(other).ok_or_else(|| Fault::expected("a number", other).within(name)),
+            other => match as_number(other) {
+                Some(number) if (number as f32).is_finite() => Ok(number),
+                Some(_) => Err(Fault::new("it is too large for f32").within(name)),
+                None => Err(Fault::expected("a number", other).within(name)),
+            },
         };
         let labels = self.labels.iter().map(label).collect::<Result<_, _>>()?;
         let record = setup.encoding.record(&setup.reader, fields, warnings)?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tokenmill_data::Fields;
 use tokenmill_model::{Head, Read, Readings, Sequence, common_prefix};
-use tokenmill_record::{Record, Rejection, Warnings};
+use tokenmill_record::{Record, Rejection, Warning, Warnings};
 use tokenmill_text::{Overflow, Text, Tokens, TrainOn};
 
 use super::columns::{Cell, Column, Stored};
@@ -215,6 +215,11 @@ pub(super) fn scored_texts(
     overflow: Overflow,
     warnings: &mut Warnings,
 ) -> Result<Vec<Tokens>, Rejection> {
+    if let Record::Chat(chat) = &record
+        && chat.responses.iter().filter_map(|response| response.last()).any(|last| !last.is_assistant())
+    {
+        warnings.add(Warning::TurnsAfterAnswer);
+    }
     let prompt = match &record {
         Record::Chat(chat) if !chat.prompt.is_empty() => encoding.prompt(chat, warnings)?,
         Record::Completion { prompt, .. } => Text { text: prompt.clone(), is_plain: true, ..Text::default() },

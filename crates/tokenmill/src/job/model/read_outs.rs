@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use tokenmill_data::Fields;
 use tokenmill_data::sink::Format;
 use tokenmill_model::{Checkpoint, check_unused_tensors};
-use tokenmill_record::{Rejection, Warnings};
+use tokenmill_record::{Fault, Rejection, Warnings};
 use tokenmill_text::TextOptions;
 
 use super::columns::Column;
@@ -73,6 +73,7 @@ impl ReadOuts {
         for (read_out, fields) in self.each[1..].iter().zip(for_others) {
             prepared = prepared.and(read_out.prepare(setup, fields, warnings)?);
         }
+        check_vocabulary(setup, &prepared)?;
         if value_count(setup, &prepared) > MAX_ROW_VALUES {
             return Err(Rejection::Dropped("over the limit of 2^29 values for one row"));
         }
@@ -115,6 +116,21 @@ impl ReadOuts {
             totals.size = Some(format!("the result takes about {}{joining}", ByteSize(bytes)));
         }
         Ok(totals)
+    }
+}
+
+/// A tokenizer may have a few more ids than its model has rows, which only some texts bring out.
+fn check_vocabulary(setup: &Setup, prepared: &Prepared) -> Result<(), Fault> {
+    let tokenizer = &setup.encoding.tokenizer;
+    let vocabulary = setup.facts.vocabulary;
+    let mut tokens = prepared.sequences.iter().flat_map(|sequence| &sequence.tokens);
+    match tokens.find(|&&token| token as usize >= vocabulary && !tokenizer.added.contains(&token)) {
+        Some(&token) => Err(Fault::new(format!(
+            "the token {:?} has the id {token}, which is outside the model's {vocabulary} embeddings. \
+             Does the tokenizer belong to this model?",
+            tokenizer.spelling(token)
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -74,6 +74,10 @@ impl Score {
                 "`--layers all` is for a decoder's linear head, and not for a gated mixture, a judge or an encoder";
             return Err(Error::Usage(refusal.into()));
         }
+        if self.group_by.is_some() && labels.len() > 1 {
+            let note = "`--group-by` has no effect, since accuracy needs one score for each response";
+            setup.input.notes.push(note.into());
+        }
         let mut texts =
             WholeTexts::new(setup, self.max_length.unwrap_or(setup.facts.context), self.overflow, Overflow::Left)?;
         texts.finds_gating_token = objectives.is_some();
