@@ -25,7 +25,7 @@ class Network:
         self.model = model
         # Llama 4's language model names a base that it does not have.
         is_its_own_base = model.base_model is model and hasattr(model, "lm_head")
-        self.body = model.get_decoder() if is_its_own_base else model.base_model
+        self.body = getattr(model, "model", model) if is_its_own_base else model.base_model
         self.config = model.config.get_text_config()
         self.vocabulary: int = len(model.get_input_embeddings().weight)
         self.takes_types = "token_type_ids" in inspect.signature(self.body.forward).parameters
