@@ -193,6 +193,18 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
             assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected
 
 
+@pytest.mark.parametrize("name", ["gptoss", "glm4moe"])
+def test_a_greeting_does_not_move_the_labels_of_a_later_answer(bytewise, name):
+    tokenizer, model = bytewise
+    row = {"messages": [assistant("Hello!"), user("Why?"), assistant("So.")]}
+    twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
+    found = ours(model, name, row)
+    count = len(found["input_ids"])
+    expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
+    labelled = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+    assert labelled.split("Why?")[1] == expected.split("Why?")[1]
+
+
 def written_as(answer, other="<|user|>{{ m.content }}<|end|>"):
     """A template that writes an answer so. `⟦ ⟧` stand for generation marks."""
     turn = "{% if m.role == 'assistant' %}<|assistant|>" + answer + "{% else %}" + other + "{% endif %}"

@@ -44,7 +44,9 @@ impl Conversation<'_> {
                 unknown.insert(self.header(index)?);
             }
             let turn = self.rendered.turns[index].clone();
-            let openings = headers.values().map(|header| opening(&self.rendered.text[turn.clone()], header));
+            // The header of a turn that opens the chat is only a guess, since no generation prompt comes before it.
+            let known = headers.iter().filter(|(earlier_role, _)| earlier_role.is_some() || index == 0);
+            let openings = known.map(|(_, header)| opening(&self.rendered.text[turn.clone()], header));
             let start = turn.start + openings.max().unwrap_or(0);
             match inlined_results.get(&index) {
                 None => answers.push(start..self.end(index, start)),
