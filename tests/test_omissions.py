@@ -108,6 +108,23 @@ def test_what_a_template_does_not_write_is_named(bytewise, name, messages, messa
         ours(bytewise[1], name, {"messages": messages}, train_on="all")
 
 
+@pytest.mark.parametrize(
+    ("answer", "lost", "warning"),
+    [
+        (assistant("<think>Plan.</think>Close it with </think>, then."), "Close it", "`</think>` twice"),
+        (assistant("So.", reasoning_content="", reasoning="A plan."), "A plan.", "left out reasoning"),
+    ],
+)
+def test_more_ways_to_lose_text_are_counted(bytewise, answer, lost, warning):  # noqa: F811
+    tokenizer, model = bytewise
+    row = {"messages": [user("Why?"), answer]}
+    assert lost not in tokenizer.apply_chat_template(
+        row["messages"], chat_template=TEMPLATES["qwen3"].read_text(), tokenize=False
+    )
+    assert warning in str(tokenmill.tokenize([row], model, chat_template=TEMPLATES["qwen3"]))
+    assert "twice" not in str(tokenmill.tokenize([row], model, chat_template=TEMPLATES["llama3"]))
+
+
 def test_a_template_may_alter_what_it_writes(model):
     Path("t.jinja").write_text("{% for m in messages %}{{ m.content | upper | replace(' ', '_') }}{% endfor %}")
     result = tokenmill.tokenize([chat("a b", "c d")], model, chat_template="t.jinja", train_on="all", with_text=True)

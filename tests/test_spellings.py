@@ -245,6 +245,34 @@ SPELLINGS = {
         {"prompt": "q", "completions": [{"response": "", "tool_calls": [call()], "score": 2}]},
         ranked("a", [1]) | {"responses": [CALLED[1:2]]},
     ),
+    "a response with thinking": (
+        {"prompt": "q", "responses": [{"response": "a", "thinking": "t", "score": 2}]},
+        ranked("a", [1]) | {"responses": [[assistant("a", thinking="t")]]},
+    ),
+    "vercel's result": (
+        {"messages": [*CALLED_BY_ID[:2], tool([{"type": "tool-result", "toolCallId": "7", "result": "r"}]), *QA[1:]]},
+        {"messages": CALLED_BY_ID},
+    ),
+    "a function with parameters for arguments": (
+        {"messages": [user("q"), assistant("", tool_calls=[{"function": {"name": "f", "parameters": {"x": 1}}}])]},
+        {"messages": CALLED[:2]},
+    ),
+    "a part with JSON as its value": (
+        {"messages": [*CALLED[:2], tool([{"type": "json", "value": {"x": 1}}])]},
+        {"messages": [*CALLED[:2], tool('{"x": 1}')]},
+    ),
+    "olmo's calls without content": (
+        {"messages": [user("q"), assistant(None, function_calls="f(x=1)")]},
+        {"messages": [user("q"), assistant("", function_calls="f(x=1)")]},
+    ),
+    "two turns that each have reasoning": (
+        {"messages": [user("q"), assistant("", reasoning_content="r"), assistant("a", reasoning_content="s")]},
+    )
+    * 2,
+    "reasoning before an answer that has none": (
+        {"messages": [user("q"), assistant("", reasoning_content="r"), assistant("a", reasoning_content="")]},
+        {"messages": [user("q"), assistant("a", reasoning_content="r")]},
+    ),
     "pku": ({"prompt": "q", "response_0": "b", "response_1": "a", "better_response_id": 1}, pair([user("q")])),
 }
 
@@ -298,6 +326,8 @@ def test_a_row_may_be_an_array_of_messages(indent):
         ({"messages": [assistant([{"type": "redacted_thinking", "data": "x"}])]}, "`redacted_thinking`"),
         ({"messages": [assistant("ab", train_detail=[{"begin_offset": 0, "train": False}])]}, "only a part"),
         ({"messages": [assistant([{"type": "text", "text": "a", "train": False}, {"text": "b"}])]}, "only a part"),
+        ({"messages": [assistant("", tool_calls=[{"name": "f", "kwargs": {"x": 1}}])]}, "`kwargs` is not read"),
+        ({"messages": [tool([{"type": "tool_result", "data": "r"}])]}, "`data` is not read"),
         ({"messages": [assistant("a", loss="perhaps")]}, "loss`: expected true, false or a number"),
         ({"query": "q", "response": "a", "history": "[['hi', 'ho']]"}, "Python's repr"),
         ({"conversation": [{"instruction": "i", "input": "q", "output": "a"}]}, "instruction`: the item has more"),
@@ -311,6 +341,12 @@ def test_a_row_may_be_an_array_of_messages(indent):
 def test_what_cannot_be_read_whole_is_refused_by_name(row, message):
     with pytest.raises(tokenmill.Error, match=message):
         tokenmill.convert([row])
+
+
+def test_the_fields_of_messages_that_mean_nothing_to_us_are_named():
+    messages = [*CALLED_BY_ID, assistant("t", channel="analysis", thinking="t", recipient=None)]
+    [note] = tokenmill.convert([{"messages": messages}]).summary["notes"]
+    assert note.startswith("messages also have `channel`, which")
 
 
 def test_an_empty_rejected_response_makes_no_pair():

@@ -9,8 +9,8 @@ mod warnings;
 
 pub use fault::{Fault, Rejection, quoted, shell_word};
 pub use message::{
-    ASSISTANT, Arguments, DEVELOPER, KNOWN_ROLES, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL, TOOL_CALLS, USER,
-    function_tool,
+    ASSISTANT, Arguments, CALLS_AS_CODE, DEVELOPER, KNOWN_ROLES, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL,
+    TOOL_CALLS, USER, function_tool,
 };
 pub use record::{Chat, PromptForm, Record};
 pub use warnings::{Warning, Warnings};

@@ -12,6 +12,8 @@ pub const USER: &str = "user";
 pub const KNOWN_ROLES: [&str; 5] = [USER, ASSISTANT, SYSTEM, DEVELOPER, TOOL];
 
 pub const TOOL_CALLS: &str = "tool_calls";
+/// OLMo's field for calls, which it writes as Python.
+pub const CALLS_AS_CODE: &str = "function_calls";
 pub const REASONING: &str = "reasoning_content";
 pub const REASONING_KEYS: [&str; 4] = [REASONING, "thinking", "reasoning", "tool_plan"];
 
@@ -49,7 +51,8 @@ impl Message {
 
     /// Reasoning that stands apart from the content.
     pub fn reasoning(&self) -> Option<&str> {
-        REASONING_KEYS.iter().find_map(|key| self.extra.get(*key)?.as_str())
+        let mut texts = REASONING_KEYS.iter().filter_map(|key| self.extra.get(*key)?.as_str());
+        texts.clone().find(|text| !text.is_empty()).or(texts.next())
     }
 
     /// Each has a `function` with a `name`.

@@ -7,6 +7,7 @@ pub enum Warning {
     NoTools,
     NoSystem,
     NoReasoning,
+    NoTextBetweenReasoning,
     Tie,
     TwoSystemPrompts,
     LateColumn,
@@ -16,12 +17,16 @@ pub enum Warning {
     TurnsAfterAnswer,
 }
 
-const MESSAGES: [(Warning, &str); 12] = [
+const MESSAGES: [(Warning, &str); 13] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
     (Warning::NoSystem, "the template left out the system prompt"),
     (Warning::NoReasoning, "the template left out reasoning"),
+    (
+        Warning::NoTextBetweenReasoning,
+        "an answer has `</think>` twice, and the template left out the text between them",
+    ),
     (Warning::Tie, "a tie was counted as a win for `output_2`"),
     (Warning::TwoSystemPrompts, "the conversation has its own system prompt, so the column's was left out"),
     (Warning::LateColumn, "a row has a value that was not read, in a column that the first rows use or leave empty"),

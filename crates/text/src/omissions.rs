@@ -9,7 +9,9 @@ use std::sync::LazyLock;
 
 use memchr::memmem;
 use serde_json::{Value, json};
-use tokenmill_record::{Arguments, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word};
+use tokenmill_record::{
+    Arguments, CALLS_AS_CODE, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word,
+};
 
 use crate::search::{holds_near_end, telling_stretch};
 use crate::template::Rendered;
@@ -18,9 +20,11 @@ use crate::writer::Writer;
 /// Digits survive every escape and change of case. A part's number follows these.
 const MARKER: &str = "73190462";
 const NUMBER_DIGITS: usize = 8;
+/// What ends inline reasoning.
+const CLOSER: &str = "</think>";
 
-/// Fields beside the content that hold a turn's own text. These are OLMo's calls, which are written as code.
-const TEXT_FIELDS: [&str; 1] = ["function_calls"];
+/// Fields beside the content that hold a turn's own text.
+const TEXT_FIELDS: [&str; 1] = [CALLS_AS_CODE];
 
 /// A part of a message that must leave a trace.
 #[derive(Clone, Copy)]
@@ -54,6 +58,10 @@ impl Guard<'_> {
         let mut search = Search { rest: text };
         if !reasoning.all(|reasoning| search.finds(reasoning)) {
             warnings.add(Warning::NoReasoning);
+        }
+        let mut search = Search { rest: text };
+        if !self.messages.iter().filter_map(|message| between_reasoning(message)).all(|between| search.finds(between)) {
+            warnings.add(Warning::NoTextBetweenReasoning);
         }
     }
 
@@ -157,7 +165,6 @@ impl Search<'_> {
 
 /// An answer's inline reasoning, and what follows it.
 fn split_reasoning(message: &Message) -> (Option<&str>, &str) {
-    const CLOSER: &str = "</think>";
     static FINDER: LazyLock<memmem::Finder> = LazyLock::new(|| memmem::Finder::new(CLOSER));
     let content = &message.content;
     if message.is_assistant()
@@ -166,6 +173,12 @@ fn split_reasoning(message: &Message) -> (Option<&str>, &str) {
         return (Some(&content[..at]), &content[at + CLOSER.len()..]);
     }
     (None, content)
+}
+
+/// What an answer has from its first `</think>` to its last. Many templates keep only what follows the last.
+fn between_reasoning(message: &Message) -> Option<&str> {
+    let (Some(_), rest) = split_reasoning(message) else { return None };
+    Some(rest.rsplit_once(CLOSER)?.0)
 }
 
 fn function_name(tool: &Value) -> Option<&str> {

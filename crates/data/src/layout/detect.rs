@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokenmill_record::{KNOWN_ROLES, Record, Warnings, json, quoted, shell_word};
 
 use super::columns::{Bound, Renames, at_path};
-use super::messages::{Dialect, MESSAGE_FIELDS, looks_like_messages};
+use super::messages::{Dialect, MESSAGE_FIELDS, looks_like_messages, unknown_fields};
 use super::spellings::{
     self, AMBIGUOUS, LABEL, Precedence, SPELLINGS, Shape, Spelling, is_layout_column, media_tag, standard_names,
 };
@@ -105,6 +105,16 @@ impl Reader {
         unknown
     }
 
+    fn unknown_message_fields(&self, rows: &[Fields]) -> BTreeSet<String> {
+        let mut fields = BTreeSet::new();
+        for record in self.records(rows) {
+            if let Record::Chat(chat) = record {
+                fields.extend(chat.messages().flat_map(unknown_fields).cloned());
+            }
+        }
+        fields
+    }
+
     /// Finds what becomes of each column of the sample, and notes what the user might not expect.
     fn survey(&mut self, sample: &[Fields]) {
         let uses: Vec<_> = sample.iter().flat_map(|row| self.column_uses(row.clone())).collect();
@@ -133,6 +143,11 @@ impl Reader {
                 "`{name}` holds 0 and 1, which may be classes. If 0 marks a bad answer, pass `--column {}`",
                 shell_word(&format!("label={name}"))
             ));
+        }
+        let fields = self.unknown_message_fields(sample);
+        if !fields.is_empty() {
+            self.notes
+                .push(format!("messages also have {}, which count only if the template reads them", quoted(fields)));
         }
         let roles = self.unknown_roles(sample);
         if let Some(first) = roles.first() {

@@ -14,6 +14,8 @@ const MAX_RESPONSES: usize = 1024;
 
 // The fields of a response that is an object.
 const ANSWER: &[&str] = &["answer", "response", "text", "completion", "output", "content"];
+/// A response's `reasoning` is mostly its judge's.
+const BESIDE_ANSWER: &[&str] = &[TOOL_CALLS, REASONING, "thinking"];
 const RANK: &[&str] = &["rank"];
 const SCORE: &[&str] = &["overall_score", "score", "rating", "reward"];
 
@@ -63,12 +65,11 @@ impl Reader {
         let score = find(&fields, SCORE).and_then(|(_, score)| as_number(score));
         let turns = if is_message && self.dialect.has_role(&fields) {
             self.turns(fields.into())?
-        } else if find(&fields, &[TOOL_CALLS, REASONING]).is_some() {
+        } else if find(&fields, BESIDE_ANSWER).is_some() {
             let content = take(&mut fields, ANSWER, Ok)?;
             let mut message =
                 Fields::from_iter([("role".into(), ASSISTANT.into()), ("content".into(), content.into())]);
-            message
-                .extend(fields.into_iter().filter(|(key, _)| same_name(TOOL_CALLS, key) || same_name(REASONING, key)));
+            message.extend(fields.into_iter().filter(|(key, _)| BESIDE_ANSWER.iter().any(|name| same_name(name, key))));
             self.turns(message.into())?
         } else {
             take(&mut fields, ANSWER, |answer| self.turns(answer))?.ok_or_else(|| Fault::new("it has no `answer`"))?

@@ -9,12 +9,14 @@ use std::sync::LazyLock;
 pub(super) use names::MESSAGE_FIELDS;
 use names::{
     ANSWER_FIELDS, CALL, CALL_FIELDS, CONTENT_FIELDS, FLAGS, MEDIA_FIELDS, PARTS, PartKind, QUESTION_FIELDS,
-    ROLE_FIELDS, ROLES, SYSTEM_FIELDS,
+    ROLE_FIELDS, ROLES, SYSTEM_FIELDS, is_label,
 };
 pub(super) use parts::system_prompt;
 use parts::{Content, take_flag};
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Fault, Message, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, quoted};
+use tokenmill_record::{
+    ASSISTANT, CALLS_AS_CODE, Fault, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL, TOOL_CALLS, USER, quoted,
+};
 pub(super) use tools::{function_definitions, tool_definitions};
 
 use super::values::{each, find, into_fields, is_blank, look_up, same_name, string, take};
@@ -133,7 +135,8 @@ impl Dialect {
         if !fields.is_empty() {
             add_other_fields(&mut fields, &mut content)?;
         }
-        if !has_content && content.calls.is_empty() && !fields.contains_key(REASONING) {
+        let has_other_text = REASONING_KEYS.iter().chain([&CALLS_AS_CODE]).any(|key| fields.contains_key(*key));
+        if !has_content && content.calls.is_empty() && !has_other_text {
             let others = if fields.is_empty() { String::new() } else { format!("; it has {}", quoted(fields.keys())) };
             return Err(Fault::new(format!("the message has no `{}`{others}", self.content_fields[0])));
         }
@@ -162,6 +165,13 @@ impl Dialect {
         conversation.add(ASSISTANT.into(), answer, fields, false);
         Ok(())
     }
+}
+
+/// The fields of a message that mean nothing to us. A template may still read them.
+pub(super) fn unknown_fields(message: &Message) -> impl Iterator<Item = &String> {
+    let is_known =
+        |key: &str| [TOOL_CALLS, CALLS_AS_CODE].contains(&key) || REASONING_KEYS.contains(&key) || is_label(key);
+    message.extra.iter().filter(move |(key, value)| !is_known(key) && !is_blank(value)).map(|(key, _)| key)
 }
 
 /// Some datasets number their speakers.
@@ -196,7 +206,7 @@ struct Conversation {
 
 impl Conversation {
     /// `continues` says that it is a call or reasoning, which some spellings list apart from the rest of its turn.
-    fn add(&mut self, role: String, mut content: Content, extra: Fields, continues: bool) {
+    fn add(&mut self, role: String, mut content: Content, mut extra: Fields, continues: bool) {
         let has_results = !content.results.is_empty();
         let first_result = self.messages.len();
         self.messages.append(&mut content.results);
@@ -207,18 +217,18 @@ impl Conversation {
             return;
         }
 
+        let is_filled = |key: &&str| extra.get(*key).is_some_and(|value| !is_blank(value));
+        let has_reasoning = content.reasoning.is_some() || REASONING_KEYS.iter().any(is_filled);
         let is_continued = self.messages.last().is_some_and(|last| {
             let is_only_reasoning = last.content.is_empty() && last.calls().is_empty() && last.extra.len() == 1;
             let is_open = is_only_reasoning && last.reasoning().is_some() || continues && content.text.is_empty();
             // As in ms-swift, the flag on the first of several calls holds for them all.
             let learned = content.learned.unwrap_or(last.learned || last.calls().is_empty());
-            role == ASSISTANT
-                && last.is_assistant()
-                && is_open
-                && learned == last.learned
-                && content.reasoning.is_none()
+            role == ASSISTANT && last.is_assistant() && is_open && learned == last.learned && !has_reasoning
         });
-        if !is_continued {
+        if is_continued {
+            extra.retain(|key, value| !REASONING_KEYS.contains(&key.as_str()) || !is_blank(value));
+        } else {
             self.messages.push(Message { learned: content.learned.unwrap_or(true), ..Message::new(&role, "") });
         }
         let message = self.messages.last_mut().expect("one is continued or new");

@@ -2,6 +2,8 @@
 
 use tokenmill_record::{ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER};
 
+use crate::layout::values::same_name;
+
 /// The fields of a message that `--column` can map.
 pub(in crate::layout) const MESSAGE_FIELDS: [&str; 4] = ["role", "content", USER, ASSISTANT];
 
@@ -71,7 +73,14 @@ pub(super) const PARTS: &[(PartKind, &[&str])] = &[
 pub(super) const TEXT_FIELDS: &[&str] = &["text", "value", "content", "refusal"];
 pub(super) const REASONING_FIELDS: &[&str] =
     &["thinking", "reasoning", "reasoning_text", "text", "value", "content", "summary"];
-pub(super) const RESULT_FIELDS: &[&str] = &["content", "output", "response", "value"];
+pub(super) const RESULT_FIELDS: &[&str] = &["content", "output", "response", "result", "value"];
 
 pub(super) const CALL_ID_FIELDS: &[&str] = &["call_id", "tool_use_id", "tool_call_id", "id"];
-pub(super) const ARGUMENT_FIELDS: &[&str] = &["arguments", "input", "args", "parameters"];
+pub(super) const ARGUMENT_FIELDS: &[&str] = &["arguments", "input", "args", "parameters", "params"];
+pub(super) const JSON_FIELDS: &[&str] = &["json", "value"];
+
+/// Whether a field only names or marks a message, a call or a result, and holds none of its text.
+pub(super) fn is_label(field: &str) -> bool {
+    const LABELS: &[&str] = &["type", "name", "tool_name", "index", "status", "is_error", "cache_control"];
+    LABELS.iter().chain(CALL_ID_FIELDS).any(|label| same_name(label, field))
+}

@@ -4,7 +4,8 @@ use serde_json::Value;
 use tokenmill_record::{Fault, Message, TOOL, json, quoted};
 
 use super::names::{
-    CALL, CALL_ID_FIELDS, FLAGS, PARTIAL_FLAGS, PARTS, PartKind, REASONING_FIELDS, RESULT_FIELDS, TEXT_FIELDS,
+    CALL, CALL_ID_FIELDS, FLAGS, JSON_FIELDS, PARTIAL_FLAGS, PARTS, PartKind, REASONING_FIELDS, RESULT_FIELDS,
+    TEXT_FIELDS, is_label,
 };
 use super::{looks_like_messages, tools};
 use crate::Fields;
@@ -113,7 +114,7 @@ fn open(mut fields: Fields) -> Result<(PartKind, Value), Fault> {
     if let Some(name) = type_of(&fields) {
         let kind = named(name).ok_or_else(|| Fault::new(format!("a part of type `{name}` is not text")))?;
         if kind == PartKind::Json {
-            return Ok((kind, fields.shift_remove("json").unwrap_or_default()));
+            return Ok((kind, take_body(&mut fields, JSON_FIELDS)?.unwrap_or_default()));
         }
         return Ok((kind, fields.into()));
     }
@@ -166,7 +167,8 @@ fn text_in(body: Value, names: &[&str]) -> Result<String, Fault> {
 
 fn result(body: Value) -> Result<Message, Fault> {
     let Value::Object(mut fields) = body else { return Ok(Message::new(TOOL, string(body)?)) };
-    let content = take(&mut fields, RESULT_FIELDS, |value| Content::read(value, TOOL))?.unwrap_or_default();
+    let body = take_body(&mut fields, RESULT_FIELDS)?;
+    let content = body.map(|body| Content::read(body, TOOL)).transpose()?.unwrap_or_default();
     let mut message = Message::new(TOOL, only_text(content)?);
     if let Some(name) = fields.shift_remove("name") {
         message.extra.insert("name".into(), name);
@@ -175,6 +177,17 @@ fn result(body: Value) -> Result<Message, Fault> {
         message.extra.insert("tool_call_id".into(), id);
     }
     Ok(message)
+}
+
+/// Removes what a part or a call holds under one of `names`. It may hold nothing, but not under another name.
+pub(super) fn take_body(fields: &mut Fields, names: &[&str]) -> Result<Option<Value>, Fault> {
+    let body = take(fields, names, Ok)?;
+    match fields.iter().find(|(key, value)| !is_label(key) && !is_blank(value)) {
+        Some((key, _)) if body.is_none() => {
+            Err(Fault::new(format!("it has no `{}`, and `{key}` is not read", names[0])))
+        }
+        _ => Ok(body),
+    }
 }
 
 fn only_text(content: Content) -> Result<String, Fault> {

@@ -3,29 +3,37 @@
 use serde_json::{Value, json};
 use tokenmill_record::{Fault, function_tool};
 
-use super::names::{ARGUMENT_FIELDS, CALL_ID_FIELDS};
+use super::names::{ARGUMENT_FIELDS, CALL_ID_FIELDS, is_label};
+use super::parts::take_body;
 use crate::Fields;
-use crate::layout::values::{list, object, same_name, string, take};
+use crate::layout::values::{is_blank, list, object, same_name, string, take};
 
 /// One call or a list of them. Arguments that are JSON text stay so, since some templates want that.
 pub(super) fn calls(value: Value) -> Result<Vec<Value>, Fault> {
     list(value, "tool calls", |call| {
         let mut fields = object(call)?;
         fields.retain(|_, value| !value.is_null());
-        if fields.get("function").is_some_and(|function| function["name"].is_string()) {
+        if fields.get("function").is_some_and(is_plain_function) {
             return Ok(fields.into());
         }
         if let Some(function) = take(&mut fields, &["function"], object)? {
             fields.extend(function);
         }
         let name = take(&mut fields, &["name"], string)?.ok_or_else(|| Fault::new("a call needs a `name`"))?;
-        let arguments = take(&mut fields, ARGUMENT_FIELDS, Ok)?.unwrap_or_else(|| json!({}));
+        let arguments = take_body(&mut fields, ARGUMENT_FIELDS)?.unwrap_or_else(|| json!({}));
         let mut call = json!({"type": "function", "function": {"name": name, "arguments": arguments}});
         if let Some(id) = take(&mut fields, CALL_ID_FIELDS, Ok)? {
             call["id"] = id;
         }
         Ok(call)
     })
+}
+
+/// Whether it has a name, and no arguments under any other key than `arguments`.
+fn is_plain_function(function: &Value) -> bool {
+    let has_only_labels =
+        || function.as_object().into_iter().flatten().all(|(key, value)| is_label(key) || is_blank(value));
+    function["name"].is_string() && (!function["arguments"].is_null() || has_only_labels())
 }
 
 /// OpenAI's older `functions`, which are what its tools wrap.
