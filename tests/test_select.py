@@ -227,6 +227,7 @@ def test_scores_of_other_responses_are_refused(model, pairs):
     own = tokenmill.logprobs(data, model, layout="pair")
     reversed_sides = tokenmill.logprobs(data, model, layout="pair", column={"chosen": "rejected", "rejected": "chosen"})
     reordered = tokenmill.select(data, own, by="logprobs", with_scores=True)
+    assert picked(tokenmill.select(data, own, by="logprobs", column={"chosen": "Chosen"})) == picked(reordered)
     for scores, options, cause in [
         (reordered, {"by": "logprobs"}, "has reordered its responses"),
         (own, {"by": "logprobs", "layout": "ranked"}, "made in the layout `pair`"),
@@ -237,10 +238,11 @@ def test_scores_of_other_responses_are_refused(model, pairs):
 
 
 def test_a_ray_stages_ids_are_not_taken_for_positions():
-    def select(ids):
-        scores = write_rows("scores.jsonl", [{"row": row, "scores": row, "dropped": None} for row in ids])
-        return tokenmill.select([{"row": row, "text": "a"} for row in ids], scores, highest=1)
+    def select(own_ids, scored_ids):
+        scores = write_rows("scores.jsonl", [{"row": row, "scores": row, "dropped": None} for row in scored_ids])
+        return tokenmill.select([{"row": row, "text": "a"} for row in own_ids], scores, highest=1)
 
-    assert picked(select(range(200))) == [199]
+    with_gap = [*range(150), *range(151, 201)]
+    assert picked(select(range(200), range(200))) == picked(select(with_gap, range(200))) == [199]
     with pytest.raises(tokenmill.Error, match="joins by position"):
-        select([*range(150), *range(151, 200)])
+        select(with_gap, with_gap)

@@ -87,11 +87,14 @@ def test_every_format_gives_the_same_rows(name):
         {"id": [1, 2, 3], "text": ["a", "A table:\n| Input | Output |\n|---|---|\n| 1 | 2 |", "b"]},
         {"id": [1, 2, 3], "text": ["a", "Write it as\nquestion;answer\nfoo;bar", "b"]},
         {"text": ["a", "b", "c"], "kind": ["news", "text", "news"], "part": ["web", "context", "web"]},
+        {"id": [1, 2], "text": ["What?", "b"], "type": ["question", "a"], "modality": ["text", "b"]},
+        {"id": [1, 2, 3], "text": ["a", "Its fields: instruction, input, output", "Use | Input | Output | here"]},
     ],
-    ids=["markdown", "semicolons", "values"],
+    ids=["markdown", "semicolons", "values", "first values", "prose"],
 )
-def test_known_names_within_a_table_are_not_its_header(columns, with_index):
-    pd.DataFrame(columns).to_csv("a.csv", index=with_index)
+@pytest.mark.parametrize("separator", ",\t")
+def test_known_names_within_a_table_are_not_its_header(columns, with_index, separator):
+    pd.DataFrame(columns).to_csv("a.csv", index=with_index, sep=separator)
     assert tokenmill.convert("a.csv").table["text"].to_pylist() == columns["text"]
 
 
@@ -107,6 +110,7 @@ def test_bytes_are_not_taken_for_text():
             tokenmill.convert(pa.table(columns))
     with pytest.raises(tokenmill.Error, match="`messages` holds bytes"):
         tokenmill.convert(pa.Table.from_pylist([chat(b"a", b"b")]))
+    assert len(tokenmill.convert(pa.Table.from_pylist([{"messages": [user("a", hash=b"a")]}])).table) == 1
     nested = pa.Table.from_pylist([{"data": {"raw": b"a", "decoded": "a"}}])
     with pytest.raises(tokenmill.Error, match="`data.raw` holds bytes"):
         tokenmill.convert(nested, column={"text": "data.raw"})

@@ -4,6 +4,7 @@ A stage gives one row for each that it takes. `row` is the row's id, and `droppe
 columns are. Ray does not keep the order, so sort by `row` where it matters.
 """
 
+import warnings
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, Unpack
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import ray
 
-from tokenmill import Model, UsageError, options
+from tokenmill import Error, Model, UsageError, options
 from tokenmill._run import MODEL_JOBS, run
 
 # These would be applied to each batch, and not to the whole.
@@ -97,8 +98,8 @@ def _settled(command: str, rows: Any, keywords: dict[str, Any]) -> dict[str, Any
 def _column_name(table: pa.Table, wanted: str) -> str:
     alike: list[str] = [name for name in table.column_names if name.lower() == wanted.lower()]
     if not alike:
-        raise UsageError(f"`keep`: there is no column `{wanted}`. Found: {table.column_names}")
-    return wanted if wanted in alike else alike[0]
+        warnings.warn(f"`keep`: the first rows have no column `{wanted}`. Found: {table.column_names}", stacklevel=1)
+    return alike[0] if alike and wanted not in alike else wanted
 
 
 def _with_ids(rows: Any) -> Any:
@@ -127,7 +128,14 @@ class _Job:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         source = batch.drop_columns(["row"])
-        result = run(self.command, source, self.model, self.keywords)
+        try:
+            result = run(self.command, source, self.model, self.keywords)
+        except Error as error:
+            if layout := self.keywords.get("layout"):
+                error.add_note(
+                    f"Every batch is read in the layout `{layout}`. The first rows decide that, or `layout`."
+                )
+            raise
         positions = pc.index_in(pa.array(range(len(batch)), pa.int64()), result.table["row"])
         table = result.table.take(positions).set_column(0, "row", batch["row"])
         reasons = {row.row: _reason(row.reason, row.detail) for row in result.dropped}

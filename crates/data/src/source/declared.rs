@@ -6,8 +6,8 @@ use tokenmill_record::quoted;
 
 /// Where `datasets` keeps what Arrow's types do not say, such as the names of a column's classes.
 pub(crate) const FEATURES_KEY: &str = "huggingface";
-/// A message's pictures lie in these. Only the rows that have one are refused.
-const MEDIA_FIELDS: [&str; 4] = ["bytes", "data", "image", "audio"];
+/// The fields of a message, a part or a response that are read as text.
+const TEXT_FIELDS: [&str; 7] = ["content", "value", "parts", "text", "message", "answer", "response"];
 
 /// The column's feature, as `datasets` has described it.
 pub(crate) fn feature(schema: &Schema, column: &str) -> Option<Value> {
@@ -54,7 +54,7 @@ fn type_at<'a>(schema: &'a Schema, path: &str) -> Option<&'a DataType> {
 fn holds_bytes(data_type: &DataType) -> bool {
     match item_type(data_type) {
         DataType::Struct(fields) => {
-            fields.iter().any(|field| !MEDIA_FIELDS.contains(&field.name().as_str()) && holds_bytes(field.data_type()))
+            fields.iter().any(|field| TEXT_FIELDS.contains(&field.name().as_str()) && holds_bytes(field.data_type()))
         }
         other => other.is_binary(),
     }

@@ -48,13 +48,13 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
     };
     let count_known = |cells: &Cells| cells.iter().filter(is_known).count();
     let count_filled = |cells: &Cells| cells.iter().filter(|cell| !cell.is_empty()).count();
-    // pandas leaves its index without a name.
-    let is_header_over =
-        |cells: &Cells, width: usize| count_known(cells) > 0 && count_filled(cells) >= (width - 1).max(2);
     let readings =
         SEPARATORS.map(|separator| first_records(Text::in_memory(head.into(), text.reading.clone()), separator));
     // A cell may hold a table of its own, such as one in Markdown.
     let is_within_a_cell = |line| readings.iter().flatten().any(|record| record.later_lines.contains(&line));
+
+    let is_plain = |records: &Vec<Record>| is_table_from_the_top(records) && count_known(&records[0].cells) > 0;
+    let plain_separator = readings.iter().position(is_plain).map(|position| SEPARATORS[position]);
 
     let mut candidates = Vec::new();
     for (separator, records) in SEPARATORS.into_iter().zip(&readings) {
@@ -65,8 +65,9 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
                 filled_cells > 1 && records[index..].iter().all(|below| below.cells.len() == cells.len());
             // A data row may hold a word such as `text`, so what lies above a header must be narrower than it.
             let is_under_title = records[..index].iter().all(|above| count_filled(&above.cells) < filled_cells.max(2));
-            // It may hold two such words as well. But a header may lie right under a row of labels for people.
-            let is_data = index > 1 && known_names < filled_cells && is_header_over(&records[0].cells, filled_cells);
+            // Under a first line that is a header itself, only plainer names show that line to be labels for people.
+            let has_plainer_names = known_names == filled_cells || index == 1 && 2 * known_names > filled_cells;
+            let is_data = index > 0 && plain_separator.is_some_and(|plain| plain != separator || !has_plainer_names);
             if is_data || is_within_a_cell(*line) {
                 continue;
             }
@@ -88,6 +89,15 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
         }
         None => Header { separator: Separator::new(usual), title_records: 0 },
     }
+}
+
+/// Whether the first record names every column, though pandas' index has no name, and the others are as wide.
+fn is_table_from_the_top(records: &[Record]) -> bool {
+    let [Record { cells: header, .. }, second, later @ ..] = records else { return false };
+    // The last may have been cut short, where the search ends.
+    let whole = &later[..later.len().saturating_sub(1)];
+    let names_all = header.len() > 1 && header[1..].iter().all(|name| !name.is_empty());
+    names_all && std::iter::once(second).chain(whole).all(|record| record.cells.len() == header.len())
 }
 
 fn first_records(mut text: Text, separator: u8) -> Vec<Record> {

@@ -30,11 +30,10 @@ pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec
             place.number, place.file
         ));
     }
-    let cells = header.cells.map_err(|fault| Error::input(&place, fault))?;
+    let header = header.cells.map_err(|fault| Error::input(&place, fault))?;
     // A header typed as `a, b, c` shows that the space is the separator's, and not the text's.
-    separator.takes_a_space = cells.len() > 1 && cells[1..].iter().all(|name| name.starts_with(b" "));
-    let names = column_names(cells.clone(), &place)?;
-    let header = cells;
+    separator.takes_a_space = header.len() > 1 && header[1..].iter().all(|name| name.starts_with(b" "));
+    let names = column_names(header.clone(), &place)?;
 
     Ok(lines::until_error(move || {
         let Some(record) = next_record(&mut text, separator)? else { return Ok(None) };

@@ -80,8 +80,7 @@ impl Pack {
         let first_row = &input.dataset.sample[0];
         let is_tokenized = self.input.layout.is_none() && first_row.contains_key("input_ids");
         let is_packed = is_tokenized && tokenized::is_packed(first_row);
-        let is_relabelled = self.labels.train_on == TrainOn::All || tokenized::has_masks_for_labels(first_row);
-        let reworks_ids = is_packed || is_tokenized && is_relabelled;
+        let has_masks = tokenized::has_masks_for_labels(first_row);
         let reader = if is_tokenized { None } else { Some(input.reader(&Layout::ALL)?) };
         let mut encoding = Encoding::load(&self.text, context)?;
         if let Some(reader) = &reader {
@@ -112,6 +111,8 @@ impl Pack {
             padding = Some(Padding { length, token: encoding.pad_id(self.pad_token.as_deref())? });
         }
 
+        let is_relabelled = has_masks || self.labels.train_on == TrainOn::All && layout != Some(Layout::Text);
+        let reworks_ids = is_packed || is_tokenized && is_relabelled;
         let table = table(destination.format, &table::COLUMNS);
         let mut plan = Plan::new(self.settings(best_only, reworks_ids), &input)?;
         plan.settings.seq_len = Some(length);

@@ -1,17 +1,17 @@
 //! Whether a result's values belong to the rows and responses that they are joined to.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
-use tokenmill_data::{Fields, InputOptions, Layout, as_number};
+use tokenmill_data::{Fields, InputOptions, Layout};
 
 use super::score_table::{ScoreFile, ScoreTable};
 use crate::input::{Input, Outcome, Pass};
 use crate::output::META;
-use crate::output::stored::check_origin;
+use crate::output::stored::{check_origin, row_index};
 use crate::{Error, Result};
 
 /// Mapping these changes neither which responses a row has nor their order.
-const PROMPT_COLUMNS: [&str; 5] = ["prompt", "instruction", "input", "system", "tools"];
+const PROMPT_COLUMNS: [&str; 8] = ["prompt", "instruction", "query", "input", "context", "history", "system", "tools"];
 
 pub(super) fn check_rows(input: &mut Input, file: &ScoreFile, table: &ScoreTable) -> Result<()> {
     let path = &file.scores.path;
@@ -19,9 +19,9 @@ pub(super) fn check_rows(input: &mut Input, file: &ScoreFile, table: &ScoreTable
         return check_origin(input, path, meta, table.rows());
     }
     let is_from_ray = file.key("dropped").is_some();
-    if is_from_ray && has_other_row_numbers(input)? {
-        let cause = "Ray has kept the input's own column `row`, and `select` joins by position. \
-                     Drop that column before the stage, or join the two yourself";
+    if is_from_ray && is_numbered_by_own_column(input, table)? {
+        let cause = "its `row` seems to be the input's own column of that name, which Ray has kept, and `select` joins \
+                     by position. Rename that column in the input, and run the stage again";
         return Err(Error::at(path, cause));
     }
     input
@@ -30,19 +30,24 @@ pub(super) fn check_rows(input: &mut Input, file: &ScoreFile, table: &ScoreTable
     Ok(())
 }
 
-/// Whether the input has a column `row` that is not each row's position.
-fn has_other_row_numbers(input: &Input) -> Result<bool> {
+/// Whether the input has a column `row` that is not each row's position, and that holds all of the table's rows.
+fn is_numbered_by_own_column(input: &Input, table: &ScoreTable) -> Result<bool> {
     if !input.dataset.sample[0].contains_key("row") {
         return Ok(false);
     }
-    let differs = |row, fields: Fields, _: &mut _| Ok(fields.get("row").and_then(as_number) != Some(row as f64));
+    let mut own_numbers = HashSet::new();
     let mut any_differs = false;
     let pass = Pass { lists_bad_rows: true, ..input.pass("checking") };
-    input.process_indexed(pass, differs, Ok, |outcomes: Vec<Outcome<bool>>| {
-        any_differs |= outcomes.iter().any(|outcome| matches!(outcome.result, Ok(true)));
+    let own_number = |fields: Fields, _: &mut _| Ok(row_index(&fields));
+    input.process(pass, own_number, Ok, |outcomes| {
+        for Outcome { row, result, .. } in outcomes {
+            let Ok(Some(own)) = result else { continue };
+            own_numbers.insert(own);
+            any_differs |= own != row;
+        }
         Ok(())
     })?;
-    Ok(any_differs)
+    Ok(any_differs && table.rows().iter().all(|row| own_numbers.contains(row)))
 }
 
 /// Fails if the result has its values for other responses than `options` read, or has them in another order.
@@ -61,6 +66,7 @@ pub(super) fn check_responses(file: &ScoreFile, options: &InputOptions, layout: 
     Err(Error::at(&file.scores.path, cause))
 }
 
-fn response_mappings(options: &InputOptions) -> BTreeSet<&(String, String)> {
-    options.column.iter().filter(|(ours, theirs)| ours != theirs && !PROMPT_COLUMNS.contains(&ours.as_str())).collect()
+fn response_mappings(options: &InputOptions) -> HashSet<(String, String)> {
+    let mappings = options.column.iter().map(|(ours, theirs)| (ours.to_lowercase(), theirs.to_lowercase()));
+    mappings.filter(|(ours, theirs)| ours != theirs && !PROMPT_COLUMNS.contains(&ours.as_str())).collect()
 }
