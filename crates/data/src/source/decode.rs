@@ -107,8 +107,28 @@ struct Metered {
 impl Read for Metered {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read(buffer)?;
+        if count == 0 && !buffer.is_empty() && self.done < self.length {
+            return Err(io::Error::other("it was cut short while it was being read"));
+        }
         self.done += count as u64;
         self.reading.report(self.done, self.length);
         Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{InputOptions, Source, Unread};
+
+    #[test]
+    fn a_file_that_shrinks_while_it_is_read_does_not_just_end() {
+        let file = tempfile::NamedTempFile::with_suffix(".txt").unwrap();
+        std::fs::write(&file, "a line\n".repeat(200_000)).unwrap();
+        let options = InputOptions::new([file.path().to_string_lossy()]);
+        let source = Source::open(&options, None, &Default::default()).unwrap();
+        let mut rows = source.rows(0, Unread::NONE);
+        assert!(rows.next().unwrap().is_ok());
+        file.as_file().set_len(700_000).unwrap();
+        assert!(rows.find_map(Result::err).unwrap().to_string().contains("cut short"));
     }
 }
