@@ -6,10 +6,11 @@ mod tokenized;
 mod wrapped;
 
 pub(crate) use table::{part, table};
-use tokenmill_data::{Fields, InputOptions, Layout};
+use tokenized::Tokenized;
+use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 use tokenmill_record::{Record, Warning, Warnings};
 use tokenmill_text::pack::{Padding, Sequences};
-use tokenmill_text::{LabelOptions, TextOptions, Tokens, TrainOn};
+use tokenmill_text::{LabelOptions, TextOptions, Tokens};
 pub(crate) use wrapped::last_row;
 
 use super::encoding::{Encoding, require_labels};
@@ -39,6 +40,11 @@ pub struct Pack {
     pub no_pad: bool,
     /// The token to pad with. By default it is the tokenizer's pad token, else EOS.
     pub pad_token: Option<String>,
+}
+
+enum Rows {
+    Text(Box<Reader>),
+    Tokenized(Tokenized),
 }
 
 /// A chunk's sequences, before they are placed in rows.
@@ -77,16 +83,19 @@ impl Pack {
         }
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
-        let first_row = &input.dataset.sample[0];
-        let is_tokenized = self.input.layout.is_none() && first_row.contains_key("input_ids");
-        let is_packed = is_tokenized && tokenized::is_packed(first_row);
-        let has_masks = tokenized::has_masks_for_labels(first_row);
-        let reader = if is_tokenized { None } else { Some(input.reader(&Layout::ALL)?) };
+        let reader = if Tokenized::fits(&input) { None } else { Some(input.reader(&Layout::ALL)?) };
         let mut encoding = Encoding::load(&self.text, context)?;
-        if let Some(reader) = &reader {
-            encoding.require_template(reader.layout)?;
-        }
-        let layout = if is_tokenized { tokenized::layout(&input, &encoding)? } else { input.layout };
+        let rows = match reader {
+            Some(reader) => {
+                encoding.require_template(reader.layout)?;
+                Rows::Text(reader.into())
+            }
+            None => Rows::Tokenized(Tokenized::open(&mut input, &encoding, self.labels.train_on)?),
+        };
+        let (layout, has_responses) = match &rows {
+            Rows::Text(reader) => (Some(reader.layout), reader.layout.has_responses()),
+            Rows::Tokenized(tokenized) => (tokenized.layout, tokenized.has_responses),
+        };
         let strategy =
             self.strategy.unwrap_or(if layout == Some(Layout::Text) { Strategy::Wrapped } else { Strategy::Bfd });
         if strategy == Strategy::Wrapped && layout.is_some_and(|layout| layout != Layout::Text) {
@@ -94,14 +103,10 @@ impl Pack {
                 "`--strategy wrapped` can split a chat across two rows. `--strategy bfd` keeps each chat whole".into(),
             );
         }
-        let has_responses = match &reader {
-            Some(reader) => reader.layout.has_responses(),
-            None => tokenized::has_responses(&input.dataset.sample[0]),
-        };
         let best_only = has_responses && self.responses == Responses::Best;
         if best_only {
-            if is_tokenized {
-                tokenized::require_best_first(layout, &input.dataset.sample)?;
+            if let Rows::Tokenized(tokenized) = &rows {
+                tokenized.require_best_first(&input.dataset.sample)?;
             }
             input.notes.push("only each row's best response is packed. `--responses all` packs the others too".into());
         }
@@ -111,23 +116,17 @@ impl Pack {
             padding = Some(Padding { length, token: encoding.pad_id(self.pad_token.as_deref())? });
         }
 
-        let is_relabelled = has_masks || self.labels.train_on == TrainOn::All && layout != Some(Layout::Text);
-        let reworks_ids = is_packed || is_tokenized && is_relabelled;
         let table = table(destination.format, &table::COLUMNS);
-        let mut plan = Plan::new(self.settings(best_only, reworks_ids), &input)?;
+        let mut plan = Plan::new(self.settings(&rows, best_only), &input)?;
         plan.settings.seq_len = Some(length);
         plan.settings.strategy = Some(strategy);
-        if is_tokenized {
-            plan.notes.push("the rows have `input_ids`, so nothing was tokenized".into());
-            plan.notes.extend(tokenized::note_on_unused_columns(&input.dataset.sample));
-        }
         encoding.describe(&mut plan);
 
         Output::begin(destination, plan, &table, Some(&input))?.fill(|output| {
             encoding.use_start_date(output);
             let row = |fields: Fields, warnings: &mut Warnings| {
-                let (mut sequences, may_split) = match &reader {
-                    Some(reader) => {
+                let (mut sequences, may_split) = match &rows {
+                    Rows::Text(reader) => {
                         let mut record = encoding.record_to_learn(reader, fields, warnings)?;
                         if best_only {
                             keep_best_response(&mut record, warnings);
@@ -135,14 +134,7 @@ impl Pack {
                         let is_document = matches!(record, Record::Document(_));
                         (encoding.tokens(record, self.labels.train_on, warnings)?, is_document)
                     }
-                    None => {
-                        let mut texts = tokenized::read(&fields)?;
-                        let are_documents = tokenized::are_documents(layout, &texts);
-                        if self.labels.train_on == TrainOn::All {
-                            texts = texts.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
-                        }
-                        (texts, are_documents)
-                    }
+                    Rows::Tokenized(tokenized) => tokenized.texts(&fields)?,
                 };
                 if best_only {
                     sequences.truncate(1);
@@ -153,6 +145,7 @@ impl Pack {
                     cut += tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?.len();
                 }
                 // An earlier packing may have cut off a piece that has no label.
+                let is_packed = matches!(&rows, Rows::Tokenized(tokenized) if tokenized.is_packed);
                 if !is_packed || sequences.iter().all(|tokens| tokens.learned.is_empty()) {
                     sequences.iter().try_for_each(require_labels)?;
                 }
@@ -174,7 +167,8 @@ impl Pack {
     }
 
     /// The length and the strategy are stored beside these, as resolved.
-    fn settings(&self, best_response_only: bool, reworks_ids: bool) -> JobSettings {
+    fn settings(&self, rows: &Rows, best_response_only: bool) -> JobSettings {
+        let reworks_ids = matches!(rows, Rows::Tokenized(tokenized) if tokenized.are_reworked());
         let Self { input: _, text: _, output: _, seq_len: _, strategy: _, responses: _, labels, no_pad, pad_token } =
             self.clone();
         JobSettings::Pack(PackSettings::Native { labels, no_pad, pad_token, best_response_only, reworks_ids })

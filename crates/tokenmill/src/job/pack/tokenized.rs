@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenmill_data::{Fields, Layout, column_names};
 use tokenmill_record::{Fault, Rejection, quoted};
-use tokenmill_text::{IGNORE, Tokens};
+use tokenmill_text::{IGNORE, Tokens, TrainOn};
 
 use crate::input::Input;
 use crate::job::encoding::Encoding;
@@ -19,63 +19,91 @@ const LEARNED_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
 /// A column's numbers, for each of a row's responses.
 type Lists = Vec<Vec<i32>>;
 
-/// The layout that rows were tokenized from, where `tokenize` has recorded it. Another tokenizer's ids are refused.
-pub(super) fn layout(input: &Input, encoding: &Encoding) -> Result<Option<Layout>> {
-    let mut layout = None;
-    for (path, origin) in token_origins(input)? {
-        if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
-            return Err(Error::at(
-                &path,
-                format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer),
-            ));
+/// What is known of rows that have `input_ids`.
+pub(super) struct Tokenized {
+    /// The layout that they were tokenized from, where `tokenize` has recorded it.
+    pub layout: Option<Layout>,
+    pub has_responses: bool,
+    pub is_packed: bool,
+    has_masks_for_labels: bool,
+    learns_all: bool,
+}
+
+impl Tokenized {
+    pub fn fits(input: &Input) -> bool {
+        input.options.layout.is_none() && input.dataset.sample[0].contains_key("input_ids")
+    }
+
+    /// Another tokenizer's ids are refused.
+    pub fn open(input: &mut Input, encoding: &Encoding, train_on: TrainOn) -> Result<Self> {
+        let mut layout = None;
+        for (path, origin) in token_origins(input)? {
+            if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
+                let cause = format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer);
+                return Err(Error::at(&path, cause));
+            }
+            layout = origin.layout;
         }
-        layout = origin.layout;
+        input.notes.push("the rows have `input_ids`, so nothing was tokenized".into());
+        input.notes.extend(note_on_unused_columns(&input.dataset.sample));
+        let first = &input.dataset.sample[0];
+        let has_masks = LEARNED_MASKS.iter().any(|name| first.contains_key(*name));
+        Ok(Self {
+            layout,
+            has_responses: first["input_ids"][0].is_array(),
+            is_packed: is_packed(first),
+            has_masks_for_labels: has_masks && !first.contains_key("labels"),
+            learns_all: train_on == TrainOn::All,
+        })
     }
-    Ok(layout)
-}
 
-pub(super) fn has_responses(fields: &Fields) -> bool {
-    fields.get("input_ids").is_some_and(|ids| ids[0].is_array())
-}
-
-/// Ids carry no ranks, so only of a pair is the best response known.
-pub(super) fn require_best_first(layout: Option<Layout>, sample: &[Fields]) -> Result<()> {
-    let has_more_than_two = |fields: &Fields| fields.get("input_ids").is_some_and(|ids| ids[2].is_array());
-    if layout == Some(Layout::Ranked) || sample.iter().any(has_more_than_two) {
-        let cause =
-            "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
-        return Err(Error::Usage(cause.into()));
+    /// Ids carry no ranks, so only of a pair is the best response known.
+    pub fn require_best_first(&self, sample: &[Fields]) -> Result<()> {
+        let has_more_than_two = |fields: &Fields| fields.get("input_ids").is_some_and(|ids| ids[2].is_array());
+        if self.layout == Some(Layout::Ranked) || sample.iter().any(has_more_than_two) {
+            let cause =
+                "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
+            return Err(Error::Usage(cause.into()));
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Whether the rows get new labels, or are taken apart.
+    pub fn are_reworked(&self) -> bool {
+        self.is_packed || self.has_masks_for_labels || self.learns_all && self.layout != Some(Layout::Text)
+    }
+
+    /// A row's texts, and whether they are documents. Without a recorded layout, only their labels can show that.
+    pub fn texts(&self, fields: &Fields) -> Result<(Vec<Tokens>, bool), Rejection> {
+        let mut texts = read(fields)?;
+        let are_documents = match self.layout {
+            Some(layout) => layout == Layout::Text,
+            None => texts.iter().all(is_all_learned),
+        };
+        if self.learns_all {
+            texts = texts.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
+        }
+        Ok((texts, are_documents))
+    }
 }
 
-pub(super) fn is_packed(fields: &Fields) -> bool {
+fn is_packed(fields: &Fields) -> bool {
     fields.get(SEQ_LENGTHS).is_some_and(Value::is_array)
 }
 
-pub(super) fn has_masks_for_labels(fields: &Fields) -> bool {
-    !fields.contains_key("labels") && LEARNED_MASKS.iter().any(|name| fields.contains_key(*name))
+/// No trainer learns a text's first token, so its label says nothing.
+fn is_all_learned(text: &Tokens) -> bool {
+    text.ids.len() == 1 || matches!(&text.learned[..], [run] if run.start <= 1 && run.end == text.ids.len())
 }
 
-pub(super) fn note_on_unused_columns(sample: &[Fields]) -> Option<String> {
+fn note_on_unused_columns(sample: &[Fields]) -> Option<String> {
     let is_used = |name: &str| USED_COLUMNS.contains(&name) || LEARNED_MASKS.contains(&name);
     let unused = Vec::from_iter(column_names(sample).into_iter().filter(|name| !is_used(name)));
     (!unused.is_empty()).then(|| format!("the ids are packed without {}", quoted(unused)))
 }
 
-/// Whether a row's texts are documents. Without a recorded layout, only their labels can show that.
-pub(super) fn are_documents(layout: Option<Layout>, texts: &[Tokens]) -> bool {
-    // No trainer learns a text's first token, so its label says nothing.
-    let is_all_learned =
-        |text: &Tokens| matches!(&text.learned[..], [run] if run.start <= 1 && run.end == text.ids.len());
-    match layout {
-        Some(layout) => layout == Layout::Text,
-        None => texts.iter().all(|text| text.ids.len() == 1 || is_all_learned(text)),
-    }
-}
-
 /// A row's texts, without their padding: one for each response, or for each sequence that was packed into it.
-pub(super) fn read(fields: &Fields) -> Result<Vec<Tokens>, Rejection> {
+fn read(fields: &Fields) -> Result<Vec<Tokens>, Rejection> {
     if fields.get("dropped").is_some_and(Value::is_string) {
         return Err(Rejection::Dropped("dropped by an earlier stage"));
     }
