@@ -114,7 +114,7 @@ fn open(mut fields: Fields) -> Result<(PartKind, Value), Fault> {
     if let Some(name) = type_of(&fields) {
         let kind = named(name).ok_or_else(|| Fault::new(format!("a part of type `{name}` is not text")))?;
         if kind == PartKind::Json {
-            return Ok((kind, take_body(&mut fields, JSON_FIELDS)?.unwrap_or_default()));
+            return Ok((kind, take_body(&mut fields, JSON_FIELDS, Ok)?.unwrap_or_default()));
         }
         return Ok((kind, fields.into()));
     }
@@ -167,8 +167,7 @@ fn text_in(body: Value, names: &[&str]) -> Result<String, Fault> {
 
 fn result(body: Value) -> Result<Message, Fault> {
     let Value::Object(mut fields) = body else { return Ok(Message::new(TOOL, string(body)?)) };
-    let body = take_body(&mut fields, RESULT_FIELDS)?;
-    let content = body.map(|body| Content::read(body, TOOL)).transpose()?.unwrap_or_default();
+    let content = take_body(&mut fields, RESULT_FIELDS, |value| Content::read(value, TOOL))?.unwrap_or_default();
     let mut message = Message::new(TOOL, only_text(content)?);
     if let Some(name) = fields.shift_remove("name") {
         message.extra.insert("name".into(), name);
@@ -180,14 +179,18 @@ fn result(body: Value) -> Result<Message, Fault> {
 }
 
 /// Removes what a part or a call holds under one of `names`. It may hold nothing, but not under another name.
-pub(super) fn take_body(fields: &mut Fields, names: &[&str]) -> Result<Option<Value>, Fault> {
-    let body = take(fields, names, Ok)?;
-    match fields.iter().find(|(key, value)| !is_label(key) && !is_blank(value)) {
-        Some((key, _)) if body.is_none() => {
-            Err(Fault::new(format!("it has no `{}`, and `{key}` is not read", names[0])))
-        }
-        _ => Ok(body),
+pub(super) fn take_body<T>(
+    fields: &mut Fields,
+    names: &[&str],
+    read: impl FnOnce(Value) -> Result<T, Fault>,
+) -> Result<Option<T>, Fault> {
+    let body = take(fields, names, read)?;
+    if body.is_none()
+        && let Some((key, _)) = fields.iter().find(|(key, value)| !is_label(key) && !is_blank(value))
+    {
+        return Err(Fault::new(format!("it has no `{}`, and `{key}` is not read", names[0])));
     }
+    Ok(body)
 }
 
 fn only_text(content: Content) -> Result<String, Fault> {

@@ -20,7 +20,7 @@ pub(super) fn calls(value: Value) -> Result<Vec<Value>, Fault> {
             fields.extend(function);
         }
         let name = take(&mut fields, &["name"], string)?.ok_or_else(|| Fault::new("a call needs a `name`"))?;
-        let arguments = take_body(&mut fields, ARGUMENT_FIELDS)?.unwrap_or_else(|| json!({}));
+        let arguments = take_body(&mut fields, ARGUMENT_FIELDS, Ok)?.unwrap_or_else(|| json!({}));
         let mut call = json!({"type": "function", "function": {"name": name, "arguments": arguments}});
         if let Some(id) = take(&mut fields, CALL_ID_FIELDS, Ok)? {
             call["id"] = id;
