@@ -1,5 +1,6 @@
 //! A source with its selection: the rows that a job reads.
 
+use arrow_schema::SchemaRef;
 use tokenmill_hub::Hub;
 use tokenmill_record::quoted;
 
@@ -20,7 +21,8 @@ pub struct Dataset {
 impl Dataset {
     pub fn open(options: &InputOptions, memory: Option<Memory>, hub: &Hub) -> Result<Self> {
         let mut source = Source::open(options, memory, hub)?;
-        let sample = sample(&source)?;
+        let (sample, schema) = sample(&source)?;
+        source.schema = schema;
         source.notes.extend(note_on_partitions(&source, &sample));
         let selection = Selection::new(&source, options, &sample)?;
         if selection.most_rows() == Some(0) {
@@ -44,9 +46,9 @@ impl Dataset {
             is_csv: self.source.is_csv(),
         };
         let reader = Reader::detect(&self.source.name, &self.sample, mapping, accepted)?;
-        if let Some(schema) = self.source.schema(&Unread(reader.needless_columns().cloned().collect()))? {
+        if let Some(schema) = &self.source.schema {
             for used in reader.uses.iter().filter(|each| each.meaning.is_some()) {
-                check_readable(&schema, &used.column).map_err(|cause| Error::input(&self.source.name, cause))?;
+                check_readable(schema, &used.column).map_err(|cause| Error::input(&self.source.name, cause))?;
             }
         }
         Ok(reader)
@@ -65,8 +67,10 @@ fn note_on_partitions(source: &Source, sample: &[Fields]) -> Option<String> {
     })
 }
 
-fn sample(source: &Source) -> Result<Vec<Fields>> {
+/// The first rows, and the schema of the very first if it is a table's.
+fn sample(source: &Source) -> Result<(Vec<Fields>, Option<SchemaRef>)> {
     let mut sample = Vec::new();
+    let mut schema = None;
     let mut bytes = 0;
     let mut first_fault = None;
     for row in source.rows(0, Unread::NONE).take(SAMPLE_ROWS) {
@@ -75,6 +79,9 @@ fn sample(source: &Source) -> Result<Vec<Fields>> {
             Err(_) if !sample.is_empty() => break,
             row => row?,
         };
+        if row.index == 0 {
+            schema = row.schema();
+        }
         bytes += row.bytes();
         match row.parse() {
             Ok(fields) => sample.push(fields),
@@ -87,5 +94,5 @@ fn sample(source: &Source) -> Result<Vec<Fields>> {
     if sample.is_empty() {
         return Err(first_fault.unwrap_or_else(|| Error::input(&source.name, "the input is empty: it has no rows")));
     }
-    Ok(sample)
+    Ok((sample, schema))
 }

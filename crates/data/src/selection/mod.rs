@@ -161,7 +161,7 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
-        let filters = with_class_indices(filters, source.schema(&unread)?.as_deref());
+        let filters = with_class_indices(filters, source.schema.as_deref());
         let mut rows = Vec::new();
         let mut seen = vec![false; filters.len()];
         for row in self.rows(source, &unread) {

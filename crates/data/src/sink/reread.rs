@@ -61,8 +61,7 @@ pub fn reread_rows<E: From<Error>>(
         });
     }
     reread(path, format, |rows| {
-        let batch = rows.into_batch();
-        let batch = batch.project(&unread.wanted_positions(batch.schema_ref())).expect("the positions are its own");
+        let batch = unread.leave_out_of(&rows.into_batch());
         (0..batch.num_rows())
             .try_for_each(|row| each(cells::row_fields(&batch, row).map_err(|f| Error::input(path.display(), f))?))
     })

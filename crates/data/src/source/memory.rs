@@ -31,11 +31,11 @@ impl Memory {
         let mut hash = count as u64;
         let mut first: usize = 0;
         for batch in batches {
+            let batch = unread.leave_out_of(batch);
             let end = first + batch.num_rows();
             for row in (first.next_multiple_of(step)..end).step_by(step) {
                 // A malformed row is reported when the job gets to it.
-                let mut fields = row_fields(batch, row - first).unwrap_or_default();
-                fields.retain(|name, _| !unread.0.contains(name));
+                let fields = row_fields(&batch, row - first).unwrap_or_default();
                 hash = hash.wrapping_add(digest(row as u64, &fields));
             }
             first = end;

@@ -112,6 +112,8 @@ pub struct Source {
     mapped: Vec<String>,
     /// Choices made on the way, for the summary.
     pub notes: Vec<String>,
+    /// That of its first row, once a [`crate::Dataset`] has read that from a table.
+    pub(crate) schema: Option<SchemaRef>,
     current_part: AtomicU64,
     share: Arc<AtomicU64>,
 }
@@ -135,6 +137,7 @@ impl Source {
             max_row_bytes,
             mapped,
             notes: Vec::new(),
+            schema: None,
             current_part: AtomicU64::new(0),
             share: Arc::default(),
         };
@@ -205,15 +208,6 @@ impl Source {
     /// Whether a column that is not wanted can be left undecoded.
     pub fn is_table(&self) -> bool {
         self.parts.iter().all(|part| part.format.is_table())
-    }
-
-    /// That of the first file, if it is a table.
-    pub(crate) fn schema(&self, unread: &Unread) -> Result<Option<SchemaRef>> {
-        if !self.parts[0].format.is_table() {
-            return Ok(None);
-        }
-        let first_batch = self.batches(&self.parts[0], 0, unread)?.next().transpose()?;
-        Ok(first_batch.map(|batch| batch.schema()))
     }
 
     /// The columns that tell its files apart by folders such as `lang=en/`, as Hive, Spark and pandas write them.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
 use serde_json::{Map, Value};
 use tokenmill_record::{Fault, json};
 
@@ -36,6 +37,10 @@ impl Row {
             Content::Table { bytes, .. } => *bytes,
             Content::Broken(_) => 0,
         }
+    }
+
+    pub(crate) fn schema(&self) -> Option<SchemaRef> {
+        if let Content::Table { batch, .. } = &self.content { Some(batch.schema()) } else { None }
     }
 
     pub fn parse(&self) -> Result<Fields, Fault> {

@@ -48,7 +48,7 @@ pub(super) fn narrowed(batches: Batches, mut first: u64, unread: &Unread) -> Bat
         if unread.is_empty() {
             return Ok(rest);
         }
-        Ok(rest.project(&unread.wanted_positions(batch.schema_ref())).expect("the positions are the batch's own"))
+        Ok(unread.leave_out_of(&rest))
     }))
 }
 

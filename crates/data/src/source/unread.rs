@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,10 @@ impl Unread {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub(crate) fn leave_out_of(&self, batch: &RecordBatch) -> RecordBatch {
+        batch.project(&self.wanted_positions(batch.schema_ref())).expect("the positions are the batch's own")
     }
 
     /// It is never empty, since rows with no columns could not be counted.
