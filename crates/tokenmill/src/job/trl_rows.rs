@@ -31,21 +31,22 @@ fn chat_columns(mut chat: Chat, layout: Layout) -> Vec<(&'static str, Value)> {
     let list = |messages: &[Message]| Value::from_iter(messages.iter().map(Message::to_json));
     let mut columns = Vec::new();
     let text = |messages: &[Message]| Value::from(messages[messages.len() - 1].content.as_str());
-    if looks_templated(&chat) && chat.prompt[0].is_system() {
+    let is_templated = looks_templated(&chat);
+    if is_templated && chat.prompt[0].is_system() {
         columns.push(("system", chat.prompt[0].content.as_str().into()));
     }
     match layout {
         // As messages, they would be templated again.
-        Layout::Pair | Layout::AlpacaFarm if looks_templated(&chat) => {
+        Layout::Pair | Layout::AlpacaFarm if is_templated => {
             columns.push(("prompt", text(&chat.prompt)));
             columns.push(("chosen", text(&chat.responses[0])));
             columns.push(("rejected", text(&chat.responses[1])));
         }
-        Layout::Instruction if looks_templated(&chat) => {
+        Layout::Instruction if is_templated => {
             columns.push(("prompt", text(&chat.prompt)));
             columns.push(("completion", text(&chat.responses[0])));
         }
-        Layout::Ranked if looks_templated(&chat) => {
+        Layout::Ranked if is_templated => {
             columns.push(("prompt", text(&chat.prompt)));
             columns.push(("responses", chat.responses.iter().map(|response| text(response)).collect()));
         }
@@ -88,6 +89,7 @@ fn looks_templated(chat: &Chat) -> bool {
         [system, question] if system.is_system() => &question.content,
         _ => return false,
     };
-    let count: usize = TAGS.iter().map(|tag| content.matches(tag).take(2).count()).sum();
-    chat.prompt_form == PromptForm::String && count > 1 && TAGS.iter().any(|tag| content.trim_start().starts_with(tag))
+    let opens_with_tag = TAGS.iter().any(|tag| content.trim_start().starts_with(tag));
+    let count_tags = || TAGS.iter().map(|tag| content.matches(tag).take(2).count()).sum::<usize>();
+    chat.prompt_form == PromptForm::String && opens_with_tag && count_tags() > 1
 }

@@ -44,9 +44,9 @@ impl Meta {
         }
     }
 
-    /// The job's own, without those that it has kept.
-    pub fn own_columns(&self) -> impl Iterator<Item = &String> {
-        self.columns.iter().filter(|name| !self.plan.kept_columns.contains(name))
+    /// Whether a column is the source's, and not the job's own.
+    pub fn has_kept(&self, column: &str) -> bool {
+        self.plan.kept_columns.iter().any(|kept| kept == column)
     }
 
     /// `None` where nothing lies beside the result.

@@ -81,7 +81,9 @@ impl Scores {
         }
         let mut scores = Self::default();
         for (names, about) in KNOWN {
-            let Some(&name) = names.iter().find(|name| meta.own_columns().any(|column| column == *name)) else {
+            let Some(&name) =
+                names.iter().find(|name| meta.columns.iter().any(|column| column == *name) && !meta.has_kept(name))
+            else {
                 continue;
             };
             let column = |title, label| Column { title, name, label, about, values: Vec::new() };

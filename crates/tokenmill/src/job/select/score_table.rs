@@ -66,7 +66,7 @@ impl<'a> ScoreFile<'a> {
 
     /// Without those that it has kept, which are the source's.
     pub fn own_columns(&self) -> impl Iterator<Item = &String> {
-        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.plan.kept_columns.contains(name)))
+        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.has_kept(name)))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
