@@ -3,12 +3,12 @@
 
 mod flags;
 mod help;
+mod signals;
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokenmill::compat::Compat;
@@ -121,14 +121,7 @@ impl Running {
     fn run_and_show(&self, run: impl FnOnce(&Context) -> Result<Finished, Error>) -> Result<(), Error> {
         let mut context = self.context();
         let bar = if self.quiet { None } else { Some(ProgressBar::attach(&mut context)) };
-        let stop = context.stop.clone();
-        _ = ctrlc::set_handler(move || {
-            // A second signal does not wait for the work to be saved.
-            let is_second = stop.swap(true, Ordering::Relaxed);
-            if is_second {
-                std::process::exit(FAILED.into());
-            }
-        });
+        signals::stop_on_signal(context.stop.clone());
         let finished = run(&context);
         drop(bar);
         // Freeing a model's weights takes longer than leaving them to the end of the process.
