@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import datasets
 import pytest
 from binary import BINARY, write_rows
 from checkpoints import random_pairs
@@ -158,7 +159,7 @@ def test_a_second_run_on_one_output_is_refused(model, cli):
     assert first.returncode == 0 and len(READERS[".jsonl"]("out.jsonl")) == 20000
 
 
-def test_what_comes_to_lie_at_the_results_name_meanwhile_is_kept():
+def test_what_comes_to_lie_at_the_results_name_meanwhile_is_kept(cli):
     process = subprocess.Popen([BINARY, "convert", "-", "--out", "out"], stdin=subprocess.PIPE, env=os.environ | EAGER)
     process.stdin.write(b'{"text": "first"}\n' * 2_000_000)
     process.stdin.close()
@@ -169,3 +170,20 @@ def test_what_comes_to_lie_at_the_results_name_meanwhile_is_kept():
     assert (
         process.wait() == 2 and Path("out/notes.txt").read_text() == "mine" and Path("out.partial/checkpoint").exists()
     )
+
+    # This is where a run with `--overwrite` has put it, if it is killed among its last renames.
+    Path("out").rename("out.partial/assembly/replaced")
+    cli("convert", write_rows("other.jsonl", [{"text": "other"}]), "--out", "out", "--overwrite")
+    assert Path("out/notes.txt").read_text() == "mine" and datasets.load_from_disk("out")["text"] == ["other"]
+
+
+def test_a_job_that_cannot_stop_yet_says_how_to_end_it():
+    words = [BINARY, "convert", "-", "--out", "out.jsonl"]
+    process = subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    # It reads only once it handles signals, and a pipe holds less than this.
+    process.stdin.write('{"text": "first"}\n' * 20000)
+    process.stdin.flush()
+    process.send_signal(signal.SIGINT)
+    assert "Ctrl-C again" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 1 and not Path("out.jsonl").exists()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use tokenmill_data::sink::{Format, Marks, Staging, Table};
+use tokenmill_data::sink::{Format, Marks, Piece, Staging, Table};
 use tokenmill_data::{Shard, SpillWriter};
 use tokenmill_record::quoted;
 
@@ -142,6 +142,7 @@ impl Destination {
 
     pub(super) fn resume(&mut self, plan: &mut Plan, table: &Table, input: Option<&Input>) -> Result<(State, Staging)> {
         self.spare_inputs(plan)?;
+        let half_published = self.half_published();
         let settings = Settings { shard: plan.shard(), ..plan.settings.clone() };
         match self.earlier_work(&settings, table, input)? {
             Earlier::Nothing => {}
@@ -167,10 +168,22 @@ impl Destination {
             }
         }
         self.check_free()?;
+        // The user's own files of the replaced folder may lie among that work.
+        if let (Some(pieces), Some(path)) = (half_published, &self.path) {
+            publish::publish(self, &pieces, path)?;
+        }
         self.work.clear()?;
         let mut staging = Staging::restore(&self.work.files(), &Marks::new())?.expect("no marks can fail to match");
         table.stage_schema(&mut staging)?;
         Ok((State::new(settings, plan.unread_columns.clone()), staging))
+    }
+
+    /// The pieces of a result whose run was killed while it made them appear.
+    fn half_published(&self) -> Option<Vec<Piece>> {
+        match &self.earlier {
+            Found::State(state) if publish::has_begun(&self.work) => Some(state.ready.as_ref()?.0.clone()),
+            _ => None,
+        }
     }
 
     fn earlier_work(&mut self, settings: &Settings, table: &Table, input: Option<&Input>) -> Result<Earlier> {
