@@ -104,9 +104,18 @@ def test_labelled_completions_stay_in_trls_layout_for_kto():
 
 
 @pytest.mark.parametrize("out", ["mixed.jsonl", "mixed.parquet"])
-def test_every_row_has_template_arguments_if_any_has(out):
+@pytest.mark.parametrize("job", ["mix", "convert", "select"])
+def test_every_row_has_template_arguments_if_any_has(out, job):
+    """TRL's trainers unpack that column with `**`."""
     arguments = {"enable_thinking": False}
-    tokenmill.mix([[chat("p", "a") | {"chat_template_kwargs": arguments}], [chat("q", "b")]], out=out)
+    plain = {"prompt": "q", "responses": ["a", "b"], "quality": [1, 2]}
+    ranked = [plain | {"chat_template_kwargs": arguments}, plain]
+    if job == "mix":
+        tokenmill.mix([ranked[:1], ranked[1:]], out=out)
+    elif job == "convert":
+        tokenmill.convert(ranked, out=out)
+    else:
+        tokenmill.select(ranked, by="quality", out=out)
     found = datasets.load_dataset("json" if out.endswith("l") else "parquet", data_files=out, cache_dir="cache")
     assert sorted(found["train"]["chat_template_kwargs"], key=len) == [{}, arguments]
 

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
-use tokenmill_data::Cell;
 use tokenmill_data::sink::{Column, ColumnType};
+use tokenmill_data::{Cell, Fields};
 
 use super::Worked;
+
+pub(crate) const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 
 /// The columns that a row has, with their values.
 pub(crate) type Cells = Vec<(String, Cell)>;
@@ -17,6 +19,7 @@ pub(crate) struct SurveyedColumns {
     positions: HashMap<String, usize>,
     /// Whether those that a later job would read in place of the result's own get another name.
     pub renames_layout_columns: bool,
+    fills_template_arguments: bool,
 }
 
 impl Worked for SurveyedColumns {}
@@ -37,6 +40,21 @@ impl SurveyedColumns {
         for (name, cell) in cells {
             self.add(name, ColumnType::of(cell));
         }
+    }
+
+    /// TRL fails on a null among a template's arguments. So if any row has some, the others get an empty object.
+    pub fn fill_template_arguments(&mut self) {
+        if self.has(TEMPLATE_ARGUMENTS) {
+            self.add(TEMPLATE_ARGUMENTS.into(), ColumnType::of(Cell::Json(Fields::new().into())));
+            self.fills_template_arguments = true;
+        }
+    }
+
+    pub fn filled(&self, mut row: Fields) -> Fields {
+        if self.fills_template_arguments {
+            row.entry(TEMPLATE_ARGUMENTS).or_insert_with(|| Fields::new().into());
+        }
+        row
     }
 
     pub fn has(&self, name: &str) -> bool {

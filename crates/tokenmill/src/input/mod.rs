@@ -7,7 +7,7 @@ mod survey;
 use std::sync::Mutex;
 
 pub(crate) use chunk::{Chunk, Outcome, Worked};
-pub(crate) use columns::{Cells, SurveyedColumns};
+pub(crate) use columns::{Cells, SurveyedColumns, TEMPLATE_ARGUMENTS};
 pub(crate) use survey::json_cells;
 use tokenmill_data::{
     self as data, Dataset, Fields, InputOptions, InputSettings, Layout, Reader, Row, Rows, Unread, digest,

@@ -1,9 +1,11 @@
 //! The pass over the rows that finds their [`SurveyedColumns`].
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use tokenmill_data::{self as data, Cell, Fields, Selection, column_key, column_names};
 use tokenmill_record::{Rejection, quoted};
 
-use super::{Cells, Input, Outcome, Pass, SurveyedColumns};
+use super::{Cells, Input, Outcome, Pass, SurveyedColumns, TEMPLATE_ARGUMENTS};
 use crate::Result;
 
 const MAX_COLUMNS: usize = 4096;
@@ -15,7 +17,18 @@ pub(crate) fn json_cells(fields: Fields) -> Cells {
 impl SurveyedColumns {
     /// Finds the columns of what `convert` makes of each row.
     pub fn converted(input: &Input, convert: impl Fn(u64, Fields) -> Result<Fields, Rejection> + Sync) -> Result<Self> {
-        Self::survey(input, &|_| false, convert)
+        let some_lack_arguments = AtomicBool::new(false);
+        let mut columns = Self::survey(input, &|_| false, |row, fields| {
+            let converted = convert(row, fields)?;
+            if !converted.contains_key(TEMPLATE_ARGUMENTS) {
+                some_lack_arguments.store(true, Ordering::Relaxed);
+            }
+            Ok(converted)
+        })?;
+        if some_lack_arguments.into_inner() {
+            columns.fill_template_arguments();
+        }
+        Ok(columns)
     }
 
     /// `source` names where they are from.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokenmill_data::{Fields, Layout};
 use tokenmill_record::{Chat, Message, PromptForm, Record, Rejection};
 
-pub(super) const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
+use crate::input::TEMPLATE_ARGUMENTS;
 
 pub(super) fn trl_fields(record: Record, layout: Layout) -> Fields {
     let columns = match record {

@@ -93,7 +93,7 @@ impl ResultTable {
     }
 
     pub fn converted_part(&self, mut chunk: Chunk<Fields>) -> Result<Part> {
-        let rows = std::mem::take(&mut chunk.values).into_iter().map(json_cells);
+        let rows = std::mem::take(&mut chunk.values).into_iter().map(|row| json_cells(self.converted.filled(row)));
         self.with_own(chunk, self.converted.transpose(rows))
     }
 

@@ -12,7 +12,7 @@ use super::form::Form;
 use crate::account::Tally;
 use crate::input::{Chunk, Input, SurveyedColumns, Worked, json_cells};
 use crate::job::encoding::{Encoding, require_good_label};
-use crate::job::trl_rows::{TEMPLATE_ARGUMENTS, trl_fields};
+use crate::job::trl_rows::trl_fields;
 use crate::output::kept_name;
 use crate::{DroppedRow, Error, Result};
 
@@ -32,8 +32,6 @@ pub(super) struct Pool {
     /// Source by source. A candidate's number is also that of its entry in `contents`.
     pub candidates: Vec<Candidate>,
     contents: Spill,
-    /// Whether any row has some.
-    has_template_arguments: bool,
     pub columns: SurveyedColumns,
     /// The rows that cannot be drawn, and the account of all that were read.
     pub unusable: Vec<DroppedRow>,
@@ -91,11 +89,8 @@ impl Pool {
                 )));
             }
         }
-        let has_template_arguments = columns.has(TEMPLATE_ARGUMENTS);
-        if has_template_arguments {
-            columns.add_row(json_cells(with_template_arguments(Fields::new())));
-        }
-        Ok(Self { candidates, contents: contents.finish()?, has_template_arguments, columns, unusable, tally })
+        columns.fill_template_arguments();
+        Ok(Self { candidates, contents: contents.finish()?, columns, unusable, tally })
     }
 
     pub fn bytes(&self, candidate: usize) -> usize {
@@ -105,16 +100,9 @@ impl Pool {
     pub fn fields(&self, candidate: usize) -> Result<Fields> {
         let json = self.contents.read(candidate)?;
         // It has a level more than the row that it was made from, which may have been at the limit.
-        let fields: Fields = serde_json::from_slice(&json)
-            .map_err(|error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row)))?;
-        Ok(if self.has_template_arguments { with_template_arguments(fields) } else { fields })
+        serde_json::from_slice(&json)
+            .map_err(|error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row)))
     }
-}
-
-/// TRL fails on a null in that column, so a row without any gets an empty object.
-fn with_template_arguments(mut fields: Fields) -> Fields {
-    fields.entry(TEMPLATE_ARGUMENTS).or_insert_with(|| Fields::new().into());
-    fields
 }
 
 impl Prepared {
