@@ -1,23 +1,16 @@
 //! What Python's `json` writes and a [`Value`] cannot hold: `NaN`, `Infinity` and half a surrogate pair.
 
 use std::collections::HashMap;
-use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use tokenmill_record::{Fault, json};
+use tokenmill_record::Fault;
+use tokenmill_record::json::{self, replace_not_finite};
 
 use crate::Fields;
 
 /// The key of an object that stands for a column with a lone surrogate. It is a fault only if the column is used.
 const UNREADABLE: &str = "\0unreadable";
-
-/// A string is matched so that nothing within it is.
-static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"(?s)"(?:[^"\\]|\\.)*"|(?<not_finite>NaN|-?Infinity)"#;
-    Regex::new(pattern).expect("the pattern is valid")
-});
 
 /// A row that is not strictly JSON. `NaN` becomes null, which is what pandas means by it.
 pub(crate) fn parse(row: &str) -> Option<Fields> {
@@ -69,10 +62,4 @@ fn column_texts(row: &str) -> Option<Vec<(String, &str)>> {
     let mut columns: Vec<_> = values.into_iter().map(|(name, value)| (name, in_row(value))).collect();
     columns.sort_by_key(|(_, text)| text.as_ptr());
     Some(columns)
-}
-
-fn replace_not_finite(json: &str, stand_in: impl Fn(&str) -> String) -> String {
-    let replace =
-        |token: &Captures| if token.name("not_finite").is_some() { stand_in(&token[0]) } else { token[0].into() };
-    TOKEN.replace_all(json, replace).into_owned()
 }

@@ -2,6 +2,7 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use tokenmill_record::json;
 
 /// The error is the cause, to which the caller adds the file.
 pub(crate) type Result<T> = std::result::Result<T, String>;
@@ -21,7 +22,7 @@ impl Config {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        serde_json::from_str(text).map(Self::new).map_err(|error| format!("this is not a JSON object: {error}"))
+        json::parse_settings(text).map(Self::new).map_err(|error| format!("this is not a JSON object: {error}"))
     }
 
     /// A key that is absent or null has its default, if there is one.

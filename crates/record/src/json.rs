@@ -7,13 +7,16 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 const BIG_INTEGER: &str = "\0integer";
 
 /// A string is matched so that nothing within it is.
 static STRING_OR_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(?s)"(?:[^"\\]|\\.)*"|-?[0-9][0-9.eE+-]*"#).expect("the pattern is valid"));
+static STRING_OR_NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?s)"(?:[^"\\]|\\.)*"|(?<not_finite>NaN|-?Infinity)"#).expect("the pattern is valid")
+});
 static WRITTEN_STAND_IN: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"\{"\\u0000integer": ?"(-?[0-9]+)"\}"#).expect("the pattern is valid"));
 
@@ -27,6 +30,18 @@ pub fn parse(text: &str) -> serde_json::Result<Value> {
         other => other.to_owned(),
     };
     serde_json::from_str(&STRING_OR_NUMBER.replace_all(text, with_stand_in))
+}
+
+/// A file of settings, in which `NaN` and `Infinity` read as null.
+pub fn parse_settings(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&replace_not_finite(text, |_| "null".into())))
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON does not have.
+pub fn replace_not_finite(json: &str, stand_in: impl Fn(&str) -> String) -> String {
+    let replace =
+        |token: &Captures| if token.name("not_finite").is_some() { stand_in(&token[0]) } else { token[0].into() };
+    STRING_OR_NOT_FINITE.replace_all(json, replace).into_owned()
 }
 
 /// The digits of an integer over 64 bits, with its sign.
