@@ -47,6 +47,9 @@ def test_a_tensor_that_could_change_the_values_is_refused_by_name(small, job, na
         ("logprobs", "v_head.summary.weight", False),
         ("score", "lm_head.weight", False),
         ("embed", "score.weight", False),
+        ("embed", "model.embeddings.word_embeddings._weight", False),
+        ("logprobs", "model.layers.0.self_attn.rotary_emb.cos_cached", False),
+        ("logprobs", "model.layers.0.mlp._extra_state", False),
         ("embed", "weights.fc.0.weight", True),
         ("logprobs", "model.layers.3.mlp.up_proj.weight", True),
     ],
@@ -56,6 +59,34 @@ def test_a_tensor_that_cannot_change_them_is_passed_by(small, job, name, is_note
     result = getattr(tokenmill, job)(ROWS, with_tensor(model, name, 1, 72))
     assert_close(result, Peer(job, model).run(ROWS))
     assert (name in str(result)) == is_noted
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module."])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_a_state_dict_from_torch_compile_or_ddp(small, architecture, wrapper):
+    model = small(architecture)
+    folder = altered(model, tensors=lambda tensors: {wrapper + name: tensor for name, tensor in tensors.items()})
+    assert_close(tokenmill.logprobs(ROWS, folder), Peer("logprobs", model).run(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        ({"auto_map": {"AutoModel": "modeling_own.Bidirectional"}}, "`modeling_own.Bidirectional`), which is not run"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "only the last token's is read"),
+    ],
+)
+def test_a_checkpoint_that_its_authors_may_run_otherwise_is_noted(small, settings, note):
+    model = small(labels=1)
+    assert note in str(tokenmill.score(ROWS, altered(model, lambda config: config | settings)))
+    assert note not in str(tokenmill.score(ROWS, model))
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_yarn_stretches_the_default_length_limit(engine):
+    yarn = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+    model = checkpoints.save(checkpoints.small("llama", max_position_embeddings=16, rope_parameters=yarn), "model")
+    assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(model, engine=engine)), Peer("logprobs", model).run(ROWS))
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])

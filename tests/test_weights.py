@@ -106,6 +106,18 @@ def test_narrow_weights_give_the_values_of_the_widened_ones(small, architecture,
     assert rows(tokenmill.logprobs(ROWS, narrow, dtype=dtype)) == rows(tokenmill.logprobs(ROWS, wide, dtype=dtype))
 
 
+def test_compressed_tensors_in_their_naive_format(small):
+    def naive(kind):
+        groups = {"group_0": {"weights": {"type": kind, "num_bits": 8, "strategy": "tensor"}}}
+        settings = {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups}
+        return altered(narrow, lambda config: config | {"quantization_config": settings})
+
+    narrow, wide = fp8(small("qwen3"), "tensor")
+    assert rows(tokenmill.logprobs(ROWS, naive("float"))) == rows(tokenmill.logprobs(ROWS, wide))
+    with pytest.raises(tokenmill.Error, match="weights are not FP8"):
+        tokenmill.logprobs(ROWS, naive("int"))
+
+
 def test_fp8_without_its_scales_is_refused(small):
     narrow, _ = fp8(small("qwen3"), [32, 32])
     folder = altered(narrow, tensors=lambda tensors: {k: v for k, v in tensors.items() if "up_proj.weight_" not in k})

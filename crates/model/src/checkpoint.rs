@@ -15,11 +15,15 @@ use crate::spec::{FeedForward, KeySource, LinearSpec, Mixer, ModelSpec};
 use crate::weights::{Quantization, WeightSource};
 use crate::{Error, ModelFacts, Placement, Result};
 
-/// What older checkpoints store beside their parameters. transformers computes these anew.
-const BUFFERS: [&str; 7] = [
+/// What older checkpoints and other trainers store beside the parameters. transformers reads none of it.
+const BUFFERS: [&str; 11] = [
+    "._extra_state",
+    "_embeddings._weight",
     "embeddings.position_ids",
     "embeddings.token_type_ids",
     "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
     "attention.bias",
     "attention.masked_bias",
     ".attn.bias",
@@ -124,6 +128,18 @@ impl Checkpoint {
         &self.architecture.spec
     }
 
+    /// Such code may attend or pool in another way than the architecture that the config names.
+    pub fn note_on_own_code(&self) -> Option<String> {
+        let classes = self.config.section("auto_map").ok()?.fields;
+        let (_, class) = classes.iter().find(|(loader, _)| loader.starts_with("AutoModel"))?;
+        Some(format!(
+            "{} has code of its own (`{}`), which is not run. Its layers are run as transformers' {} has them",
+            self.name(),
+            class.as_str()?,
+            self.architecture.class
+        ))
+    }
+
     /// Where the weights lie, once they have been fetched.
     pub fn paths(&self) -> Result<Vec<PathBuf>> {
         self.weights.paths()
@@ -219,7 +235,10 @@ impl Checkpoint {
         if spec.encoder.is_some() {
             return Err(self.weights.fault("it is an encoder, which gives no probabilities for a next token"));
         }
-        let name = match LM_HEADS.into_iter().find(|name| self.has_module(name)) {
+        // `torch.compile` and DDP put a name of their own before the whole model.
+        let wrapper = self.prefix.trim_end_matches('.').rsplit_once('.').map(|(wrapper, _)| wrapper);
+        let wrapped = wrapper.map(|wrapper| format!("{wrapper}.lm_head"));
+        let name = match LM_HEADS.into_iter().chain(wrapped.as_deref()).find(|name| self.has_module(name)) {
             Some(name) => name,
             None if spec.ties_lm_head => &self.embedding().name,
             None => return Err(self.weights.fault("it has no `lm_head.weight`, so it is not a language model")),

@@ -139,6 +139,11 @@ impl RopeParameters {
         Ok(Rope { query_growth: Some(growth), ..self.whole(head_dim)? })
     }
 
+    /// Models' cards have users turn YaRN on without raising `max_position_embeddings`.
+    pub fn stretched_context(&self) -> Option<usize> {
+        if self.kind == "yarn" { Some((self.factor().ok()? * self.original_context) as usize) } else { None }
+    }
+
     fn factor(&self) -> Result<f64> {
         Ok(self.own.get("factor")?.unwrap_or(self.context / self.original_context))
     }

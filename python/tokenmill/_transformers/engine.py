@@ -21,6 +21,15 @@ ADAPTER_SETTINGS = ("disable_adapters", "active_adapters", "merged_adapters", "s
 SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def context_length(config: Any) -> int:
+    """Models' cards have users turn YaRN on without raising `max_position_embeddings`."""
+    context: int = getattr(config, "max_position_embeddings", None) or 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
+    return context if context > 0 else NO_CONTEXT
+
+
 class Engine:
     def __init__(self, request_json: str, given: Any) -> None:
         request = json.loads(request_json)
@@ -60,12 +69,11 @@ class Engine:
         network, config = self.network, self.model.config
         dtypes = {dtype: name for name, dtype in loading.DTYPES.items()}
         pad_token = getattr(network.config, "pad_token_id", None)
-        context = getattr(network.config, "max_position_embeddings", None) or 0
         facts = {
             "hidden": network.hidden,
             "layers": network.layers,
             "vocabulary": network.vocabulary,
-            "context": context if context > 0 else NO_CONTEXT,
+            "context": context_length(network.config),
             "hard_limit": network.hard_limit(),
             "is_encoder": network.is_encoder,
             "pad_token": pad_token if isinstance(pad_token, int) and pad_token >= 0 else None,

@@ -243,10 +243,12 @@ impl<'a> Blocks<'a> {
     pub fn model(&self, layer: impl Fn(usize) -> Result<LayerSpec>) -> Result<ModelSpec> {
         let config = self.config;
         let vocabulary = config.size("vocab_size")?;
+        let context: usize = config.require("max_position_embeddings")?;
+        let stretched_context = RopeParameters::of(config).ok().and_then(|rope| rope.stretched_context());
         Ok(ModelSpec {
             hidden: self.hidden,
             vocabulary,
-            context: config.require("max_position_embeddings")?,
+            context: context.max(stretched_context.unwrap_or(0)),
             embedding: TableSpec { name: "embed_tokens", rows: vocabulary, width: self.hidden, scale: 1.0 },
             positions: None,
             unpositioned_token: None,

@@ -27,6 +27,8 @@ const DECODER_HEADS: [&[HeadStep]; 5] = [
     &[HeadStep::Dense("value_head")],
 ];
 
+const TOKEN_CLASSIFIERS: [&str; 2] = ["ForTokenClassification", "ForProcessRewardModel"];
+
 pub struct RewardHead {
     pub kind: RewardKind,
     /// Whether it reads the mean of a text's states.
@@ -47,19 +49,22 @@ impl RewardHead {
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let encoder = checkpoint.spec().encoder.as_ref();
         // Its tensors have the names of a text classifier's, but read other states.
-        if encoder.is_some() && checkpoint.has_class("ForTokenClassification") {
+        let scores_tokens = TOKEN_CLASSIFIERS.iter().any(|ending| checkpoint.has_class(ending));
+        if encoder.is_some() && scores_tokens {
             return Err(checkpoint.weights.fault("it is a token classifier, which gives no score for a whole text"));
         }
         let mut reader = HeadReader { checkpoint, taken: BTreeSet::new() };
         let candidates = encoder.map_or(DECODER_HEADS.to_vec(), |encoder| vec![&encoder.classifier]);
         let last_module =
             |steps: &[HeadStep]| steps.last().and_then(|step| step.module(&checkpoint.prefix)).unwrap_or_default();
-        let mut note = None;
+        let mut note = scores_tokens.then(|| {
+            "it gives a score to each token, as a process reward model does, and only the last token's is read".into()
+        });
         let kind = if checkpoint.has_module("regression_layer") {
             RewardKind::Mixture(Mixture::load(&mut reader)?)
         } else if let Some(steps) = candidates.iter().find(|steps| checkpoint.has_module(&last_module(steps))) {
             let mut stack = Stack::load(&mut reader, steps)?;
-            note = reader.standardize(&mut stack)?;
+            note = reader.standardize(&mut stack)?.or(note);
             RewardKind::Stack(stack)
         } else {
             let known: Vec<_> = candidates.iter().map(|steps| format!("`{}.weight`", last_module(steps))).collect();

@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use serde_json::Value;
 use tokenmill_kernels::{Float, Narrow, NarrowRows, StoredRows, power_of_two};
+use tokenmill_record::quoted;
 
 use super::tensor::RawRows;
 use super::{Share, WeightSource};
@@ -20,6 +20,10 @@ const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 /// Those of the codes and of their scales.
 const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 
+const COMPRESSED_TENSORS: &str = "compressed-tensors";
+const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", COMPRESSED_TENSORS, "mxfp4"];
+const UNSUPPORTED: &str = "`quantization_config` is not supported";
+
 /// What `quantization_config` says beyond what the tensors show.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Quantization {
@@ -34,21 +38,29 @@ impl Quantization {
             return Ok(Self::default());
         }
         let mut block = settings.get("weight_block_size")?;
-        let mut method: String = settings.get("quant_method")?.unwrap_or_default();
-        if method == "compressed-tensors" {
-            method = settings.require("format")?;
+        let method: String = settings.require("quant_method").map_err(|cause| format!("{UNSUPPORTED}: {cause}"))?;
+        if !METHODS.contains(&method.as_str()) {
+            return Err(format!(
+                "{UNSUPPORTED}: it is for `{method}`. FP8 and MXFP4 are read from {}",
+                quoted(METHODS)
+            ));
+        }
+        if method == COMPRESSED_TENSORS {
+            let format: String = settings.require("format")?;
+            let groups = settings.section("config_groups")?.fields;
+            let holds_floats = format == "float-quantized"
+                || format == "naive-quantized" && groups.values().all(|group| group["weights"]["type"] == "float");
+            if !holds_floats {
+                return Err(format!("{UNSUPPORTED}: its `{format}` weights are not FP8"));
+            }
             if !settings.section("transform_config")?.fields.is_empty() {
-                return Err("`quantization_config` has a `transform_config`, which is not supported".into());
+                return Err(format!("{UNSUPPORTED}: it has a `transform_config`"));
             }
-            for group in settings.section("config_groups")?.fields.values() {
-                let structure = group.pointer("/weights/block_structure").unwrap_or(&Value::Null);
-                block = block.or(serde::Deserialize::deserialize(structure).ok());
+            for group in groups.values() {
+                block = block.or(serde::Deserialize::deserialize(&group["weights"]["block_structure"]).ok());
             }
         }
-        match method.as_str() {
-            "fp8" | "fbgemm_fp8" | "float-quantized" | "mxfp4" => Ok(Self { block }),
-            other => Err(format!("`quantization_config` is for `{other}`, and only FP8 and MXFP4 are supported")),
-        }
+        Ok(Self { block })
     }
 }
 

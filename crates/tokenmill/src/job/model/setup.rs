@@ -66,6 +66,7 @@ impl<'a> Setup<'a> {
                     context.checkpoint(name, text.model_revision.as_deref(), options.model_config.as_deref())?;
                 let placement = Placement::choose(&checkpoint, options.device, options.dtype, options.weight_memory)?;
                 input.notes.extend(placement.note.clone());
+                input.notes.extend(checkpoint.note_on_own_code());
                 let facts = checkpoint.facts(&placement);
                 (Model::Native { checkpoint, placement }, facts)
             }
