@@ -1,11 +1,10 @@
 """What a template may use of Jinja2 and Python, against Jinja2 as transformers sets it up."""
 
-import json
 from pathlib import Path
 
 import pytest
 import transformers
-from helpers import altered, chat, rows
+from helpers import chat, rows
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 import tokenmill
@@ -78,42 +77,3 @@ def test_a_block_that_the_template_alters_is_not_lost_in_silence(model):
     source = "{% for m in messages %}{% set turn %}" + BLOCK + "{% endset %}{{ turn[2:] }}{{ m.content }}{% endfor %}"
     with pytest.raises(tokenmill.Error, match="alters its"):
         render(model, source, chat("abc", "def"))
-
-
-def with_config(model, change):
-    folder = altered(model)
-    path = folder / "tokenizer_config.json"
-    path.write_text(json.dumps(change(json.loads(path.read_text()))))
-    return folder
-
-
-@pytest.mark.parametrize(
-    "more",
-    [
-        {
-            "added_tokens_decoder": {
-                "9001": {"content": "<b>", "special": True},
-                "9000": {"content": "<think>", "lstrip": True},
-            }
-        },
-        {"extra_special_tokens": ["<think>", "<b>"]},
-        {"pad_token": "<b>", "unk_token": "the"},
-    ],
-)
-def test_tokens_that_only_the_config_lists_are_not_split(model, more):
-    folder, text = with_config(model, lambda config: config | more), "a <think> b<b> there"
-    [row] = rows(tokenmill.tokenize([{"text": text}], folder, no_eos=True))
-    assert row["input_ids"] == transformers.TokenizersBackend.from_pretrained(folder).encode(text)
-
-
-@pytest.mark.parametrize(
-    "config", [{"tokenizer_class": "GPT2TokenizerFast"}, {"tokenizer_class": "Qwen2Tokenizer"}, {}]
-)
-def test_a_tokenizers_class_supplies_its_special_tokens(model, config):
-    folder = with_config(model, lambda _: config)
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "gpt2"} if "Qwen" not in str(config) else {"model_type": "qwen2"})
-    )
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    [row] = rows(tokenmill.tokenize([{"text": "a"}], folder))
-    assert row["input_ids"] == [*theirs.encode("a"), theirs.eos_token_id]

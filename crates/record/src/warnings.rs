@@ -15,9 +15,10 @@ pub enum Warning {
     Unranked,
     EndsInPad,
     TurnsAfterAnswer,
+    UnknownToken,
 }
 
-const MESSAGES: [(Warning, &str); 13] = [
+const MESSAGES: [(Warning, &str); 14] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -37,6 +38,7 @@ const MESSAGES: [(Warning, &str); 13] = [
         "the text ends in the pad token, so `--read-at last` and `non-pad`, which transformers does, differ",
     ),
     (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
+    (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
 ];
 
 /// The warnings of one row.

@@ -129,18 +129,20 @@ impl Encoder {
         }
     }
 
-    pub fn encode(&self, text: &Text) -> Result<Tokens, Fault> {
+    pub fn encode(&self, text: &Text, warnings: &mut Warnings) -> Result<Tokens, Fault> {
         if text.learned.is_some() {
-            return Ok(self.encode_with_offsets(text)?.0);
+            return Ok(self.encode_with_offsets(text, warnings)?.0);
         }
         let mut ids = self.tokenizer.encode(&text.text)?;
+        self.note_unknown_token(&ids, warnings);
         self.wrap(text, &mut ids)?;
         Ok(Tokens::all_learned(ids))
     }
 
     /// An added token has an empty range, at the start or end of the text.
-    pub fn encode_with_offsets(&self, text: &Text) -> Result<(Tokens, Offsets), Fault> {
+    pub fn encode_with_offsets(&self, text: &Text, warnings: &mut Warnings) -> Result<(Tokens, Offsets), Fault> {
         let (mut ids, mut offsets) = self.tokenizer.encode_with_offsets(&text.text)?;
+        self.note_unknown_token(&ids, warnings);
         let end = text.text.len();
         let (removed, added) = self.wrap(text, &mut ids)?;
         offsets.splice(..removed, std::iter::repeat_n(0..0, added));
@@ -233,6 +235,26 @@ impl Encoder {
         if contents.into_iter().any(|content| self.tokenizer.find_special(content).is_some()) {
             warnings.add(Warning::SpecialText);
         }
+    }
+
+    pub fn note_unknown_token(&self, ids: &[u32], warnings: &mut Warnings) {
+        if self.tokenizer.unknown.is_some_and(|unknown| ids.contains(&unknown)) {
+            warnings.add(Warning::UnknownToken);
+        }
+    }
+
+    /// For a template that was written for another vocabulary, such as ChatML on a base model.
+    pub fn note_on_foreign_template(&self) -> Option<String> {
+        let closer = self.template.as_ref()?.frame()?.closer.trim();
+        let has_a_token =
+            self.tokenizer.find_special(closer).is_some() || self.tokenizer.encode(closer).ok()?.len() < 2;
+        (!has_a_token).then(|| {
+            format!(
+                "the template ends an answer with `{closer}`, which is no token of {}. \
+                 It is spelled in pieces, and no EOS follows it",
+                self.tokenizer.name
+            )
+        })
     }
 
     /// Settles BOS and EOS, and returns how many tokens it has removed from the start and added to it.

@@ -24,6 +24,7 @@ use serde_json::{Map, Value as Json, json};
 use tokenmill_record::{Chat, DEVELOPER, Fault, Message, REASONING_KEYS, SYSTEM, TOOL_CALLS, json, quoted};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::tokenizer::templates_in;
 use crate::{Error, Result, TextOptions, Tokenizer};
 
 const BUILT_IN: [(&str, &str); 4] = [
@@ -35,6 +36,8 @@ const BUILT_IN: [(&str, &str); 4] = [
 const PROMPTER: &str = include_str!("builtin/prompter.jinja");
 /// The tokens that [`Template::prompter`] writes.
 pub const PROMPTER_TOKENS: [&str; 2] = ["<|prompter|>", "<|assistant|>"];
+
+const VARIANTS: [&str; 2] = ["default", "tool_use"];
 
 /// What opens the name of a template that an option has chosen.
 const CHOSEN: &str = "the template ";
@@ -66,7 +69,7 @@ impl Template {
     pub fn choose(tokenizer: &Tokenizer, options: &TextOptions) -> Result<Option<Self>> {
         let own = &tokenizer.settings.templates;
         let choices = || quoted(own.keys().map(String::as_str).chain(BUILT_IN.map(|(name, _)| name)).chain(["none"]));
-        let (name, source) = match options.chat_template.as_deref() {
+        let (name, templates) = match options.chat_template.as_deref() {
             Some("none") => return Ok(None),
             None if own.is_empty() => return Ok(None),
             None if !own.contains_key("default") => {
@@ -76,29 +79,21 @@ impl Template {
                     choices()
                 )));
             }
-            None => {
-                let sources =
-                    ["default", "tool_use"].into_iter().filter_map(|name| Some((name, own.get(name)?.clone())));
-                return Self::new(
-                    format!("the chat template of {}", tokenizer.name),
-                    sources.collect(),
-                    tokenizer,
-                    options,
-                )
-                .map(Some);
+            None => (format!("the chat template of {}", tokenizer.name), own.clone()),
+            Some(name) => {
+                let refusal = |cause| {
+                    Error::Usage(format!("`--chat-template {name}`: {cause}. It takes a file, or {}", choices()))
+                };
+                let built_in = BUILT_IN.iter().find(|(other, _)| *other == name).map(|&(_, source)| source);
+                let templates = match own.get(name).map(String::as_str).or(built_in) {
+                    Some(source) => lone(source),
+                    None => templates_of_file(name).map_err(refusal)?,
+                };
+                (format!("{CHOSEN}{name}"), templates)
             }
-            Some(name) => match (own.get(name), BUILT_IN.iter().find(|(other, _)| *other == name)) {
-                (Some(source), _) => (name, source.clone()),
-                (None, Some((_, source))) => (name, (*source).into()),
-                (None, None) => {
-                    let refusal = |error| {
-                        Error::Usage(format!("`--chat-template {name}`: {error}. It takes a file, or {}", choices()))
-                    };
-                    (name, std::fs::read_to_string(name).map_err(refusal)?.trim_start_matches('\u{feff}').into())
-                }
-            },
         };
-        Self::new(format!("{CHOSEN}{name}"), [("default", source)].into(), tokenizer, options).map(Some)
+        let sources = VARIANTS.into_iter().filter_map(|variant| Some((variant, templates.get(variant)?.clone())));
+        Self::new(name, sources.collect(), tokenizer, options).map(Some)
     }
 
     /// The `chat_template` option that has given the template of this name. `None` for a model's own.
@@ -297,4 +292,20 @@ fn explain(error: &minijinja::Error) -> String {
         }
         kind => format!("{}{line}", error.detail().map_or_else(|| kind.to_string(), str::to_owned)),
     }
+}
+
+fn lone(source: &str) -> BTreeMap<String, String> {
+    [("default".into(), source.into())].into()
+}
+
+/// The file is Jinja, or another model's `tokenizer_config.json` or `chat_template.json`.
+fn templates_of_file(path: &str) -> Result<BTreeMap<String, String>, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| error.to_string())?;
+    let text = text.trim_start_matches('\u{feff}');
+    let Ok(config) = json::parse_settings(text) else { return Ok(lone(text)) };
+    let templates = templates_in(&config);
+    if !templates.contains_key("default") {
+        return Err("it is JSON, and has no default `chat_template`".into());
+    }
+    Ok(templates)
 }

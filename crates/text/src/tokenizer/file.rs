@@ -10,6 +10,8 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 const BYTE_OPENING: &str = "<0x";
+/// The flags of an added token that say where in a text it is found.
+const MATCHING_RULES: [&str; 4] = ["single_word", "lstrip", "rstrip", "normalized"];
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct File<'a> {
@@ -117,6 +119,41 @@ impl File<'_> {
         self.vocabulary().any(|(token, _)| token.contains(BYTE_OPENING) && fallback_byte(token).is_none())
     }
 
+    /// The id of the token that stands for text which it has no other for. A tokenizer that knows bytes needs none.
+    pub fn unknown_id(&self) -> Option<u32> {
+        if self.is_byte_level() || self.falls_back_on_bytes() {
+            return None;
+        }
+        if let Some(id) = self.model.options.get("unk_id") {
+            return Some(id.as_u64()? as u32);
+        }
+        let unknown = self.model.options.get("unk_token")?;
+        self.vocabulary().find(|(token, _)| unknown == token).map(|(_, id)| id)
+    }
+
+    /// Gives its added tokens the rules of matching that `tokens` have for them. Returns whether any has changed.
+    pub fn match_tokens_like(&mut self, tokens: &[Value]) -> bool {
+        let by_text: HashMap<&str, &Value> =
+            tokens.iter().filter_map(|token| Some((token["content"].as_str()?, token))).collect();
+        let mut has_changed = false;
+        for own in self.parts.get_mut("added_tokens").and_then(Value::as_array_mut).into_iter().flatten() {
+            let Some(theirs) = own["content"].as_str().and_then(|text| by_text.get(text)) else { continue };
+            for rule in MATCHING_RULES {
+                if theirs[rule].is_boolean() && theirs[rule] != own[rule] {
+                    own[rule] = theirs[rule].clone();
+                    has_changed = true;
+                }
+            }
+        }
+        has_changed
+    }
+
+    /// BPE's dropout makes ids random, so it is turned off. Returns whether it was on.
+    pub fn remove_dropout(&mut self) -> bool {
+        let dropout = self.model.options.get_mut("dropout").filter(|share| share.as_f64() > Some(0.0));
+        dropout.map(Value::take).is_some()
+    }
+
     /// Adds those that it lacks, as transformers would number them. Returns the ids that are new.
     pub fn add_tokens(&mut self, tokens: &[Value]) -> Vec<u32> {
         let mut listed: HashSet<String> = self.added_tokens().map(|token| token.text.into()).collect();
@@ -152,11 +189,14 @@ impl File<'_> {
         new_ids
     }
 
-    /// The text that it was read from, with the tokens that have been added since.
+    /// The text that it was read from, with what has been changed since.
     pub fn rewritten(&self, original: &str) -> serde_json::Result<String> {
         let mut whole: Value = serde_json::from_str(original)?;
         if let Some(tokens) = whole.get_mut("added_tokens") {
             *tokens = self.parts["added_tokens"].clone();
+        }
+        if let Some(dropout) = whole["model"].get_mut("dropout") {
+            *dropout = self.model.options["dropout"].clone();
         }
         serde_json::to_string(&whole)
     }

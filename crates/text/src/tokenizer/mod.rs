@@ -25,6 +25,7 @@ use fast::Fast;
 use file::{File, special};
 pub use frames::Frame;
 pub use settings::Settings;
+pub(crate) use settings::templates_in;
 use spellings::Spellings;
 use tokenmill_hub::Repo;
 use tokenmill_record::Fault;
@@ -53,6 +54,8 @@ pub struct Tokenizer {
     pub(crate) suffix: Vec<u32>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
+    /// What stands for text that it has no other token for.
+    pub unknown: Option<u32>,
     /// The ids of the `extra` tokens that the vocabulary lacked.
     pub added: Vec<u32>,
 }
@@ -77,18 +80,20 @@ impl Tokenizer {
         for (name, token) in std::mem::take(&mut settings.default_tokens) {
             if file.added_tokens().any(|added| added.text == token) || file.vocabulary().any(|(text, _)| text == token)
             {
-                settings.added_tokens.push(special(&token));
+                settings.other_tokens.push(special(&token));
                 settings.tokens.insert(name, token);
             }
         }
-        file.add_tokens(&settings.added_tokens);
+        let had_dropout = file.remove_dropout();
+        let matches_otherwise = file.match_tokens_like(&settings.listed_tokens);
+        file.add_tokens(&[&settings.listed_tokens[..], &settings.other_tokens].concat());
         let mut added = Vec::new();
         if !extra.is_empty() {
             let pad = settings.token("pad_token").is_none().then_some(&"<|padding|>");
             added = file.add_tokens(&Vec::from_iter(pad.into_iter().chain(extra).map(|text| special(text))));
         }
         let mut rewritten = None;
-        if !extra.is_empty() || file.added_tokens().count() > own_count {
+        if had_dropout || matches_otherwise || !extra.is_empty() || file.added_tokens().count() > own_count {
             rewritten = Some(file.rewritten(&json).map_err(|error| Error::file(&place, error))?);
         }
         let specials = file.added_tokens().filter(|token| token.is_special && !token.text.is_empty());
@@ -99,6 +104,7 @@ impl Tokenizer {
             special_tokens: special_tokens.map_err(|error| Error::file(&place, error))?,
             spellings: Spellings::new(&file).ok_or_else(|| Error::file(&place, "it has no sound vocabulary"))?,
             post_processor: file.parts["post_processor"].to_string(),
+            unknown: file.unknown_id(),
             fast: Fast::new(file),
             exact: OnceLock::new(),
             json: rewritten.unwrap_or(json),

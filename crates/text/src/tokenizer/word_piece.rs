@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use tokenmill_hub::Repo;
 
-use super::Settings;
+use super::settings::{Settings, read_object};
 use crate::{Error, Result};
 
 const CLASSES: [&str; 3] = ["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"];
@@ -11,8 +11,7 @@ const CLASSES: [&str; 3] = ["BertTokenizer", "DistilBertTokenizer", "ElectraToke
 /// `None` if the repository has no such vocabulary, or names a class that reads it in another way.
 pub(super) fn tokenizer_json(repo: &Repo, settings: &Settings) -> Result<Option<String>> {
     let Some(lines) = repo.read_optional("vocab.txt")? else { return Ok(None) };
-    let config = repo.read_optional("tokenizer_config.json")?;
-    let config: Value = config.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+    let config = Value::from(read_object(repo, "tokenizer_config.json")?);
     if config["tokenizer_class"].as_str().is_some_and(|class| !CLASSES.contains(&class.trim_end_matches("Fast"))) {
         return Ok(None);
     }

@@ -183,7 +183,7 @@ impl Huginn {
                 responses: vec![vec![Message::new("Huginn", stripped(&columns[1])?)]],
                 ..Chat::default()
             };
-            encoding.encode(&encoding.conversations(&chat, TrainOn::All, warnings)?[0])?
+            encoding.encode(&encoding.conversations(&chat, TrainOn::All, warnings)?[0], warnings)?
         } else {
             Tokens::all_learned(
                 tokenizer.encode_wrapped(&(first + tokenizer.settings.token("eos_token").unwrap_or_default()), true)?,

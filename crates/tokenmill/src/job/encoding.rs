@@ -61,8 +61,11 @@ impl<'a> Encoding<'a> {
 
     /// Fails at once where every row of the layout would.
     pub fn require_template(&self, layout: Layout) -> Result<()> {
-        let is_needed = !matches!(layout, Layout::Text | Layout::Completion);
-        if is_needed && self.lacks_template() { Err(self.missing_template().into()) } else { Ok(()) }
+        if needs_template(layout) && self.lacks_template() { Err(self.missing_template().into()) } else { Ok(()) }
+    }
+
+    pub fn note_on_template(&self, layout: Layout) -> Option<String> {
+        if needs_template(layout) { self.note_on_foreign_template() } else { None }
     }
 
     /// The most tokens in a text, if the tokenizer is an encoder's and the options ask for no other framing.
@@ -80,6 +83,7 @@ impl<'a> Encoding<'a> {
         plan.model.tokenizer_revision = self.repo.commit().map(String::from);
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
+        plan.notes.extend(plan.layout.and_then(|layout| self.note_on_template(layout)));
         plan.reads.extend(self.options.chat_template.as_ref().map(PathBuf::from));
     }
 
@@ -110,7 +114,7 @@ impl<'a> Encoding<'a> {
 
     /// The record's K texts, as tokens with their labels.
     pub fn tokens(&self, record: Record, train_on: TrainOn, warnings: &mut Warnings) -> Result<Vec<Tokens>, Rejection> {
-        self.texts(record, train_on, warnings)?.iter().map(|text| Ok(self.encode(text)?)).collect()
+        self.texts(record, train_on, warnings)?.iter().map(|text| Ok(self.encode(text, warnings)?)).collect()
     }
 
     /// The token that `--pad-token` names, else the tokenizer's pad, else EOS.
@@ -125,6 +129,10 @@ impl<'a> Encoding<'a> {
                 .ok_or_else(|| refusal("has no pad token. Name one with `--pad-token`".into())),
         }
     }
+}
+
+fn needs_template(layout: Layout) -> bool {
+    !matches!(layout, Layout::Text | Layout::Completion)
 }
 
 pub(crate) fn require_good_label(label: Option<bool>) -> Result<(), Rejection> {

@@ -65,6 +65,7 @@ impl Preview {
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&self.text, context)?;
         let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.layout)?;
+        input.notes.extend(encoding.note_on_template(reader.layout));
 
         let mut text = format!(
             "{FAINT}│ separates tokens, ⟦ ⟧ enclose what is trained on, and ‹› marks where a model job reads{FAINT:#}\n"
@@ -103,11 +104,12 @@ impl Preview {
 
     fn show(&self, encoding: &Encoding, record: Record, warnings: &mut Warnings) -> Result<Vec<Shown>, Rejection> {
         let chat = if let Record::Chat(chat) = &record { Some(chat.clone()) } else { None };
-        let prompt = chat.as_ref().and_then(|chat| encoding.encode(&encoding.prompt(chat, warnings).ok()?).ok());
+        let prompt = chat.as_ref().and_then(|chat| encoding.prompt(chat, warnings).ok());
+        let prompt = prompt.and_then(|prompt| encoding.encode(&prompt, warnings).ok());
         let last_of_prompt = prompt.and_then(|prompt| prompt.ids.len().checked_sub(1));
         let mut shown = Vec::new();
         for (index, text) in encoding.texts(record, self.labels.train_on, warnings)?.into_iter().enumerate() {
-            let (mut tokens, offsets) = encoding.encode_with_offsets(&text)?;
+            let (mut tokens, offsets) = encoding.encode_with_offsets(&text, warnings)?;
             let mut listed = list_tokens(encoding, &text.text, &tokens, &offsets);
             let gate =
                 chat.as_ref().and_then(|chat| encoding.gating_position(&chat.conversation(index), chat, &offsets).ok());
@@ -159,9 +161,10 @@ fn list_tokens(encoding: &Encoding, text: &str, tokens: &Tokens, offsets: &Offse
         // Tokens that split a character each span all of it, and only the first shows it.
         let start = bytes.start.max(shown_up_to).min(bytes.end);
         shown_up_to = bytes.end;
+        let spells_its_bytes = !bytes.is_empty() && Some(id) != encoding.tokenizer.unknown;
         listed.push(Token {
             id,
-            text: if bytes.is_empty() { encoding.tokenizer.spelling(id) } else { text[start..bytes.end].into() },
+            text: if spells_its_bytes { text[start..bytes.end].into() } else { encoding.tokenizer.spelling(id) },
             learned: tokens.learned.iter().any(|range| range.contains(&position)),
             read_outs: Vec::new(),
         });

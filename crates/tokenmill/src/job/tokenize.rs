@@ -107,7 +107,7 @@ impl Tokenize {
                 let record = encoding.record_to_learn(&reader, fields, warnings)?;
                 let texts = encoding.texts(record, self.labels.train_on, warnings)?;
                 let sequence = |text| {
-                    let mut tokens = encoding.encode(&text)?;
+                    let mut tokens = encoding.encode(&text, warnings)?;
                     let cut = tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?;
                     require_labels(&tokens)?;
                     Ok(Sequence { tokens, cut: cut.len(), text: self.with_text.then_some(text.text) })

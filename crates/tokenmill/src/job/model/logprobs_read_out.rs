@@ -225,7 +225,7 @@ pub(super) fn scored_texts(
         Record::Completion { prompt, .. } => Text { text: prompt.clone(), is_plain: true, ..Text::default() },
         _ => Text::default(),
     };
-    let prompt = encoding.encode(&prompt)?.ids;
+    let prompt = encoding.encode(&prompt, warnings)?.ids;
     let mut texts = encoding.tokens(record, TrainOn::All, warnings)?;
     let response_start = texts.iter().map(|tokens| common_prefix(&prompt, &tokens.ids)).min().unwrap_or(0);
     for tokens in &mut texts {

@@ -112,7 +112,7 @@ impl ReadOut for Scores {
         move_earlier_turns_to_prompt(&mut chat, warnings)?;
 
         let prompt = encoding.prompt(&chat, warnings)?;
-        let prompt_ids = encoding.encode(&prompt)?.ids;
+        let prompt_ids = encoding.encode(&prompt, warnings)?.ids;
         let leading_eos = prompt_ids.iter().take_while(|&&id| Some(id) == encoding.tokenizer.eos).count();
         let stripped = if self.as_script { leading_eos } else { 0 };
         let prompt_length = prompt_ids.len() - stripped;
@@ -128,7 +128,7 @@ impl ReadOut for Scores {
         let mut sides = Vec::new();
         for response in &chat.responses {
             let text = Text { text: prompt.text.clone() + &response[0].content, ..prompt.clone() };
-            let mut tokens = encoding.encode(&text)?;
+            let mut tokens = encoding.encode(&text, warnings)?;
             tokens.fit(limit, Overflow::Right, None, warnings)?;
             if tokens.ids.len() <= prompt_ids.len() {
                 return Err(Rejection::Dropped("a response of no tokens"));

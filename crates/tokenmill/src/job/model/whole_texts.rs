@@ -60,7 +60,7 @@ impl WholeTexts {
             plain => encoding.texts(plain, TrainOn::All, warnings)?,
         };
         let whole_text = |text: Text| {
-            let mut tokens = encoding.encode(&Text { ends_with_eos: false, ..text })?;
+            let mut tokens = encoding.encode(&Text { ends_with_eos: false, ..text }, warnings)?;
             tokens.fit(self.limit, self.overflow, encoding.tokenizer.bos, warnings)?;
             WholeText::read_at_its_end(tokens.ids, None)
         };
@@ -82,9 +82,9 @@ impl WholeTexts {
         for (index, text) in encoding.texts(record, TrainOn::All, warnings)?.iter().enumerate() {
             let mut gate = None;
             let mut tokens = match &gated_record {
-                None => encoding.encode(text)?,
+                None => encoding.encode(text, warnings)?,
                 Some(record) => {
-                    let (tokens, offsets) = encoding.encode_with_offsets(text)?;
+                    let (tokens, offsets) = encoding.encode_with_offsets(text, warnings)?;
                     gate = Some(gating_position(encoding, record, index, &offsets)?);
                     tokens
                 }
