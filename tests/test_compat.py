@@ -103,6 +103,20 @@ def test_ches_on_its_two_hub_datasets(model, pairs, cli, name, has_template):
     assert f"Median: {found['ches_scores'].median()} ," in log.read_text()
 
 
+def test_columns_that_the_scripts_do_not_read_make_no_difference(model, cli):
+    def results(row, ches_only):
+        cli("compat", "ches", "--model", model, "--dataset", write_rows("a.jsonl", [row | ches_only]))
+        [ches] = Path("outputs").glob("**/*.pt")
+        source = write_rows("b.jsonl", [row | {"prompt": "Why?"}])
+        cli("compat", "armorm", "--model_path", model, "--dataset_path", source, env={"HOME": str(Path.cwd())})
+        [armorm] = Path("data").glob("**/*.safetensors")
+        return torch.load(ches, weights_only=True)["ches_scores"].tolist(), load_file(armorm)["embeddings"].tolist()
+
+    pair = {"query": "Why?", "chosen": "Light.", "rejected": "No."}
+    more = {"system_prompt": "Be brief.", "history": [["Hello", "Hello"]]}
+    assert results(pair | more, {"prompt": "How?"}) == results(pair, {})
+
+
 def test_ches_counts_a_tie_as_its_script_does_and_says_so(model, cli):
     source = write_rows("farm.jsonl", [{"instruction": "q", "output_1": "a", "output_2": "b", "preference": 0}])
     done = cli(

@@ -96,3 +96,11 @@ pub struct Reader {
     /// What the user should know about how the rows are understood.
     pub notes: Vec<String>,
 }
+
+impl Reader {
+    /// The columns in use that add to a prompt, such as the system prompt, by the names that `--column` has for them.
+    pub fn columns_beside_prompt(&self) -> impl Iterator<Item = &'static str> {
+        let is_used = |column: &&spellings::Column| self.uses.iter().any(|each| each.meaning == Some(column.meaning));
+        spellings::BESIDE_PROMPT.into_iter().filter(is_used).map(|column| column.names[0])
+    }
+}

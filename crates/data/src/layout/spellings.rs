@@ -217,6 +217,7 @@ pub(super) const LABEL: Column = column("whether the answer is good", &["label",
 
 /// Those whose names have other uses, so that the first rows settle whether they are ours.
 pub(super) const AMBIGUOUS: [&Column; 5] = [&INPUT, &HISTORY, &FUNCTIONS, &SCORES, &LABEL];
+pub(super) const BESIDE_PROMPT: [&Column; 5] = [&SYSTEM, &HISTORY, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS];
 const OPTIONAL: [&Column; 10] =
     [&PAIR_PROMPT, &INPUT, &HISTORY, &SYSTEM, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS, &RANKS, &SCORES, &LABEL];
 

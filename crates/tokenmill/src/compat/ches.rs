@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tokenmill_data::Unread;
 use tokenmill_data::sink::{Format, reread_rows};
 
-use super::shared::{Dtype, gpu_or_cpu, last_part, parse, replacing, run_and_show};
+use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_as_script, replacing, run_and_show};
 use crate::job::{InputOptions, Similarity, TextOptions};
 use crate::output::write_whole;
 use crate::{Context, Error, Finished, Hub, Result, Statistics, Summary};
@@ -72,7 +72,9 @@ impl Ches {
         job.engine.device = gpu_or_cpu(self.gpu_id.try_into().ok());
 
         let hub = Hub { cache: self.cache_dir.clone().or(context.hub.cache.clone()), ..context.hub.clone() };
-        let mut finished = run_and_show(job, &Context { hub, ..context.clone() })?;
+        let context = Context { hub, ..context.clone() };
+        read_as_script(&mut job.input, "query", &context)?;
+        let mut finished = run_and_show(job, &context)?;
         let log = self.log(&out, &finished.summary)?;
         if !self.dont_save_logs {
             let time = chrono::Utc::now().format("%Y_%m_%d-%H_%M_%S");

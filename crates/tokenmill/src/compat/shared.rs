@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use tokenmill_data::{Dataset, Layout};
 
 use super::command_line::note_native_command;
-use crate::job::{self, DeviceChoice, Job, OutputOptions};
+use crate::job::{self, DeviceChoice, InputOptions, Job, OutputOptions};
 use crate::{Context, Error, Finished, Result};
 
 /// The `--dtype` of the scripts and of [`crate::jobs`]. A [`job`] takes [`job::Dtype`].
@@ -36,6 +37,20 @@ pub(super) fn run_and_show(job: impl Into<Job>, context: &Context) -> Result<Fin
     let mut finished = job.run(context)?;
     note_native_command(&job, &mut finished);
     Ok(finished)
+}
+
+/// Leaves out the columns of a pair that the scripts do not read. `prompt` is their name for its prompt.
+pub(super) fn read_as_script(input: &mut InputOptions, prompt: &str, context: &Context) -> Result<()> {
+    let unselected = InputOptions::new(&input.data).read_like(input);
+    let dataset = Dataset::open(&unselected, context.rows.clone(), &context.hub)?;
+    let reader = dataset.reader(&unselected, &Layout::ALL)?;
+    input.column.extend(reader.columns_beside_prompt().map(|name| (name.into(), String::new())));
+    if reader.uses.iter().any(|each| each.column == prompt && each.meaning.is_none())
+        && reader.uses.iter().any(|each| each.column == "prompt" && each.meaning.is_some())
+    {
+        input.column.push(("prompt".into(), prompt.into()));
+    }
+    Ok(())
 }
 
 /// The scripts replace what they find.
