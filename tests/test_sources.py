@@ -239,19 +239,6 @@ def test_times_with_a_zone_are_carried_and_unused_columns_are_named():
     assert result.table.drop_columns("row") == source and "does not use `sent`, `read`" in result.summary["notes"][0]
 
 
-@pytest.mark.parametrize(
-    "names", [["train.parquet", "train.jsonl"], ["a.jsonl", "b.json", "c.parquet", "d.jsonl"], ["a.csv", "b.json"]]
-)
-def test_a_folder_gives_the_files_that_datasets_takes(names):
-    Path("data").mkdir()
-    for name in names:
-        table = datasets.Dataset.from_dict({"text": [name]})
-        {"parquet": table.to_parquet, "csv": table.to_csv}.get(name.split(".")[1], table.to_json)(f"data/{name}")
-    result = tokenmill.convert("data")
-    assert result.table["text"].to_pylist() == list(datasets.load_dataset("./data", cache_dir="cache")["train"]["text"])
-    assert "as `datasets` does" in result.summary["notes"][0]
-
-
 def test_unused_columns_and_earlier_row_groups_are_not_decoded(model):
     """They are damaged here, so to decode them would be an error."""
     table = pa.table({"text": [str(index) for index in range(8192)], "blob": [b"x"] * 8192})

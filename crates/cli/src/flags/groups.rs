@@ -16,7 +16,7 @@ pub struct InputFlags {
     /// Files, folders or globs, `-` for JSON Lines on standard input, or a Hub dataset id
     #[arg(value_name = "DATA", required = true)]
     data: Vec<String>,
-    /// The dataset's config
+    /// The dataset's config, or a folder or file in one that has no configs
     #[arg(long, value_name = "NAME")]
     config: Option<String>,
     /// A split, sliced as in `datasets`: 'train[-2000:-1000]', 'test[:5%]'

@@ -1,12 +1,18 @@
 //! The `configs` of a dataset card's front matter.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
-use super::file_names::{Splits, by_file_names, data_files};
+use super::file_names::{self, Splits};
 use super::format::is_data_file;
 use crate::{Error, Result};
+
+/// The settings that change no row, or only say what is detected here.
+const NEEDLESS_SETTINGS: [&str; 5] = ["description", "version", "features", "sep", "delimiter"];
 
 #[derive(Default, Deserialize)]
 struct Card {
@@ -20,6 +26,9 @@ struct Config {
     data_dir: Option<String>,
     #[serde(default)]
     default: bool,
+    /// Arguments for a reader of `datasets`, such as `column_names`.
+    #[serde(flatten)]
+    settings: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -43,36 +52,24 @@ enum Patterns {
 }
 
 /// The splits of the config `wanted`, or `None` where the card names no configs.
-pub(super) fn splits(repo: &Repo, wanted: Option<&str>) -> Result<Option<Splits>> {
+pub(super) fn splits(repo: &Repo, wanted: Option<&str>, notes: &mut Vec<String>) -> Result<Option<Splits>> {
     let configs = read(repo)?.configs.unwrap_or_default();
-    let names = quoted(configs.iter().map(|config| &config.config_name));
-    let config = match wanted {
-        None | Some("default") if configs.is_empty() => return Ok(None),
-        // A loading script is never run, but mostly it only names each config after a file beside it.
-        Some(wanted)
-            if configs.is_empty()
-                && let Some(file) = named_file(repo, wanted) =>
-        {
-            return Ok(Some(vec![("train".into(), vec![file])]));
-        }
-        Some(wanted) => configs.iter().find(|config| config.config_name == wanted),
-        None => configs.iter().find(|config| config.default || config.config_name == "default" || configs.len() == 1),
-    };
-    let config = config.ok_or_else(|| match wanted {
-        Some(wanted) if configs.is_empty() => {
-            Error::input(repo.name(), format!("its card names no configs, so not `{wanted}`"))
-        }
-        Some(wanted) => {
-            Error::input(repo.name(), format!("it has no config `{wanted}`. Choose with `--config` from {names}"))
-        }
-        None => Error::input(repo.name(), format!("it has several configs. Choose with `--config` from {names}")),
-    })?;
+    if configs.is_empty() {
+        return match wanted {
+            None | Some("default") => Ok(None),
+            Some(wanted) => of_file_or_folder(repo, wanted, notes).map(Some),
+        };
+    }
+    let config = choose(repo, &configs, wanted)?;
+    let unapplied = Vec::from_iter(config.settings.keys().filter(|key| !NEEDLESS_SETTINGS.contains(&key.as_str())));
+    if !unapplied.is_empty() {
+        notes.push(format!("the card's {} did not apply, so `datasets` may read other rows", quoted(unapplied)));
+    }
 
-    let folder =
-        config.data_dir.as_ref().map(|folder| format!("{}/", folder.trim_end_matches('/'))).unwrap_or_default();
+    let folder = as_prefix(config.data_dir.as_deref().unwrap_or_default());
     let matching = |patterns| matching(repo, &folder, patterns);
     Ok(Some(match &config.data_files {
-        None => by_file_names(&data_files(repo, &folder, &mut Vec::new())),
+        None => file_names::splits(repo, &folder, notes),
         Some(DataFiles::Train(patterns)) => vec![("train".into(), matching(patterns))],
         Some(DataFiles::BySplit(splits)) => {
             splits.iter().map(|files| (files.split.clone(), matching(&files.path))).collect()
@@ -80,8 +77,41 @@ pub(super) fn splits(repo: &Repo, wanted: Option<&str>) -> Result<Option<Splits>
     }))
 }
 
-fn named_file(repo: &Repo, stem: &str) -> Option<String> {
-    repo.files().iter().find(|file| is_data_file(file) && file.split('.').next() == Some(stem)).cloned()
+fn choose<'a>(repo: &Repo, configs: &'a [Config], wanted: Option<&str>) -> Result<&'a Config> {
+    let has_one = configs.iter().all(|config| config.config_name == configs[0].config_name);
+    let is_default = |config: &&Config| config.default || config.config_name == "default" || has_one;
+    let default = configs.iter().find(is_default).map(|config| config.config_name.as_str());
+    let refuse = |cause: String| {
+        let names = quoted(configs.iter().map(|config| &config.config_name));
+        Error::input(repo.name(), format!("{cause}. Choose with `--config` from {names}"))
+    };
+    let name = wanted.or(default).ok_or_else(|| refuse("it has several configs".into()))?;
+    // Of two with one name, `datasets` takes the last.
+    configs
+        .iter()
+        .rfind(|config| config.config_name == name)
+        .ok_or_else(|| refuse(format!("it has no config `{name}`")))
+}
+
+/// A loading script is never run, but mostly it only names each config after a file or a folder beside it.
+fn of_file_or_folder(repo: &Repo, name: &str, notes: &mut Vec<String>) -> Result<Splits> {
+    let mut files = repo.files().iter().filter(|file| is_data_file(file));
+    if let Some(file) = files.clone().find(|file| *file == name || file.split('.').next() == Some(name)) {
+        return Ok(vec![("train".into(), vec![file.clone()])]);
+    }
+    let folder = as_prefix(name);
+    if !files.any(|file| file.starts_with(&folder)) {
+        return Err(Error::input(
+            repo.name(),
+            format!("its card names no configs, and it has no file or folder `{name}`"),
+        ));
+    }
+    Ok(file_names::splits(repo, &folder, notes))
+}
+
+/// What the paths of a folder's files start with.
+fn as_prefix(folder: &str) -> String {
+    folder.split('/').filter(|part| !matches!(*part, "" | ".")).map(|part| format!("{part}/")).collect()
 }
 
 fn read(repo: &Repo) -> Result<Card> {

@@ -1,9 +1,9 @@
 //! Telling a folder's data files and their splits from their names, by the rules of `datasets`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
@@ -12,8 +12,20 @@ use super::format::{Format, is_data_file};
 /// Each split's name and files.
 pub(super) type Splits = Vec<(String, Vec<String>)>;
 
+/// The splits of the data files below `folder`, which is empty or ends in `/`.
+pub(super) fn splits(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Splits {
+    let files = data_files(repo, folder, notes);
+    let splits = by_file_names(&files, folder);
+    let assigned = HashSet::<&String>::from_iter(splits.iter().flat_map(|(_, files)| files));
+    let others = Vec::from_iter(files.iter().filter(|file| !assigned.contains(file)));
+    if !others.is_empty() {
+        notes.push(format!("these files of {} belong to no split, and were not read: {}", repo.name(), quoted(others)));
+    }
+    splits
+}
+
 /// The data files below `folder`. Text files beside other formats are taken for notes.
-pub(super) fn data_files(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Vec<String> {
+fn data_files(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Vec<String> {
     let found = repo.files().iter().filter(|file| file.starts_with(folder) && is_data_file(file)).cloned();
     let (texts, others): (Vec<_>, Vec<_>) = found.partition(|file| Format::of(file) == Some(Format::Text));
     if others.is_empty() {
@@ -45,8 +57,9 @@ pub(super) fn of_one_format(files: Vec<String>, notes: &mut Vec<String>) -> Vec<
     taken
 }
 
-/// Splits by `data/NAME-00000-of-00001`, else by a keyword in a folder's name, else by one in a file's name.
-pub(super) fn by_file_names(files: &[String]) -> Splits {
+/// Splits by `data/NAME-00000-of-00001`, else by a keyword in a folder's name, else by one in a file's name. Only
+/// what follows `folder` in a path counts.
+fn by_file_names(files: &[String], folder: &str) -> Splits {
     const KEYWORDS: [(&str, &str); 3] = [
         ("train", "train|training"),
         ("validation", "validation|valid|dev|val"),
@@ -54,20 +67,27 @@ pub(super) fn by_file_names(files: &[String]) -> Splits {
     ];
     let pattern = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
 
-    let sharded = pattern(r"(?:^|/)data/([\w.]+)-\d{5}-of-\d{5}[^/]*$");
+    let sharded = pattern(r"^(?<above>.*/)?data/(?<split>[\w.]+)-\d{5}-of-\d{5}[^/]*$");
+    let mut shards =
+        Vec::from_iter(files.iter().filter_map(|file| Some((file, sharded.captures(&file[folder.len()..])?))));
+    // A deeper `data/` counts only in a folder that holds nothing but such datasets.
+    let is_deeper = |name: &Captures| name.name("above").is_some();
+    if shards.len() < files.len() || !shards.iter().all(|(_, name)| is_deeper(name)) {
+        shards.retain(|(_, name)| !is_deeper(name));
+    }
     let mut splits = Splits::new();
-    for file in files {
-        let Some(name) = sharded.captures(file).map(|found| found[1].to_owned()) else { continue };
-        match splits.iter_mut().find(|split| split.0 == name) {
+    for (file, name) in shards {
+        match splits.iter_mut().find(|split| split.0 == name["split"]) {
             Some((_, files)) => files.push(file.clone()),
-            None => splits.push((name, vec![file.clone()])),
+            None => splits.push((name["split"].into(), vec![file.clone()])),
         }
     }
     for after_keyword in ["(?:[-._ 0-9][^/]*)?/", "[-._ 0-9][^/]*$"] {
         if splits.is_empty() {
             for (name, keywords) in KEYWORDS {
                 let keyword = pattern(&format!("(?:^|[-._ 0-9/])(?:{keywords}){after_keyword}"));
-                splits.push((name.into(), files.iter().filter(|file| keyword.is_match(file)).cloned().collect()));
+                let has_keyword = |file: &&String| keyword.is_match(&file[folder.len()..]);
+                splits.push((name.into(), files.iter().filter(has_keyword).cloned().collect()));
             }
             splits.retain(|(_, files)| !files.is_empty());
         }

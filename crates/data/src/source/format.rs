@@ -42,6 +42,12 @@ impl Format {
     }
 }
 
+/// Whether `datasets` would unpack the file, which is not done here.
+pub(super) fn is_archive(path: &str) -> bool {
+    let path = path.to_lowercase();
+    [".zip", ".xz", ".bz2", ".lz4", ".tar", ".tar.gz", ".tgz"].iter().any(|extension| path.ends_with(extension))
+}
+
 /// Whether a file that was found in a folder, by its path there, holds rows and not notes about them.
 pub(super) fn is_data_file(path: &str) -> bool {
     const NOT_DATA: [&str; 8] = [

@@ -6,8 +6,8 @@ use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
 use super::card;
-use super::file_names::{Splits, by_file_names, data_files, of_one_format};
-use super::format::EXTENSIONS;
+use super::file_names::{self, Splits, of_one_format};
+use super::format::{EXTENSIONS, is_archive};
 use crate::{Error, Result};
 
 pub(super) fn files(
@@ -22,27 +22,22 @@ pub(super) fn files(
             return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect());
         }
         Some(splits) => splits,
-        None => match card::splits(repo, config)? {
+        None => match card::splits(repo, config, notes)? {
             Some(splits) => splits,
-            None => by_file_names(&data_files(repo, "", notes)),
+            None => file_names::splits(repo, "", notes),
         },
     };
     let names = quoted(splits.iter().map(|(name, _)| name));
     let wanted = split.unwrap_or(if splits.len() == 1 { &splits[0].0 } else { "train" }).to_owned();
     let Some(index) = splits.iter().position(|(name, _)| *name == wanted) else {
-        return Err(Error::input(
-            repo.name(),
-            format!("it has no split `{wanted}`. Choose with `--split` from {names}"),
-        ));
+        return Err(refusal(repo, format!("it has no split `{wanted}`. Choose with `--split` from {names}")));
     };
     if split.is_none() && splits.len() > 1 {
         notes.push(format!("read the split `{wanted}` of {names}"));
+    } else if split.is_none() && wanted != "train" {
+        notes.push(format!("read the split `{wanted}`, which is the only one"));
     }
-    let assigned: usize = splits.iter().map(|(_, files)| files.len()).sum();
-    let unassigned = data_files(repo, "", &mut Vec::new()).len().saturating_sub(assigned);
-    if unassigned > 0 && repo.commit().is_none() && config.is_none() {
-        notes.push(format!("{unassigned} data files in {} belong to no split, and were not read", repo.name()));
-    }
+    notes.extend(note_on_archives(repo));
     non_empty(repo, of_one_format(splits.swap_remove(index).1, notes))
 }
 
@@ -51,8 +46,21 @@ fn non_empty(repo: &Repo, files: Vec<String>) -> Result<Vec<String>> {
         return Ok(files);
     }
     let script = repo.files().iter().any(|file| file.ends_with(".py"));
-    let script = if script { " It has a loading script, which is never run: name its data files instead" } else { "" };
-    Err(Error::input(repo.name(), format!("it has no data files: {EXTENSIONS}.{script}")))
+    let script = if script { ". It has a loading script, which is never run: name its data files instead" } else { "" };
+    Err(refusal(repo, format!("it has no data files: {EXTENSIONS}{script}")))
+}
+
+fn note_on_archives(repo: &Repo) -> Option<String> {
+    let archives = Vec::from_iter(repo.files().iter().filter(|file| is_archive(file)));
+    (!archives.is_empty()).then(|| format!("archives are not read. Unpack any that hold rows: {}", quoted(archives)))
+}
+
+/// The rows that are missed may be in an archive.
+fn refusal(repo: &Repo, cause: String) -> Error {
+    match note_on_archives(repo) {
+        Some(note) => Error::input(repo.name(), format!("{cause}. Its {note}")),
+        None => Error::input(repo.name(), cause),
+    }
 }
 
 fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {

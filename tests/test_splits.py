@@ -1,0 +1,86 @@
+"""Which files of a folder make up a split, against `datasets`."""
+
+from pathlib import Path
+
+import datasets
+import pytest
+from binary import write_rows
+
+import tokenmill
+
+SHARD = "data/train-00000-of-00001.jsonl"
+
+
+def folder_of(names, configs=None):
+    """Each file has one row, which is its name."""
+    for name in names:
+        Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(f"repo/{name}", [{"text": name}])
+    if configs:
+        Path("repo/README.md").write_text(f"---\nconfigs: [{configs}]\n---\n")
+    return "./repo"
+
+
+def ours(folder, **options):
+    return tokenmill.convert(folder, **options).table["text"].to_pylist()
+
+
+def theirs(folder, **options):
+    return list(datasets.load_dataset(folder, cache_dir="cache", split="train", **options)["text"])
+
+
+@pytest.mark.parametrize(
+    "names", [["train.parquet", "train.jsonl"], ["a.jsonl", "b.json", "c.parquet", "d.jsonl"], ["a.csv", "b.json"]]
+)
+def test_a_folder_gives_the_files_that_datasets_takes(names):
+    Path("data").mkdir()
+    for name in names:
+        table = datasets.Dataset.from_dict({"text": [name]})
+        {"parquet": table.to_parquet, "csv": table.to_csv}.get(name.split(".")[1], table.to_json)(f"data/{name}")
+    result = tokenmill.convert("data")
+    assert result.table["text"].to_pylist() == list(datasets.load_dataset("./data", cache_dir="cache")["train"]["text"])
+    assert "as `datasets` does" in result.summary["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("names", "configs"),
+    [
+        ([SHARD, f"v2/{SHARD}"], None),
+        (["train.jsonl", f"old/{SHARD}"], None),
+        ([f"v1/{SHARD}", f"v2/{SHARD}"], None),
+        (["train_sets/train.jsonl", "train_sets/test.jsonl"], "{config_name: default, data_dir: train_sets}"),
+        (["eval/a.jsonl", "eval/b.jsonl"], "{config_name: default, data_dir: ./eval}"),
+        (["a.jsonl"], "{config_name: default, data_dir: .}"),
+        (["a.jsonl", "b.jsonl"], "{config_name: x, data_files: a.jsonl}, {config_name: x, data_files: b.jsonl}"),
+    ],
+)
+def test_the_train_split_is_that_of_datasets(names, configs):
+    folder = folder_of(names, configs)
+    assert ours(folder, split="train") == theirs(folder)
+
+
+def test_without_a_card_a_config_is_a_folder_or_a_file():
+    folder = folder_of(["harmless/train.jsonl", "harmless/test.jsonl", "helpful/train.jsonl"])
+    assert ours(folder, config="harmless") == theirs(folder, data_dir="harmless")
+    assert ours(folder, config="harmless/test.jsonl") == theirs(folder, data_files="harmless/test.jsonl")
+    with pytest.raises(tokenmill.Error, match="no file or folder `harm`"):
+        ours(folder, config="harm")
+
+
+@pytest.mark.parametrize(
+    ("names", "configs", "notes"),
+    [
+        (["train.jsonl.zip", "test.jsonl"], None, ["the split `test`", "hold rows: `train.jsonl.zip`"]),
+        (["d/0.jsonl", "d/1.jsonl.xz"], "{config_name: default, data_files: d/*}", ["`d/1.jsonl.xz`"]),
+        (["part1.jsonl", "sample_test.jsonl"], None, ["were not read: `part1.jsonl`"]),
+        (["a.jsonl"], "{config_name: default, data_files: a.jsonl, field: rows}", ["`field` did not apply"]),
+    ],
+)
+def test_what_is_left_out_is_named(names, configs, notes):
+    summary = str(tokenmill.convert(folder_of(names, configs)))
+    assert all(note in summary for note in notes)
+
+
+def test_a_folder_of_archives_is_refused_by_name():
+    with pytest.raises(tokenmill.Error, match=r"no data files.*`train\.zip`"):
+        ours(folder_of(["train.zip"]))
