@@ -30,8 +30,12 @@ class Handler(BaseHTTPRequestHandler):
         commit = hashlib.sha1(
             repr({path: (len(body), body[:999]) for path, body in (files or {}).items()}).encode()
         ).hexdigest()
-        if files is None or revision not in ("main", commit):
-            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound" if files else "RepoNotFound"})
+        self.server.history[name, commit] = files
+        if revision != "main":
+            commit, files = revision, self.server.history.get((name, revision))
+        if files is None:
+            error = "RevisionNotFound" if name in self.server.repos else "RepoNotFound"
+            return self.reply(404, b"{}", {"X-Error-Code": error})
         if action == "revision":
             siblings = [{"rfilename": path} for path in files]
             return self.reply(200, json.dumps({"id": found[2], "sha": commit, "siblings": siblings}).encode())
@@ -71,6 +75,7 @@ def serve(repos):
     """`repos` maps `owner/name` or `datasets/owner/name` to files. The server's `env` points a client at it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.requests, home = repos, [], Path("hub").absolute()
+        server.history = {}
         # A test may answer a request in the Hub's place, or send a body in its own way.
         server.interfere, server.write = lambda _: False, lambda handler, body: handler.wfile.write(body)
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1", "HF_TOKEN": ""}

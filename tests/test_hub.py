@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import os
+import re
+import shutil
 import subprocess
 import threading
 import time
@@ -152,7 +154,7 @@ def test_a_rate_limit_is_waited_out_unless_the_cache_can_serve(cli, header):
         cli(*CONVERT, env=hub.env)
         assert times[1] - times[0] >= 1
         hub.interfere, hub.requests[:] = failing(429, header, path="/"), []
-        cli(*CONVERT, env=hub.env)
+        assert "which may be old" in cli(*CONVERT, env=hub.env).stderr
         assert len(hub.requests) == 1 and len(read_rows("out.jsonl")) == 1000
 
 
@@ -185,6 +187,47 @@ def test_a_large_file_comes_in_pieces_and_a_later_run_finishes_it(cli):
         cli("inspect", "me/data", "--limit", 1, env=hub.env)
     starts = sorted(int(request.split("bytes=")[1].split("-")[0]) for request in hub.requests if "bytes=" in request)
     assert starts == [16 << 20, 32 << 20, 48 << 20] and cached(hub).read_bytes() == content
+
+
+def test_what_python_has_left_of_a_download_is_not_trusted(cli):
+    with serve(DATASET) as hub:
+        blobs = Path(hub.env["HF_HUB_CACHE"], "datasets--me--data/blobs")
+        blobs.mkdir(parents=True)
+        with_a_hole = DOCUMENTS[:100] + bytes(100) + DOCUMENTS[200:]
+        (blobs / f"{hashlib.sha1(DOCUMENTS).hexdigest()}.incomplete").write_bytes(with_a_hole)
+        cli(*CONVERT, env=hub.env)
+    assert cached(hub).read_bytes() == DOCUMENTS
+
+
+def test_a_dataset_that_python_has_downloaded_opens_offline(cli):
+    with serve(DATASET) as hub:
+        places = {"endpoint": hub.env["HF_ENDPOINT"], "cache_dir": hub.env["HF_HUB_CACHE"]}
+        snapshot = huggingface_hub.snapshot_download("me/data", repo_type="dataset", token=False, **places)
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    cli(*CONVERT, env=offline)
+    assert len(read_rows("out.jsonl")) == 1000
+    # Older versions of huggingface_hub save no list of the files.
+    shutil.rmtree(Path(snapshot).parents[1] / "trees")
+    assert snapshot in cli(*CONVERT, code=1, env=offline).stderr
+
+
+@pytest.mark.parametrize("moved", ["datasets/me/data", "me/model"])
+def test_a_job_is_resumed_after_a_branch_has_moved_on(cli, model, moved):
+    shards = {f"train-{index}.jsonl": texts(*[f"Why {index}? " * 100] * 3000) for index in range(2)}
+    job = ["tokenize", "me/data", "--model", "me/model", "--threads", 1, "--out", "out.parquet"]
+    with serve({"datasets/me/data": shards, "me/model": files_of(model)}) as hub:
+        plain, hub.interfere = hub.interfere, failing(400, path="train-1")
+        cli(*job, code=1, env=hub.env | {"TOKENMILL_CHECKPOINT_MS": "0"})
+        hub.interfere = plain
+        hub.repos[moved] = hub.repos[moved] | {"chat_template.jinja": b"new"}
+        os.utime(Path(hub.env["HF_HUB_CACHE"], "models--me--model/refs/main"), (0, 0))
+        flags = re.search("earlier command with `(.*?)`", cli(*job, code=1, env=hub.env).stderr)[1]
+        assert "resumed after" in cli(*job, *flags.split(), env=hub.env).stderr
+    assert pq.read_table("out.parquet")["row"].to_pylist() == list(range(6000))
+
+
+def test_a_url_is_refused_with_the_way_to_name_it(cli):
+    assert "`owner/name`" in cli("inspect", "hf://datasets/me/data/train.jsonl", code=1).stderr
 
 
 def test_a_second_process_waits_for_the_first_and_fetches_nothing():

@@ -38,7 +38,8 @@ impl Download<'_> {
     pub fn run(&self, link: &Path, listed_size: Option<u64>) -> Result<()> {
         let metadata = self.metadata(listed_size)?;
         let blob = self.folder.join("blobs").join(&metadata.etag);
-        let mut partial = blob.with_added_extension("incomplete");
+        // What Python leaves as `ETAG.incomplete` may have holes, since it can write the pieces in any order.
+        let mut partial = blob.with_added_extension("tokenmill.incomplete");
         let lock = self.lock(&metadata, &partial)?;
         if lock.is_none() {
             partial = blob.with_added_extension(format!("{:016x}.incomplete", unique_number()));

@@ -17,6 +17,11 @@ pub enum Error {
     Offline(String),
     #[error("{what} is not in the cache, and the Hub cannot be reached ({cause}). Check the network, or name a folder")]
     Unreachable { what: String, cause: String },
+    #[error(
+        "{repo} is in the cache, but without the Hub nothing shows that all its files are. \
+         If they are, name their folder: {}", snapshot.display()
+    )]
+    NoListing { repo: String, snapshot: PathBuf },
     #[error("{what}: {source}")]
     Hub { what: String, source: Box<dyn std::error::Error + Send + Sync> },
     #[error("{}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`", .0.display())]

@@ -88,6 +88,16 @@ impl Repo {
         self.remote.as_ref().map(|remote| remote.commit.as_str())
     }
 
+    /// For a repository that is read from the cache, since the Hub has failed.
+    pub fn note_on_stale_commit(&self) -> Option<String> {
+        let remote = self.remote.as_ref()?;
+        let cause = remote.unreachable.as_ref()?;
+        Some(format!(
+            "the Hub cannot be reached ({cause}), so {} was read at its cached commit {}, which may be old",
+            self.name, remote.commit
+        ))
+    }
+
     /// `None` for a file on the Hub.
     pub fn stamp(&self, file: &str) -> Option<&Stamp> {
         self.stamps.get(file)

@@ -31,6 +31,8 @@ pub(crate) struct Remote {
     folder: PathBuf,
     pub commit: String,
     pub listing: Listing,
+    /// Why the Hub could not say whether the branch has moved on from that commit.
+    pub unreachable: Option<String>,
     client: OnceLock<Client>,
 }
 
@@ -54,6 +56,17 @@ struct TreeEntry {
     size: Option<u64>,
 }
 
+#[derive(Deserialize)]
+struct PythonsTree {
+    format_version: u32,
+    files: BTreeMap<String, PythonsFile>,
+}
+
+#[derive(Deserialize)]
+struct PythonsFile {
+    size: u64,
+}
+
 impl Remote {
     /// Resolves `revision` to a commit and its files. Without the Hub, the last commit seen serves.
     pub fn pin(hub: &Hub, kind: Kind, id: &str, revision: &str) -> Result<Self> {
@@ -66,7 +79,8 @@ impl Remote {
         let branch = folder.join("refs").join(revision);
         let commit = fs::read_to_string(&branch).map_or(revision.to_owned(), |commit| commit.trim().to_owned());
         let listing = Listing::new();
-        let remote = Self { hub: hub.clone(), kind, id: id.into(), folder, commit, listing, client: OnceLock::new() };
+        let client = OnceLock::new();
+        let remote = Self { hub: hub.clone(), kind, id: id.into(), folder, commit, listing, unreachable: None, client };
 
         let age = fs::metadata(&branch).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
         let is_fresh = kind == Kind::Model && age.is_some_and(|age| age < MODEL_BRANCH_LIFETIME);
@@ -80,7 +94,7 @@ impl Remote {
         if is_fresh && let Some(listing) = saved {
             return Ok(Self { listing, ..remote });
         }
-        let saved = saved.or_else(|| remote.listing_without_sizes());
+        let saved = saved.or_else(|| remote.pythons_listing()).or_else(|| remote.listing_without_sizes());
         // With a listing at hand, a busy Hub is not waited for.
         match remote.look_up(revision, &what, if saved.is_some() { 0 } else { RETRIES }) {
             Ok((commit, listing)) => {
@@ -90,8 +104,14 @@ impl Remote {
                 Ok(Self { commit, listing, ..remote })
             }
             Err(error @ (Error::Offline(_) | Error::Unreachable { .. })) => {
-                let listing = saved.or_else(|| remote.downloaded_files()).ok_or(error)?;
-                Ok(Self { listing, ..remote })
+                let unreachable =
+                    if let Error::Unreachable { cause, .. } = &error { Some(cause.clone()) } else { None };
+                let listing = match saved {
+                    Some(listing) => listing,
+                    None if remote.snapshot().is_dir() => remote.downloaded_files()?,
+                    None => return Err(error),
+                };
+                Ok(Self { listing, unreachable, ..remote })
             }
             Err(error) => Err(error),
         }
@@ -165,12 +185,24 @@ impl Remote {
         Some(paths.lines().map(|path| (path.to_owned(), None)).collect())
     }
 
-    /// `None` for a dataset, whose shards that were never downloaded would be lost in silence.
-    fn downloaded_files(&self) -> Option<Listing> {
-        if self.kind == Kind::Dataset {
+    /// As `snapshot_download` saves it. Of a model, it often fetches only the files that transformers needs.
+    fn pythons_listing(&self) -> Option<Listing> {
+        if self.kind == Kind::Model {
             return None;
         }
-        Some(list_folder(&self.snapshot()).ok()?.into_iter().map(|path| (path, None)).collect())
+        let path = self.folder.join("trees").join(format!("{}.json", self.commit));
+        let tree: PythonsTree = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        let files = tree.files.into_iter().filter(|(path, _)| stays_inside(path));
+        (tree.format_version == 1).then(|| files.map(|(path, file)| (path, Some(file.size))).collect())
+    }
+
+    /// A dataset is refused, since shards that were never downloaded would be lost in silence.
+    fn downloaded_files(&self) -> Result<Listing> {
+        let snapshot = self.snapshot();
+        if self.kind == Kind::Dataset {
+            return Err(Error::NoListing { repo: self.id.clone(), snapshot });
+        }
+        Ok(list_folder(&snapshot).map_err(Error::io(&snapshot))?.into_iter().map(|path| (path, None)).collect())
     }
 
     /// The repository's path on the Hub's site.

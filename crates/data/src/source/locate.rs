@@ -28,6 +28,7 @@ pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) 
                 }
                 repo => Arc::new(repo?),
             };
+            notes.extend(repo.note_on_stale_commit());
             parts.extend(repo_parts(&repo, options.config.as_deref(), split, notes)?);
             continue;
         }
@@ -72,6 +73,10 @@ fn file(path: &Path) -> Result<Part> {
 }
 
 fn matches(pattern: &str) -> Result<Vec<Part>> {
+    if pattern.contains("://") {
+        let remedy = "Name a Hub dataset as `owner/name`, with `--config` for a folder or a file in it";
+        return Err(Error::input(pattern, format!("a URL is not read. {remedy}")));
+    }
     if !pattern.contains(['*', '?', '[']) {
         return Err(Error::input(pattern, "there is no such file or folder"));
     }

@@ -264,6 +264,8 @@ impl Settings {
             let [ours, theirs] =
                 [ours, theirs].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
             names = differing_keys(&ours, &theirs);
+            // A branch and a commit may name the same data, whose fingerprint has the commit.
+            names.retain(|name| name != "revision");
         }
         if self.rows_in_memory.zip(other.rows_in_memory).is_some_and(|(ours, theirs)| ours != theirs) {
             names.push("data".into());

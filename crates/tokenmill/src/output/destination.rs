@@ -143,6 +143,7 @@ impl Destination {
     pub(super) fn resume(&mut self, plan: &mut Plan, table: &Table, input: Option<&Input>) -> Result<(State, Staging)> {
         self.spare_inputs(plan)?;
         let half_published = self.half_published();
+        let remedy = self.way_to_finish(plan);
         let settings = Settings { shard: plan.shard(), ..plan.settings.clone() };
         match self.earlier_work(&settings, table, input)? {
             Earlier::Nothing => {}
@@ -153,7 +154,7 @@ impl Destination {
             Earlier::Changed(changed) => {
                 return Err(Error::Failed(format!(
                     "{} holds unfinished work, and since then these have changed: {}. \
-                     Run the earlier command to finish it, or pass `--overwrite` to start afresh",
+                     {remedy} to finish it, or pass `--overwrite` to start afresh",
                     self.work.path.display(),
                     quoted(changed)
                 )));
@@ -175,7 +176,17 @@ impl Destination {
         self.work.clear()?;
         let mut staging = Staging::restore(&self.work.files(), &Marks::new())?.expect("no marks can fail to match");
         table.stage_schema(&mut staging)?;
-        Ok((State::new(settings, plan.unread_columns.clone()), staging))
+        Ok((State::new(settings, plan), staging))
+    }
+
+    fn way_to_finish(&self, plan: &Plan) -> String {
+        let flags =
+            if let Found::State(state) = &self.earlier { state.flags_for_own_commits(plan) } else { Vec::new() };
+        if flags.is_empty() {
+            "Run the earlier command".into()
+        } else {
+            format!("Run the earlier command with `{}`", flags.join(" "))
+        }
     }
 
     /// The pieces of a result whose run was killed while it made them appear.

@@ -115,6 +115,18 @@ impl Plan {
         })
     }
 
+    /// The commit that `--model-revision` would pin.
+    pub fn model_commit(&self) -> Option<&String> {
+        let model = &self.model;
+        if model.adapter.is_some() {
+            model.adapter_revision.as_ref()
+        } else if model.name.is_some() {
+            model.revision.as_ref()
+        } else {
+            model.tokenizer_revision.as_ref()
+        }
+    }
+
     pub fn shard(&self) -> Option<Shard> {
         self.input.as_ref()?.shard
     }

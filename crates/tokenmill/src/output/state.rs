@@ -13,6 +13,7 @@ use tokenmill_os::file_status;
 use tokenmill_text::pack::Sequences;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Plan;
 use crate::account::Tally;
 use crate::options::Settings;
 use crate::{Error, Result, Summary};
@@ -82,6 +83,11 @@ pub(super) struct State {
     version: u64,
     pub settings: Settings,
     pub started: NaiveDateTime,
+    /// Those of the Hub's dataset and model, whose branches may move on before the job is resumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_commit: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_commit: Option<String>,
     pub tally: Tally,
     /// The columns that the tally's digests leave out.
     #[serde(default, skip_serializing_if = "Unread::is_empty")]
@@ -99,17 +105,36 @@ pub(super) enum Found {
 }
 
 impl State {
-    pub fn new(settings: Settings, unread: Unread) -> Self {
+    pub fn new(settings: Settings, plan: &Plan) -> Self {
         Self {
             version: VERSION,
             settings,
-            unread,
+            input_commit: plan.input_commit.clone(),
+            model_commit: plan.model_commit().cloned(),
+            unread: plan.unread_columns.clone(),
             started: Local::now().naive_local(),
             tally: Tally::default(),
             marks: Marks::new(),
             carry: Sequences::default(),
             ready: None,
         }
+    }
+
+    /// The flags that would give `plan` the commits that this work was begun with.
+    pub fn flags_for_own_commits(&self, plan: &Plan) -> Vec<String> {
+        let commits = [
+            ("--revision", &self.input_commit, plan.input_commit.as_ref()),
+            ("--model-revision", &self.model_commit, plan.model_commit()),
+        ];
+        let mut flags = Vec::new();
+        for (flag, ours, theirs) in commits {
+            if let (Some(ours), Some(theirs)) = (ours, theirs)
+                && ours != theirs
+            {
+                flags.push(format!("{flag} {ours}"));
+            }
+        }
+        flags
     }
 
     pub fn load(work: &WorkFolder) -> Result<Found> {
