@@ -83,9 +83,12 @@ def test_a_checkpoint_that_its_authors_may_run_otherwise_is_noted(small, setting
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])
-def test_yarn_stretches_the_default_length_limit(engine):
+@pytest.mark.parametrize("architecture", ["llama", "olmo3"])
+def test_yarn_stretches_the_default_length_limit(architecture, engine):
     yarn = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
-    model = checkpoints.save(checkpoints.small("llama", max_position_embeddings=16, rope_parameters=yarn), "model")
+    if architecture == "olmo3":
+        yarn = {"full_attention": yarn, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    model = checkpoints.save(checkpoints.small(architecture, max_position_embeddings=16, rope_parameters=yarn), "model")
     assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(model, engine=engine)), Peer("logprobs", model).run(ROWS))
 
 

@@ -117,6 +117,15 @@ def test_columns_that_the_scripts_do_not_read_make_no_difference(model, cli):
     assert results(pair | more, {"prompt": "How?"}) == results(pair, {})
 
 
+@pytest.mark.parametrize("source", ["late.jsonl", "-"])
+def test_nor_does_one_that_only_a_late_row_has(model, cli, source):
+    pair = {"query": "Why?", "chosen": "Light.", "rejected": "No."}
+    content = Path(write_rows("late.jsonl", [pair] * 120 + [pair | {"system": "Be brief."}])).read_text()
+    cli("compat", "ches", "--model", model, "--dataset", source, input=content)
+    [result] = Path("outputs").glob("**/*.pt")
+    assert len(torch.load(result, weights_only=True)["ches_scores"].unique()) == 1
+
+
 def test_ches_counts_a_tie_as_its_script_does_and_says_so(model, cli):
     source = write_rows("farm.jsonl", [{"instruction": "q", "output_1": "a", "output_2": "b", "preference": 0}])
     done = cli(

@@ -60,7 +60,7 @@ def test_the_train_split_is_that_of_datasets(names, configs):
 
 
 def test_without_a_card_a_config_is_a_folder_or_a_file():
-    folder = folder_of(["harmless/train.jsonl", "harmless/test.jsonl", "helpful/train.jsonl"])
+    folder = folder_of(["harmless/train.jsonl", "harmless/test.jsonl", "harmless.2/train.jsonl"])
     assert ours(folder, config="harmless") == theirs(folder, data_dir="harmless")
     assert ours(folder, config="harmless/test.jsonl") == theirs(folder, data_files="harmless/test.jsonl")
     with pytest.raises(tokenmill.Error, match="no file or folder `harm`"):
@@ -73,12 +73,18 @@ def test_without_a_card_a_config_is_a_folder_or_a_file():
         (["train.jsonl.zip", "test.jsonl"], None, ["the split `test`", "hold rows: `train.jsonl.zip`"]),
         (["d/0.jsonl", "d/1.jsonl.xz"], "{config_name: default, data_files: d/*}", ["`d/1.jsonl.xz`"]),
         (["part1.jsonl", "sample_test.jsonl"], None, ["were not read: `part1.jsonl`"]),
+        ([SHARD, "data/more.jsonl"], "{config_name: default, data_files: data/train-*}", ["read: `data/more.jsonl`"]),
         (["a.jsonl"], "{config_name: default, data_files: a.jsonl, field: rows}", ["`field` did not apply"]),
     ],
 )
 def test_what_is_left_out_is_named(names, configs, notes):
     summary = str(tokenmill.convert(folder_of(names, configs)))
     assert all(note in summary for note in notes)
+
+
+def test_what_a_card_leaves_out_on_purpose_is_no_news():
+    folder = folder_of([SHARD, "images.zip"], "{config_name: default, data_files: data/train-*, encoding: utf-8}")
+    assert tokenmill.convert(folder).summary["notes"] == []
 
 
 def test_a_folder_of_archives_is_refused_by_name():

@@ -69,12 +69,30 @@ def test_added_tokens_json_numbers_its_tokens(model, tokenizer):
     assert ids(text, folder) == transformers.TokenizersBackend.from_pretrained(folder).encode(text)
 
 
-@pytest.mark.parametrize("rule", ["lstrip", "rstrip", "single_word", "normalized"])
+@pytest.mark.parametrize("rule", ["lstrip", "rstrip", "single_word"])
 def test_the_config_says_how_an_added_token_is_found(llama2, rule):
     token = {"content": "</s>", "special": True, "normalized": False} | {rule: True}
     folder = with_config(llama2, lambda config: config | {"added_tokens_decoder": {"2": token}})
     text = "a </s> b</s>c"
     assert ids(text, llama2) != ids(text, folder) == transformers.TokenizersBackend.from_pretrained(folder).encode(text)
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_an_eos_is_found_unless_both_files_have_it_normalized(llama2, in_file):
+    token = {"content": "</s>", "special": True, "normalized": not in_file}
+    folder = with_config(llama2, lambda config: config | {"added_tokens_decoder": {"2": token}})
+
+    def normalized(file):
+        return file | {"added_tokens": [token | {"normalized": in_file} for token in file["added_tokens"]]}
+
+    rewrite(folder / "tokenizer.json", normalized)
+    assert ids("a</s>", folder) == transformers.TokenizersBackend.from_pretrained(llama2).encode("a</s>")
+
+
+def test_an_outdated_added_tokens_json_gives_way(model, tokenizer):
+    folder = altered(model)
+    (folder / "added_tokens.json").write_text(json.dumps({"[PAD]": tokenizer.eos_token_id}))
+    assert ids("a[PAD]", folder) == transformers.TokenizersBackend.from_pretrained(folder).encode("a[PAD]")
 
 
 def test_dropout_is_off(model, tokenizer):
@@ -125,8 +143,9 @@ def test_a_template_for_another_vocabulary_is_noted(model, llama2):
     ],
 )
 def test_text_that_becomes_the_unknown_token_is_counted_and_shown(core, cli):
-    transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(core), eos_token="</s>").save_pretrained("own")
-    data = write_rows("data.jsonl", [{"text": "aa"}, {"text": "a你"}])
-    [(message, count)] = tokenmill.tokenize(data, "own").summary["warnings"].items()
-    assert "unknown token" in message and count == 1
+    named = {"eos_token": "</s>", "unk_token": "<unk>"}
+    transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(core), **named).save_pretrained("own")
+    data = write_rows("data.jsonl", [{"text": "aa"}, {"text": "a你"}, {"text": "<unk>a"}])
+    warnings = tokenmill.tokenize(data, "own").summary["warnings"]
+    assert [count for message, count in warnings.items() if "unknown token" in message] == [1]
     assert "a│<unk>│" in cli("preview", data, "--model", "own").stdout

@@ -18,8 +18,8 @@ pub enum Error {
     #[error("{what} is not in the cache, and the Hub cannot be reached ({cause}). Check the network, or name a folder")]
     Unreachable { what: String, cause: String },
     #[error(
-        "{repo} is in the cache, but without the Hub nothing shows that all its files are. \
-         If they are, name their folder: {}", snapshot.display()
+        "{repo}: the Hub cannot be reached or HF_HUB_OFFLINE is set, and nothing shows that the cache has all its \
+         files. If it has, name their folder: {}", snapshot.display()
     )]
     NoListing { repo: String, snapshot: PathBuf },
     #[error("{what}: {source}")]

@@ -104,8 +104,10 @@ impl Remote {
                 Ok(Self { commit, listing, ..remote })
             }
             Err(error @ (Error::Offline(_) | Error::Unreachable { .. })) => {
-                let unreachable =
-                    if let Error::Unreachable { cause, .. } = &error { Some(cause.clone()) } else { None };
+                let unreachable = match &error {
+                    Error::Unreachable { cause, .. } if remote.commit != revision => Some(cause.clone()),
+                    _ => None,
+                };
                 let listing = match saved {
                     Some(listing) => listing,
                     None if remote.snapshot().is_dir() => remote.downloaded_files()?,

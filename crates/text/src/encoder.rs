@@ -134,7 +134,7 @@ impl Encoder {
             return Ok(self.encode_with_offsets(text, warnings)?.0);
         }
         let mut ids = self.tokenizer.encode(&text.text)?;
-        self.note_unknown_token(&ids, warnings);
+        self.note_unknown_token(&text.text, &ids, warnings);
         self.wrap(text, &mut ids)?;
         Ok(Tokens::all_learned(ids))
     }
@@ -142,7 +142,7 @@ impl Encoder {
     /// An added token has an empty range, at the start or end of the text.
     pub fn encode_with_offsets(&self, text: &Text, warnings: &mut Warnings) -> Result<(Tokens, Offsets), Fault> {
         let (mut ids, mut offsets) = self.tokenizer.encode_with_offsets(&text.text)?;
-        self.note_unknown_token(&ids, warnings);
+        self.note_unknown_token(&text.text, &ids, warnings);
         let end = text.text.len();
         let (removed, added) = self.wrap(text, &mut ids)?;
         offsets.splice(..removed, std::iter::repeat_n(0..0, added));
@@ -237,17 +237,26 @@ impl Encoder {
         }
     }
 
-    pub fn note_unknown_token(&self, ids: &[u32], warnings: &mut Warnings) {
-        if self.tokenizer.unknown.is_some_and(|unknown| ids.contains(&unknown)) {
+    pub fn note_unknown_token(&self, text: &str, ids: &[u32], warnings: &mut Warnings) {
+        let Some(unknown) = self.tokenizer.unknown else { return };
+        let count = ids.iter().filter(|&&id| id == unknown).count();
+        // Some corpora, such as WikiText, have that token written out.
+        if count > 0 && count > text.matches(&self.tokenizer.spelling(unknown)).count() {
             warnings.add(Warning::UnknownToken);
         }
     }
 
     /// For a template that was written for another vocabulary, such as ChatML on a base model.
     pub fn note_on_foreign_template(&self) -> Option<String> {
-        let closer = self.template.as_ref()?.frame()?.closer.trim();
+        let written = &self.template.as_ref()?.frame()?.closer;
+        let closer = written.trim();
+        let ends_turn = |id| {
+            let token = self.tokenizer.spelling(id);
+            token.trim() == closer || self.tokenizer.find_special(&token).is_some()
+        };
+        // Whether a token is found can depend on what it follows.
         let has_a_token =
-            self.tokenizer.find_special(closer).is_some() || self.tokenizer.encode(closer).ok()?.len() < 2;
+            closer.is_empty() || self.tokenizer.encode(&format!("a{written}")).ok()?.into_iter().any(ends_turn);
         (!has_a_token).then(|| {
             format!(
                 "the template ends an answer with `{closer}`, which is no token of {}. \

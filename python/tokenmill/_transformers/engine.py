@@ -25,6 +25,7 @@ def context_length(config: Any) -> int:
     """Models' cards have users turn YaRN on without raising `max_position_embeddings`."""
     context: int = getattr(config, "max_position_embeddings", None) or 0
     rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
     return context if context > 0 else NO_CONTEXT

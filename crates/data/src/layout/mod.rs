@@ -25,8 +25,8 @@ pub(crate) use messages::{is_bare_message, looks_like_messages};
 pub use read::Labelled;
 use serde::{Deserialize, Serialize};
 use spellings::Shape;
-pub use spellings::is_layout_column;
 pub(crate) use spellings::is_text_column;
+pub use spellings::{columns_beside_prompt, is_layout_column};
 
 /// The shapes that rows can have, each known by its columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,12 +95,4 @@ pub struct Reader {
     pub uses: Vec<ColumnUse>,
     /// What the user should know about how the rows are understood.
     pub notes: Vec<String>,
-}
-
-impl Reader {
-    /// The columns in use that add to a prompt, such as the system prompt, by the names that `--column` has for them.
-    pub fn columns_beside_prompt(&self) -> impl Iterator<Item = &'static str> {
-        let is_used = |column: &&spellings::Column| self.uses.iter().any(|each| each.meaning == Some(column.meaning));
-        spellings::BESIDE_PROMPT.into_iter().filter(is_used).map(|column| column.names[0])
-    }
 }

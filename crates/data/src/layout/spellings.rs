@@ -217,7 +217,6 @@ pub(super) const LABEL: Column = column("whether the answer is good", &["label",
 
 /// Those whose names have other uses, so that the first rows settle whether they are ours.
 pub(super) const AMBIGUOUS: [&Column; 5] = [&INPUT, &HISTORY, &FUNCTIONS, &SCORES, &LABEL];
-pub(super) const BESIDE_PROMPT: [&Column; 5] = [&SYSTEM, &HISTORY, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS];
 const OPTIONAL: [&Column; 10] =
     [&PAIR_PROMPT, &INPUT, &HISTORY, &SYSTEM, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS, &RANKS, &SCORES, &LABEL];
 
@@ -241,6 +240,13 @@ fn names_in(spellings: impl Iterator<Item = &'static Spelling>) -> impl Iterator
 
 pub fn is_layout_column(name: &str) -> bool {
     names_in(SPELLINGS.iter()).any(|known| known.eq_ignore_ascii_case(name))
+}
+
+/// The columns that add to a prompt, such as the system prompt, as `--column` names them. Only those count for one of
+/// whose names `is_present` holds.
+pub fn columns_beside_prompt(is_present: impl Fn(&str) -> bool) -> impl Iterator<Item = &'static str> {
+    let columns = [&SYSTEM, &HISTORY, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS].into_iter();
+    columns.filter(move |column| column.names.iter().any(|name| is_present(name))).map(|column| column.names[0])
 }
 
 /// One name for each column that `--column` can map, for a message that lists them.

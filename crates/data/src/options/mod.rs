@@ -116,6 +116,11 @@ pub struct InputSettings {
 }
 
 impl InputSettings {
+    /// For comparing. A branch and a commit may name the same data, and its fingerprint has the commit.
+    pub fn unpinned(&self) -> Self {
+        Self { revision: None, ..self.clone() }
+    }
+
     pub fn new(options: &InputOptions, data: u64, indices: Option<u64>) -> Self {
         // Every field is named, so a new option does not compile until it is given a place here.
         let InputOptions {

@@ -7,12 +7,27 @@ use serde::de::IgnoredAny;
 use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
-use super::file_names::{self, Splits};
-use super::format::is_data_file;
+use super::file_names::{self, Splits, note_on_archives, note_on_unassigned};
+use super::format::{Format, is_data_file};
 use crate::{Error, Result};
 
-/// The settings that change no row, or only say what is detected here.
-const NEEDLESS_SETTINGS: [&str; 5] = ["description", "version", "features", "sep", "delimiter"];
+/// The arguments of the readers in `datasets` that change which rows a file gives.
+const READER_SETTINGS: [&str; 14] = [
+    "column_names",
+    "columns",
+    "comment",
+    "escapechar",
+    "field",
+    "filters",
+    "header",
+    "keep_linebreaks",
+    "names",
+    "nrows",
+    "quotechar",
+    "quoting",
+    "sample_by",
+    "skiprows",
+];
 
 #[derive(Default, Deserialize)]
 struct Card {
@@ -26,7 +41,6 @@ struct Config {
     data_dir: Option<String>,
     #[serde(default)]
     default: bool,
-    /// Arguments for a reader of `datasets`, such as `column_names`.
     #[serde(flatten)]
     settings: BTreeMap<String, IgnoredAny>,
 }
@@ -61,26 +75,31 @@ pub(super) fn splits(repo: &Repo, wanted: Option<&str>, notes: &mut Vec<String>)
         };
     }
     let config = choose(repo, &configs, wanted)?;
-    let unapplied = Vec::from_iter(config.settings.keys().filter(|key| !NEEDLESS_SETTINGS.contains(&key.as_str())));
+    let unapplied = Vec::from_iter(config.settings.keys().filter(|key| READER_SETTINGS.contains(&key.as_str())));
     if !unapplied.is_empty() {
         notes.push(format!("the card's {} did not apply, so `datasets` may read other rows", quoted(unapplied)));
     }
 
     let folder = as_prefix(config.data_dir.as_deref().unwrap_or_default());
-    let matching = |patterns| matching(repo, &folder, patterns);
-    Ok(Some(match &config.data_files {
-        None => file_names::splits(repo, &folder, notes),
-        Some(DataFiles::Train(patterns)) => vec![("train".into(), matching(patterns))],
+    let splits = match &config.data_files {
+        None => return Ok(Some(file_names::splits(repo, &folder, notes))),
+        Some(DataFiles::Train(patterns)) => vec![("train".into(), matching(repo, &folder, patterns, notes))],
         Some(DataFiles::BySplit(splits)) => {
-            splits.iter().map(|files| (files.split.clone(), matching(&files.path))).collect()
+            splits.iter().map(|files| (files.split.clone(), matching(repo, &folder, &files.path, notes))).collect()
         }
-    }))
+    };
+    // A file may have been added to a copy of the dataset.
+    if repo.commit().is_none() && configs.len() == 1 {
+        notes.extend(note_on_unassigned(repo, &folder, &splits));
+    }
+    Ok(Some(splits))
 }
 
 fn choose<'a>(repo: &Repo, configs: &'a [Config], wanted: Option<&str>) -> Result<&'a Config> {
-    let has_one = configs.iter().all(|config| config.config_name == configs[0].config_name);
-    let is_default = |config: &&Config| config.default || config.config_name == "default" || has_one;
-    let default = configs.iter().find(is_default).map(|config| config.config_name.as_str());
+    let first = &configs[0];
+    let only = configs.iter().all(|config| config.config_name == first.config_name).then_some(first);
+    let marked = configs.iter().find(|config| config.default || config.config_name == "default");
+    let default = only.or(marked).map(|config| config.config_name.as_str());
     let refuse = |cause: String| {
         let names = quoted(configs.iter().map(|config| &config.config_name));
         Error::input(repo.name(), format!("{cause}. Choose with `--config` from {names}"))
@@ -96,7 +115,10 @@ fn choose<'a>(repo: &Repo, configs: &'a [Config], wanted: Option<&str>) -> Resul
 /// A loading script is never run, but mostly it only names each config after a file or a folder beside it.
 fn of_file_or_folder(repo: &Repo, name: &str, notes: &mut Vec<String>) -> Result<Splits> {
     let mut files = repo.files().iter().filter(|file| is_data_file(file));
-    if let Some(file) = files.clone().find(|file| *file == name || file.split('.').next() == Some(name)) {
+    let has_stem = |file: &str| {
+        Format::with_extension(file).is_some_and(|(extension, _)| file.starts_with(&format!("{name}.{extension}")))
+    };
+    if let Some(file) = files.clone().find(|file| *file == name || has_stem(file)) {
         return Ok(vec![("train".into(), vec![file.clone()])]);
     }
     let folder = as_prefix(name);
@@ -127,7 +149,7 @@ fn read(repo: &Repo) -> Result<Card> {
     Ok(card.unwrap_or_default())
 }
 
-fn matching(repo: &Repo, folder: &str, patterns: &Patterns) -> Vec<String> {
+fn matching(repo: &Repo, folder: &str, patterns: &Patterns, notes: &mut Vec<String>) -> Vec<String> {
     let patterns = match patterns {
         Patterns::One(pattern) => std::slice::from_ref(pattern),
         Patterns::Many(patterns) => patterns,
@@ -140,9 +162,10 @@ fn matching(repo: &Repo, folder: &str, patterns: &Patterns) -> Vec<String> {
             return vec![text];
         }
         let pattern = glob::Pattern::new(&if text.ends_with("**") { format!("{text}/*") } else { text });
-        let matches =
-            |file: &&String| is_data_file(file) && pattern.as_ref().is_ok_and(|p| p.matches_with(file, options));
-        repo.files().iter().filter(matches).cloned().collect()
+        let matches = |file: &&String| pattern.as_ref().is_ok_and(|pattern| pattern.matches_with(file, options));
+        let files = repo.files().iter().filter(matches);
+        notes.extend(note_on_archives(files.clone()));
+        files.filter(|file| is_data_file(file)).cloned().collect()
     };
     patterns.iter().flat_map(of_pattern).collect()
 }

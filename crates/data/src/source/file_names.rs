@@ -3,25 +3,34 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
-use regex::{Captures, Regex};
+use regex::Regex;
 use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
-use super::format::{Format, is_data_file};
+use super::format::{Format, is_archive, is_data_file};
 
 /// Each split's name and files.
 pub(super) type Splits = Vec<(String, Vec<String>)>;
 
 /// The splits of the data files below `folder`, which is empty or ends in `/`.
 pub(super) fn splits(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Splits {
-    let files = data_files(repo, folder, notes);
-    let splits = by_file_names(&files, folder);
-    let assigned = HashSet::<&String>::from_iter(splits.iter().flat_map(|(_, files)| files));
-    let others = Vec::from_iter(files.iter().filter(|file| !assigned.contains(file)));
-    if !others.is_empty() {
-        notes.push(format!("these files of {} belong to no split, and were not read: {}", repo.name(), quoted(others)));
-    }
+    let splits = by_file_names(&data_files(repo, folder, notes), folder);
+    notes.extend(note_on_unassigned(repo, folder, &splits));
+    notes.extend(note_on_archives(repo.files().iter().filter(|file| file.starts_with(folder))));
     splits
+}
+
+pub(super) fn note_on_unassigned(repo: &Repo, folder: &str, splits: &Splits) -> Option<String> {
+    let assigned = HashSet::<&String>::from_iter(splits.iter().flat_map(|(_, files)| files));
+    let mut others = data_files(repo, folder, &mut Vec::new());
+    others.retain(|file| !assigned.contains(file));
+    (!others.is_empty())
+        .then(|| format!("these files of {} belong to no split, and were not read: {}", repo.name(), quoted(others)))
+}
+
+pub(super) fn note_on_archives<'a>(files: impl Iterator<Item = &'a String>) -> Option<String> {
+    let archives = Vec::from_iter(files.filter(|file| is_archive(file)));
+    (!archives.is_empty()).then(|| format!("archives are not read, so unpack any that hold rows: {}", quoted(archives)))
 }
 
 /// The data files below `folder`. Text files beside other formats are taken for notes.
@@ -67,19 +76,13 @@ fn by_file_names(files: &[String], folder: &str) -> Splits {
     ];
     let pattern = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
 
-    let sharded = pattern(r"^(?<above>.*/)?data/(?<split>[\w.]+)-\d{5}-of-\d{5}[^/]*$");
-    let mut shards =
-        Vec::from_iter(files.iter().filter_map(|file| Some((file, sharded.captures(&file[folder.len()..])?))));
-    // A deeper `data/` counts only in a folder that holds nothing but such datasets.
-    let is_deeper = |name: &Captures| name.name("above").is_some();
-    if shards.len() < files.len() || !shards.iter().all(|(_, name)| is_deeper(name)) {
-        shards.retain(|(_, name)| !is_deeper(name));
-    }
+    let sharded = pattern(r"^data/([\w.]+)-\d{5}-of-\d{5}[^/]*$");
     let mut splits = Splits::new();
-    for (file, name) in shards {
-        match splits.iter_mut().find(|split| split.0 == name["split"]) {
+    for file in files {
+        let Some(name) = sharded.captures(&file[folder.len()..]).map(|found| found[1].to_owned()) else { continue };
+        match splits.iter_mut().find(|split| split.0 == name) {
             Some((_, files)) => files.push(file.clone()),
-            None => splits.push((name["split"].into(), vec![file.clone()])),
+            None => splits.push((name, vec![file.clone()])),
         }
     }
     for after_keyword in ["(?:[-._ 0-9][^/]*)?/", "[-._ 0-9][^/]*$"] {

@@ -6,8 +6,8 @@ use tokenmill_hub::Repo;
 use tokenmill_record::quoted;
 
 use super::card;
-use super::file_names::{self, Splits, of_one_format};
-use super::format::{EXTENSIONS, is_archive};
+use super::file_names::{self, Splits, note_on_archives, of_one_format};
+use super::format::EXTENSIONS;
 use crate::{Error, Result};
 
 pub(super) fn files(
@@ -30,14 +30,16 @@ pub(super) fn files(
     let names = quoted(splits.iter().map(|(name, _)| name));
     let wanted = split.unwrap_or(if splits.len() == 1 { &splits[0].0 } else { "train" }).to_owned();
     let Some(index) = splits.iter().position(|(name, _)| *name == wanted) else {
-        return Err(refusal(repo, format!("it has no split `{wanted}`. Choose with `--split` from {names}")));
+        return Err(Error::input(
+            repo.name(),
+            format!("it has no split `{wanted}`. Choose with `--split` from {names}"),
+        ));
     };
     if split.is_none() && splits.len() > 1 {
         notes.push(format!("read the split `{wanted}` of {names}"));
     } else if split.is_none() && wanted != "train" {
         notes.push(format!("read the split `{wanted}`, which is the only one"));
     }
-    notes.extend(note_on_archives(repo));
     non_empty(repo, of_one_format(splits.swap_remove(index).1, notes))
 }
 
@@ -47,20 +49,8 @@ fn non_empty(repo: &Repo, files: Vec<String>) -> Result<Vec<String>> {
     }
     let script = repo.files().iter().any(|file| file.ends_with(".py"));
     let script = if script { ". It has a loading script, which is never run: name its data files instead" } else { "" };
-    Err(refusal(repo, format!("it has no data files: {EXTENSIONS}{script}")))
-}
-
-fn note_on_archives(repo: &Repo) -> Option<String> {
-    let archives = Vec::from_iter(repo.files().iter().filter(|file| is_archive(file)));
-    (!archives.is_empty()).then(|| format!("archives are not read. Unpack any that hold rows: {}", quoted(archives)))
-}
-
-/// The rows that are missed may be in an archive.
-fn refusal(repo: &Repo, cause: String) -> Error {
-    match note_on_archives(repo) {
-        Some(note) => Error::input(repo.name(), format!("{cause}. Its {note}")),
-        None => Error::input(repo.name(), cause),
-    }
+    let archives = note_on_archives(repo.files().iter()).map(|note| format!(" ({note})")).unwrap_or_default();
+    Err(Error::input(repo.name(), format!("it has no data files: {EXTENSIONS}{archives}{script}")))
 }
 
 fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {

@@ -244,7 +244,8 @@ impl<'a> Blocks<'a> {
         let config = self.config;
         let vocabulary = config.size("vocab_size")?;
         let context: usize = config.require("max_position_embeddings")?;
-        let stretched_context = RopeParameters::of(config).ok().and_then(|rope| rope.stretched_context());
+        let of_full_layers = RopeParameters::of(config).or_else(|_| RopeParameters::of_layer(config, false, 0.0));
+        let stretched_context = of_full_layers.ok().and_then(|rope| rope.stretched_context());
         Ok(ModelSpec {
             hidden: self.hidden,
             vocabulary,

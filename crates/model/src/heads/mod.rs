@@ -34,7 +34,7 @@ pub struct RewardHead {
     /// Whether it reads the mean of a text's states.
     pub pools_by_mean: bool,
     /// What the user should hear of it.
-    pub note: Option<String>,
+    pub notes: Vec<String>,
     /// The names of the tensors that it has taken.
     pub(crate) tensors: BTreeSet<String>,
 }
@@ -57,14 +57,16 @@ impl RewardHead {
         let candidates = encoder.map_or(DECODER_HEADS.to_vec(), |encoder| vec![&encoder.classifier]);
         let last_module =
             |steps: &[HeadStep]| steps.last().and_then(|step| step.module(&checkpoint.prefix)).unwrap_or_default();
-        let mut note = scores_tokens.then(|| {
-            "it gives a score to each token, as a process reward model does, and only the last token's is read".into()
-        });
+        let mut notes = Vec::new();
+        if scores_tokens {
+            notes
+                .push("it scores each token, as a process reward model does, and only the last token's is read".into());
+        }
         let kind = if checkpoint.has_module("regression_layer") {
             RewardKind::Mixture(Mixture::load(&mut reader)?)
         } else if let Some(steps) = candidates.iter().find(|steps| checkpoint.has_module(&last_module(steps))) {
             let mut stack = Stack::load(&mut reader, steps)?;
-            note = reader.standardize(&mut stack)?.or(note);
+            notes.extend(reader.standardize(&mut stack)?);
             RewardKind::Stack(stack)
         } else {
             let known: Vec<_> = candidates.iter().map(|steps| format!("`{}.weight`", last_module(steps))).collect();
@@ -83,7 +85,7 @@ impl RewardHead {
         Ok(Self {
             kind,
             pools_by_mean: encoder.is_some_and(|encoder| encoder.pools_by_mean),
-            note,
+            notes,
             tensors: reader.taken,
         })
     }

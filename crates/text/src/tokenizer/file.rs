@@ -139,7 +139,9 @@ impl File<'_> {
         for own in self.parts.get_mut("added_tokens").and_then(Value::as_array_mut).into_iter().flatten() {
             let Some(theirs) = own["content"].as_str().and_then(|text| by_text.get(text)) else { continue };
             for rule in MATCHING_RULES {
-                if theirs[rule].is_boolean() && theirs[rule] != own[rule] {
+                // Llama 2's normalizer would hide such a token after any text, and `AutoTokenizer` still finds it.
+                let hides_token = rule == "normalized" && theirs[rule] == true;
+                if theirs[rule].is_boolean() && theirs[rule] != own[rule] && !hides_token {
                     own[rule] = theirs[rule].clone();
                     has_changed = true;
                 }
@@ -155,9 +157,15 @@ impl File<'_> {
     }
 
     /// Adds those that it lacks, as transformers would number them. Returns the ids that are new.
+    /// One that asks for an `id` which another added token has is passed over.
     pub fn add_tokens(&mut self, tokens: &[Value]) -> Vec<u32> {
         let mut listed: HashSet<String> = self.added_tokens().map(|token| token.text.into()).collect();
-        let with_texts = tokens.iter().filter_map(|token| Some((token, token["content"].as_str()?)));
+        let taken: HashSet<u64> = self.added_tokens().map(|token| token.id.into()).collect();
+        let is_outdated = |token: &Value| token["id"].as_u64().is_some_and(|id| taken.contains(&id));
+        let with_texts = tokens
+            .iter()
+            .filter(|token| !is_outdated(token))
+            .filter_map(|token| Some((token, token["content"].as_str()?)));
         let lacking = Vec::from_iter(with_texts.filter(|(_, text)| !text.is_empty() && listed.insert((*text).into())));
         if lacking.is_empty() {
             return Vec::new();

@@ -7,7 +7,6 @@ use tokenmill_hub::Repo;
 use tokenmill_record::json;
 
 use super::class_defaults;
-use super::file::special;
 use crate::{Error, Result};
 
 const LISTED_TOKENS: &str = "added_tokens_decoder";
@@ -113,11 +112,11 @@ fn other_tokens(config: &Map<String, Value>, older_tokens: Map<String, Value>) -
     let special_tokens = special_tokens(config);
     let mut older_tokens = Vec::from_iter(older_tokens);
     older_tokens.sort_by_key(|(_, id)| id.as_u64());
-    let entry = |text: &str| {
+    let entry = |(text, id): (String, Value)| {
         let is_special = special_tokens.iter().any(|token| token["content"] == text);
-        if is_special { special(text) } else { json!({"content": text}) }
+        json!({"id": id, "content": text, "special": is_special})
     };
-    let mut tokens = Vec::from_iter(older_tokens.iter().map(|(text, _)| entry(text)));
+    let mut tokens = Vec::from_iter(older_tokens.into_iter().map(entry));
     tokens.extend(special_tokens);
     tokens
 }

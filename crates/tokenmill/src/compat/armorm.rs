@@ -60,7 +60,7 @@ impl Armorm {
         job.max_length = self.seq_len;
         job.engine.dtype = self.dtype.into();
         job.engine.device = gpu_or_cpu(Some(self.device));
-        read_as_script(&mut job.input, "prompt", context)?;
+        read_as_script(&mut job.input, context)?;
         run_and_show(job, context)
     }
 }

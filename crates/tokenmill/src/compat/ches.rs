@@ -3,8 +3,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
-use tokenmill_data::Unread;
 use tokenmill_data::sink::{Format, reread_rows};
+use tokenmill_data::{Unread, column_key};
 
 use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_as_script, replacing, run_and_show};
 use crate::job::{InputOptions, Similarity, TextOptions};
@@ -73,7 +73,10 @@ impl Ches {
 
         let hub = Hub { cache: self.cache_dir.clone().or(context.hub.cache.clone()), ..context.hub.clone() };
         let context = Context { hub, ..context.clone() };
-        read_as_script(&mut job.input, "query", &context)?;
+        let columns = read_as_script(&mut job.input, &context)?;
+        if columns.contains(&"query".into()) && column_key(columns.iter(), "prompt").is_some() {
+            job.input.column.push(("prompt".into(), "query".into()));
+        }
         let mut finished = run_and_show(job, &context)?;
         let log = self.log(&out, &finished.summary)?;
         if !self.dont_save_logs {

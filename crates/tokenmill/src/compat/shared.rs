@@ -1,12 +1,14 @@
 //! What the scripts have in common.
 
+use std::fs;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tokenmill_data::{Dataset, Layout};
+use tokenmill_data::{column_key, columns_beside_prompt};
 
 use super::command_line::note_native_command;
+use crate::input::{Input, SurveyedColumns};
 use crate::job::{self, DeviceChoice, InputOptions, Job, OutputOptions};
 use crate::{Context, Error, Finished, Result};
 
@@ -39,18 +41,21 @@ pub(super) fn run_and_show(job: impl Into<Job>, context: &Context) -> Result<Fin
     Ok(finished)
 }
 
-/// Leaves out the columns of a pair that the scripts do not read. `prompt` is their name for its prompt.
-pub(super) fn read_as_script(input: &mut InputOptions, prompt: &str, context: &Context) -> Result<()> {
-    let unselected = InputOptions::new(&input.data).read_like(input);
-    let dataset = Dataset::open(&unselected, context.rows.clone(), &context.hub)?;
-    let reader = dataset.reader(&unselected, &Layout::ALL)?;
-    input.column.extend(reader.columns_beside_prompt().map(|name| (name.into(), String::new())));
-    if reader.uses.iter().any(|each| each.column == prompt && each.meaning.is_none())
-        && reader.uses.iter().any(|each| each.column == "prompt" && each.meaning.is_some())
-    {
-        input.column.push(("prompt".into(), prompt.into()));
+/// Leaves out the columns that add to a prompt, which the scripts do not read. Returns the names of all the columns.
+///
+/// Only those that are there are left out, so that other data keeps the settings that its earlier work has stored.
+pub(super) fn read_as_script(input: &mut InputOptions, context: &Context) -> Result<Vec<String>> {
+    let is_pipe = |name: &String| name == "-" || fs::metadata(name).is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
+    let is_read_once = input.data.iter().any(is_pipe);
+    let mut names = Vec::new();
+    if !is_read_once {
+        let unselected = InputOptions::new(&input.data).read_like(input);
+        let surveyed = SurveyedColumns::kept_or_all(&Input::open(&unselected, context)?, &[])?;
+        names.extend(surveyed.columns.into_iter().map(|(name, _)| name));
     }
-    Ok(())
+    let unread = columns_beside_prompt(|name| is_read_once || column_key(names.iter(), name).is_some());
+    input.column.extend(unread.map(|name| (name.into(), String::new())));
+    Ok(names)
 }
 
 /// The scripts replace what they find.

@@ -54,7 +54,9 @@ impl EncoderTexts {
         let sequence = |texts: Vec<String>| {
             encoding.note_special_text(texts.iter().map(String::as_str), warnings);
             let ids = texts.iter().map(|text| encoding.tokenizer.encode(text)).collect::<Result<Vec<_>, _>>()?;
-            ids.iter().for_each(|ids| encoding.note_unknown_token(ids, warnings));
+            for (text, ids) in texts.iter().zip(&ids) {
+                encoding.note_unknown_token(text, ids, warnings);
+            }
             let framed = self.frames[ids.len() - 1].around(&ids, limit, overflow, warnings)?;
             if framed.ids.is_empty() {
                 return Err(Rejection::Dropped("a text of no tokens"));

@@ -81,6 +81,9 @@ impl<'a> Encoding<'a> {
         plan.settings.chat_template = template.map(Template::fingerprint);
         plan.model.tokenizer = Some(self.repo.name().into());
         plan.model.tokenizer_revision = self.repo.commit().map(String::from);
+        if self.options.model.as_deref() == Some(self.repo.name()) {
+            plan.model_commit = plan.model.tokenizer_revision.clone();
+        }
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
         plan.notes.extend(plan.layout.and_then(|layout| self.note_on_template(layout)));

@@ -161,7 +161,10 @@ fn list_tokens(encoding: &Encoding, text: &str, tokens: &Tokens, offsets: &Offse
         // Tokens that split a character each span all of it, and only the first shows it.
         let start = bytes.start.max(shown_up_to).min(bytes.end);
         shown_up_to = bytes.end;
-        let spells_its_bytes = !bytes.is_empty() && Some(id) != encoding.tokenizer.unknown;
+        // The space that SentencePiece puts before a text has the bytes of the token after it.
+        let is_unknown = |at: usize| at < offsets.len() && Some(tokens.ids[at]) == encoding.tokenizer.unknown;
+        let precedes_unknown = is_unknown(position + 1) && offsets[position + 1].start == bytes.start;
+        let spells_its_bytes = !bytes.is_empty() && !is_unknown(position) && !precedes_unknown;
         listed.push(Token {
             id,
             text: if spells_its_bytes { text[start..bytes.end].into() } else { encoding.tokenizer.spelling(id) },

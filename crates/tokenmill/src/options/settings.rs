@@ -258,14 +258,16 @@ impl Settings {
 
     /// The names of the settings that differ, spelled as their flags are.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        let [ours, theirs] = [self, other].map(|settings| Self { rows_in_memory: None, ..settings.clone() });
+        let [ours, theirs] = [self, other].map(|settings| Self {
+            rows_in_memory: None,
+            input: settings.input.unpinned(),
+            ..settings.clone()
+        });
         let mut names = Vec::new();
         if ours != theirs {
             let [ours, theirs] =
                 [ours, theirs].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
             names = differing_keys(&ours, &theirs);
-            // A branch and a commit may name the same data, whose fingerprint has the commit.
-            names.retain(|name| name != "revision");
         }
         if self.rows_in_memory.zip(other.rows_in_memory).is_some_and(|(ours, theirs)| ours != theirs) {
             names.push("data".into());

@@ -32,6 +32,9 @@ pub(crate) struct Plan {
     pub token_origin: Option<TokenOrigin>,
     pub model: ModelNames,
     pub settings: Settings,
+    /// The commit that `--model-revision` would pin.
+    #[serde(skip)]
+    pub model_commit: Option<String>,
     #[serde(skip)]
     pub notes: Vec<String>,
     /// For [`Summary::details`].
@@ -100,6 +103,7 @@ impl Plan {
                 rows_in_memory: source.memory_fingerprint(&input.unread()),
                 ..Settings::new(job, input.settings()?)
             },
+            model_commit: None,
             notes: input.notes.clone(),
             details: serde_json::Map::new(),
             reads: source.local_paths().chain(input.options.indices.clone()).collect(),
@@ -115,16 +119,9 @@ impl Plan {
         })
     }
 
-    /// The commit that `--model-revision` would pin.
-    pub fn model_commit(&self) -> Option<&String> {
-        let model = &self.model;
-        if model.adapter.is_some() {
-            model.adapter_revision.as_ref()
-        } else if model.name.is_some() {
-            model.revision.as_ref()
-        } else {
-            model.tokenizer_revision.as_ref()
-        }
+    /// The commit that `--revision` would pin. That flag is for all of several datasets.
+    pub fn lone_input_commit(&self) -> Option<&String> {
+        if self.input.as_ref()?.data.len() == 1 { self.input_commit.as_ref() } else { None }
     }
 
     pub fn shard(&self) -> Option<Shard> {

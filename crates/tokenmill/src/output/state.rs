@@ -109,8 +109,8 @@ impl State {
         Self {
             version: VERSION,
             settings,
-            input_commit: plan.input_commit.clone(),
-            model_commit: plan.model_commit().cloned(),
+            input_commit: plan.lone_input_commit().cloned(),
+            model_commit: plan.model_commit.clone(),
             unread: plan.unread_columns.clone(),
             started: Local::now().naive_local(),
             tally: Tally::default(),
@@ -123,8 +123,8 @@ impl State {
     /// The flags that would give `plan` the commits that this work was begun with.
     pub fn flags_for_own_commits(&self, plan: &Plan) -> Vec<String> {
         let commits = [
-            ("--revision", &self.input_commit, plan.input_commit.as_ref()),
-            ("--model-revision", &self.model_commit, plan.model_commit()),
+            ("--revision", &self.input_commit, plan.lone_input_commit()),
+            ("--model-revision", &self.model_commit, plan.model_commit.as_ref()),
         ];
         let mut flags = Vec::new();
         for (flag, ours, theirs) in commits {

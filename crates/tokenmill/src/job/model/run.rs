@@ -89,6 +89,8 @@ fn describe(setup: &Setup, read_outs: &ReadOuts, plan: &mut Plan) {
         plan.model.name = Some(checkpoint.name().into());
         plan.model.adapter = checkpoint.adapter().map(|adapter| adapter.name().into());
         plan.model.adapter_revision = checkpoint.adapter().and_then(|adapter| adapter.commit()).map(String::from);
+        plan.model_commit =
+            checkpoint.adapter().map_or(checkpoint.commit(), |adapter| adapter.commit()).map(String::from);
     }
     plan.model.labels = read_outs.columns.iter().flat_map(|column| column.labels.clone()).collect();
     if read_outs.columns.iter().any(|column| column.name == "top_ids") {

@@ -106,7 +106,7 @@ impl Score {
         let named = setup.facts.labels.clone();
         let Model::Native { checkpoint, .. } = &setup.model else { return Ok((Scorer::ExternalHead, named)) };
         let head = RewardHead::load(checkpoint)?;
-        setup.input.notes.extend(head.note.clone());
+        setup.input.notes.extend(head.notes.clone());
         let outputs = if let RewardKind::Stack(stack) = &head.kind { stack.outputs() } else { 1 };
         // A config that an adapter's head is put on has names for another count, and transformers then has these.
         let labels =
