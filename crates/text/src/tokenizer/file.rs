@@ -47,8 +47,9 @@ pub(super) struct AddedToken<'a> {
     pub id: u32,
     pub is_special: bool,
     pub is_single_word: bool,
-    /// Whether it takes in the whitespace beside it.
-    pub strips: bool,
+    /// Whether it takes in the whitespace before it, and after it.
+    pub strips_left: bool,
+    pub strips_right: bool,
 }
 
 impl Model<'_> {
@@ -65,7 +66,8 @@ impl File<'_> {
                 id: token["id"].as_u64()? as u32,
                 is_special: token["special"] == true,
                 is_single_word: token["single_word"] == true,
-                strips: token["lstrip"] == true || token["rstrip"] == true,
+                strips_left: token["lstrip"] == true,
+                strips_right: token["rstrip"] == true,
             })
         })
     }

@@ -4,11 +4,13 @@
 //! Each text goes to it first, and to 0.23 only where it has no sure answer.
 
 mod class_defaults;
+mod composed;
 mod cuts;
 mod fast;
 mod file;
 mod frames;
 mod joins;
+mod offsets;
 mod settings;
 mod spellings;
 #[cfg(test)]
@@ -24,6 +26,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use fast::Fast;
 use file::{File, special};
 pub use frames::Frame;
+use offsets::Aligner;
 pub use settings::Settings;
 pub(crate) use settings::templates_in;
 use spellings::Spellings;
@@ -41,6 +44,7 @@ pub struct Tokenizer {
     pub settings: Settings,
     fast: Option<Fast>,
     spellings: Spellings,
+    aligner: Aligner,
     /// Built from `json` when a text first needs it.
     exact: OnceLock<Result<tokenizers_exact::Tokenizer, String>>,
     json: String,
@@ -103,6 +107,7 @@ impl Tokenizer {
             name: repo.name().into(),
             special_tokens: special_tokens.map_err(|error| Error::file(&place, error))?,
             spellings: Spellings::new(&file).ok_or_else(|| Error::file(&place, "it has no sound vocabulary"))?,
+            aligner: Aligner::new(&file),
             post_processor: file.parts["post_processor"].to_string(),
             unknown: file.unknown_id(),
             fast: Fast::new(file),
@@ -128,16 +133,20 @@ impl Tokenizer {
     }
 
     pub fn encode_with_offsets(&self, text: &str) -> Result<(Vec<u32>, Offsets), Fault> {
-        if let Some(ids) = self.fast.as_ref().and_then(|fast| fast.encode(text, false))
-            && let Some(offsets) = self.spellings.offsets(text, &ids)
-        {
-            return Ok((ids, offsets));
+        if let Some(encoded) = self.encode_fast_with_offsets(text) {
+            return Ok(encoded);
         }
         let exact = self.exact()?;
         // The post-processor is passed by, since all it would do here is trim spaces off the offsets.
         let normalized = exact.get_added_vocabulary().extract_and_normalize(exact.get_normalizer(), text);
         let encoding = tokenize(exact, normalized).map_err(Fault::new)?;
         Ok((encoding.get_ids().into(), encoding.get_offsets().iter().map(|&(start, end)| start..end).collect()))
+    }
+
+    fn encode_fast_with_offsets(&self, text: &str) -> Option<(Vec<u32>, Offsets)> {
+        let ids = self.fast.as_ref()?.encode(text, false)?;
+        let offsets = self.aligner.offsets(&self.spellings, text, &ids)?;
+        Some((ids, offsets))
     }
 
     /// The id of a text that is one token.

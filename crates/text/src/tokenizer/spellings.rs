@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::Offsets;
 use super::file::{File, fallback_byte};
+use super::joins::SPACE;
 
 const MAX_IDS: u32 = 1 << 24;
 /// The table is larger than the fast caches. A loop that only reads this many tails waits for them all at once.
@@ -23,10 +24,10 @@ pub(super) struct Spellings {
     tails: Vec<Tail>,
     /// The spellings that no tail has room for.
     long: HashMap<u32, Box<[u8]>>,
-    /// The tokens that may stand for more than they spell.
-    stripping: Vec<u32>,
     /// Each token's length, where tokens are always pieces of the text. Unlike the tails, it stays in a fast cache.
     lengths: Option<Vec<u16>>,
+    /// Whether a space in a token may be [`SPACE`] in the text, and the other way round.
+    has_two_spaces: bool,
 }
 
 /// A length in the first byte, and a short spelling in the last ones. So one read of memory checks a token.
@@ -70,8 +71,8 @@ impl Spellings {
         let mut spellings = Self {
             tails: vec![Tail::default(); count as usize],
             long: HashMap::new(),
-            stripping: file.added_tokens().filter(|token| token.strips).map(|token| token.id).collect(),
             lengths: file.only_cuts_texts().then(|| vec![0; count as usize]),
+            has_two_spaces: !file.is_byte_level() && !has_doubtful_spaces(file),
         };
         let mut byte_of = [None; 0x200];
         for (character, byte) in byte_characters().zip(0..=255) {
@@ -122,9 +123,6 @@ impl Spellings {
 
     /// `None` where the tokens do not spell the text. As in 0.23, part of a character covers all of it.
     pub fn offsets(&self, text: &str, ids: &[u32]) -> Option<Offsets> {
-        if self.stripping.iter().any(|id| ids.contains(id)) {
-            return None;
-        }
         let mut offsets = match &self.lengths {
             Some(lengths) => offsets_by_length(text, ids, lengths)?,
             None => self.offsets_by_spelling(text, ids)?,
@@ -163,8 +161,34 @@ impl Spellings {
         if text.ends_with(spelling) {
             return Some(spelling.len());
         }
+        if self.has_two_spaces {
+            return length_with_any_spaces(text, spelling);
+        }
         text.ends_with(spelling.strip_prefix(b" ")?).then(|| spelling.len() - 1)
     }
+}
+
+/// Whether a space that the tokenizer puts after an added token could be taken for that token's own.
+fn has_doubtful_spaces(file: &File) -> bool {
+    let mut steps = file.normalizing_steps().iter().chain(file.splitting_steps());
+    let prepends = steps.any(|step| step["type"] == "Prepend" || step["type"] == "Metaspace");
+    prepends && file.added_tokens().any(|token| token.text.ends_with([' ', SPACE]))
+}
+
+/// A space that opens a token may not be in the text.
+fn length_with_any_spaces(text: &[u8], mut spelling: &[u8]) -> Option<usize> {
+    fn without_space(bytes: &[u8]) -> Option<&[u8]> {
+        bytes.strip_suffix(b" ").or_else(|| bytes.strip_suffix(SPACE.encode_utf8(&mut [0; 4]).as_bytes()))
+    }
+    let mut rest = text;
+    while let Some((last, before)) = spelling.split_last() {
+        (spelling, rest) = match (without_space(spelling), without_space(rest)) {
+            (Some(spelling), Some(rest)) => (spelling, rest),
+            _ if spelling == b" " => break,
+            _ => (before, rest.strip_suffix(&[*last])?),
+        };
+    }
+    Some(text.len() - rest.len())
 }
 
 /// Pieces of a text whose lengths add up to its own have left nothing out.

@@ -2,6 +2,7 @@
 
 mod characters;
 mod cuts;
+mod offsets;
 mod patterns;
 
 use fastrand::Rng;
@@ -114,8 +115,7 @@ fn ids_and_offsets_are_those_of_the_exact_library() {
         for round in 0..3000 {
             let text = text(&mut random, if round % 2 == 0 { &PIECES } else { &PIECES[..21] });
             assert_same_ids_and_offsets(&ours, &exact, &text, &about);
-            let fast = ours.fast.as_ref().and_then(|fast| fast.encode(&text, false));
-            quick += usize::from(fast.is_some_and(|ids| ours.spellings.offsets(&text, &ids).is_some()));
+            quick += usize::from(ours.encode_fast_with_offsets(&text).is_some());
         }
         assert!(quick > 1000, "only {quick} texts took the fast path under {about}");
     }
