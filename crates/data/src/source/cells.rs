@@ -50,10 +50,14 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         DataType::Utf8 => text(array.as_string::<i32>().value(row))?,
         DataType::LargeUtf8 => text(array.as_string::<i64>().value(row))?,
         DataType::Utf8View => text(array.as_string_view().value(row))?,
+        // Arrow's own formatter writes the same digits, but takes most of a job's time on pictures or sound.
+        DataType::Binary => base16ct::lower::encode_string(array.as_binary::<i32>().value(row)).into(),
+        DataType::LargeBinary => base16ct::lower::encode_string(array.as_binary::<i64>().value(row)).into(),
+        DataType::BinaryView => base16ct::lower::encode_string(array.as_binary_view().value(row)).into(),
         DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
             let (items, rows) = children(array, row..row + 1).expect("a list has children");
-            match integers(items, rows.clone()) {
-                Some(integers) => integers,
+            match numbers(items, rows.clone()) {
+                Some(numbers) => numbers,
                 None => rows.map(|row| value(item, items, row)).collect::<Result<_, _>>()?,
             }
         }
@@ -84,8 +88,8 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
     })
 }
 
-/// Lists of ids, labels and masks are long, so their type is looked at once and not for each item.
-fn integers(items: &dyn Array, rows: Range<usize>) -> Option<Value> {
+/// Lists of ids, labels, masks and embeddings are long, so their type is looked at once and not for each item.
+fn numbers(items: &dyn Array, rows: Range<usize>) -> Option<Value> {
     if items.null_count() > 0 {
         return None;
     }
@@ -93,6 +97,9 @@ fn integers(items: &dyn Array, rows: Range<usize>) -> Option<Value> {
         DataType::Int8 => Some(items.as_primitive::<Int8Type>().values()[rows].into()),
         DataType::Int32 => Some(items.as_primitive::<Int32Type>().values()[rows].into()),
         DataType::Int64 => Some(items.as_primitive::<Int64Type>().values()[rows].into()),
+        DataType::Float32 => {
+            Some(items.as_primitive::<Float32Type>().values()[rows].iter().map(|&item| f64::from(item)).collect())
+        }
         _ => None,
     }
 }
