@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::python::with_python_operators;
+use super::python::{with_python_operators, with_whole_list};
 
 pub(super) const RECORDER: &str = "__tokenmill";
 pub(super) const GENERATION: &str = "__tokenmill_generation";
@@ -62,6 +62,7 @@ pub(super) fn instrument(source: &str) -> String {
                 format!("{open} filter {CAPTURED_GENERATION}({RECORDER}){rest}{close}")
             }
             "generation" => format!("{open} filter {GENERATION}({RECORDER}){rest}{close}"),
+            "set" => format!("{}{}{close}", &source[tag.get_match().start()..keyword.end()], with_whole_list(rest)),
             "endgeneration" => format!("{open} endfilter{rest}{close}"),
             "for" => {
                 let is_name = |word: &&str| word.chars().all(|c| c.is_alphanumeric() || c == '_');

@@ -1,4 +1,4 @@
-//! Python's `%` on strings, and its floats beside `~`.
+//! Python's `%` on strings, its floats beside `~`, and its `+` on lists.
 //!
 //! minijinja's operators cannot be replaced, so a template's code is given filters in their place. A filter binds more
 //! tightly than any operator, so an operand within a product is left alone: that is a number.
@@ -10,9 +10,10 @@ use minijinja::value::Tuple;
 use minijinja::{Environment, Error, Value};
 use regex::{Match, Regex};
 
-use super::{invalid, text};
+use super::{invalid, is_lazy_list, text};
 
 const REMAINDER: &str = "__tokenmill_remainder";
+const LIST: &str = "__tokenmill_list";
 const TEXT: &str = "__tokenmill_text";
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
@@ -22,7 +23,12 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 
 pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(REMAINDER, remainder);
+    environment.add_filter(LIST, list);
     environment.add_filter(TEXT, |value: Value| text::unlike_minijinjas(&value).map_or(value, Value::from));
+}
+
+fn list(value: Value) -> Result<Value, Error> {
+    Ok(if is_lazy_list(&value) { value.try_iter()?.collect() } else { value })
 }
 
 fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
@@ -46,6 +52,17 @@ fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
 /// The strings, numbers, names and signs in some code.
 pub(in crate::template) fn tokens(code: &str) -> impl Iterator<Item = Match<'_>> {
     TOKEN.find_iter(code)
+}
+
+/// What follows `set`. minijinja's `list + [item]` only chains the two, so each later `list[-1]` would walk all of it.
+pub(in crate::template) fn with_whole_list(assignment: &str) -> String {
+    let tokens = Vec::from_iter(tokens(assignment).map(|token| token.as_str()));
+    match assignment.split_once('=') {
+        Some((target, value)) if tokens.windows(2).any(|pair| pair == ["+", "["]) => {
+            format!("{target}=({value})|{LIST} ")
+        }
+        _ => assignment.into(),
+    }
 }
 
 /// The code of one tag, without its delimiters.
