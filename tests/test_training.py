@@ -40,6 +40,9 @@ def test_logprobs_are_trls_reference_values_and_spare_its_reference_pass(model, 
     )
     assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-4)
     assert len(passes) == 1 and ours.ref_model is None
+    expected = theirs.evaluate(converted)["eval_loss"]
+    assert ours.evaluate(dataset)["eval_loss"] == pytest.approx(expected, rel=1e-3)
+    assert ours.evaluate({"held": dataset})["eval_held_loss"] == pytest.approx(expected, rel=1e-3)
 
 
 def test_reference_values_for_longer_texts_than_the_trainer_sees_are_refused(model, tokenizer):
@@ -80,6 +83,14 @@ def test_the_collators_give_the_loss_of_the_texts_alone(model, pairs):
     )
     packed = PackedCollator()(rows(tokenmill.pack(pairs[:4], model, 256, responses="all")))
     assert float(network(**packed).loss) == pytest.approx(expected, rel=1e-5)
+
+
+def test_packed_rows_tell_a_recurrent_layer_where_sequences_start(model, pairs):
+    packed = rows(tokenmill.pack(pairs[:4], model, 256, responses="all", no_pad=True))
+    ours = PackedCollator()(packed)
+    theirs = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(pad_token_id=2, padding_free=True)(packed)
+    assert ours["seq_idx"].equal(theirs["seq_idx"]) and ours["max_length_q"] == theirs["max_length_q"]
+    assert ours["cu_seq_lens_q"].equal(theirs["cu_seq_lens_q"].unique())
 
 
 def first_loss(model, dataset, **settings):

@@ -1,6 +1,7 @@
 """Training a student on the distributions that `logprobs` has stored with `top_k`."""
 
 import json
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -75,7 +76,8 @@ def _teachers_vocabulary(teacher: Result | Path) -> list[int]:
         meta = json.loads(teacher._meta or "{}")
     else:
         try:
-            with open(f"{getattr(teacher, '_file', teacher)}.meta.json", encoding="utf-8") as file:
+            path = os.path.normpath(str(getattr(teacher, "_file", teacher)))
+            with open(f"{path}.meta.json", encoding="utf-8") as file:
                 meta = json.load(file)
         except FileNotFoundError as missing:
             raise UsageError(f"{missing.filename} is missing, and it says which tokenizer the teacher has") from None

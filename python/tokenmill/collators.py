@@ -30,7 +30,8 @@ class KWiseCollator:
 class PackedCollator:
     """Joins packed rows into one with no padding. Its `position_ids` start again at each sequence.
 
-    There is no `attention_mask`, since transformers then keeps the sequences apart by their positions.
+    There is no `attention_mask`, since transformers then keeps the sequences apart by their positions. Recurrent layers
+    and flash attention go by the other keys, which are those of TRL's collator.
     """
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
@@ -39,4 +40,9 @@ class PackedCollator:
         for name in ("input_ids", "labels"):
             unpadded = (row[name][: sum(own)] for row, own in zip(rows, lengths, strict=True))
             batch[name] = torch.cat([torch.as_tensor(values, dtype=torch.long) for values in unpadded])
-        return {name: values[None] for name, values in batch.items()} | {"use_cache": False}
+        sizes = torch.tensor([length for own in lengths for length in own if length])
+        batch["seq_idx"] = torch.arange(len(sizes), dtype=torch.int32).repeat_interleave(sizes)
+        starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+        longest = int(sizes.max())
+        borders = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
+        return {name: values[None] for name, values in batch.items()} | borders | {"use_cache": False}

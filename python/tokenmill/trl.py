@@ -112,6 +112,12 @@ class DPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
         args.precompute_ref_log_probs = True
         super().__init__(model=model, args=args, **keywords)
 
+    def evaluate(self, eval_dataset: Any = None, *more: Any, **keywords: Any) -> Any:
+        """TRL refuses a new dataset once training has begun, since it could no longer compute the reference values."""
+        if not isinstance(eval_dataset, str | dict | None):
+            self._prepare_dataset(eval_dataset, self.processing_class, self.args, "eval")
+        return super(trl.DPOTrainer, self).evaluate(eval_dataset, *more, **keywords)
+
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         """TRL would tokenize the texts again, with a tokenizer and a template that may give other ids."""
         lacking = {*COLUMNS, *ID_COLUMNS, VOCABULARY_COLUMN} - set(dataset.column_names or ())
