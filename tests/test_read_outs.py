@@ -10,6 +10,7 @@ import transformers
 from checkpoints import random_pairs
 from helpers import IGNORE, altered, assert_close, chat, rows, user
 from peer import Peer, relative_error
+from tokenizers.processors import TemplateProcessing
 
 import tokenmill
 from tokenmill.trl import DistillationCollator, distillation_loss
@@ -142,6 +143,33 @@ def test_a_judge_gives_the_log_probabilities_of_its_tokens(model, tokenizer, eng
     assert result.summary["labels"] == ["Y", "N"]
     with pytest.raises(tokenmill.UsageError, match="`Certainly not`, which is not one token"):
         tokenmill.score(data, model, tokens=["Certainly not"])
+
+
+@pytest.mark.parametrize(("header", "token"), [("<|assistant|>\n", "a"), ("[/INST] ", "▁a")])
+def test_a_judges_token_is_the_one_that_would_open_its_answer(llama2, header, token):
+    turn = f"{{{{ m.content + {header!r} if m.role == 'user' else m.content + eos_token }}}}"
+    Path("judge.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
+    tokenizer = transformers.TokenizersBackend.from_pretrained(llama2)
+    logits = causal(llama2)(torch.tensor([tokenizer.encode("Why?" + header, add_special_tokens=False)])).logits
+    expected = logits[0, -1].log_softmax(-1)[tokenizer.convert_tokens_to_ids(token)].item()
+    result = tokenmill.score([chat("Why?")], llama2, tokens="a", chat_template="judge.jinja")
+    assert_close(result, {"scores": [[expected]]})
+
+
+def test_a_document_ends_as_an_embedders_tokenizer_ends_it(model):
+    """Qwen3-Embedding's appends another token than its EOS."""
+    tokenizer = transformers.TokenizersBackend.from_pretrained(model)
+    ending = [("<|im_start|>", tokenizer.convert_tokens_to_ids("<|im_start|>"))]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A <|im_start|>", special_tokens=ending)
+    tokenizer.save_pretrained(folder := altered(model))
+    expected = causal(model).model(torch.tensor([tokenizer.encode("Why?")])).last_hidden_state[0, -1]
+    assert_close(tokenmill.embed([{"text": "Why?"}], folder), {"embeddings": [[expected.tolist()]]})
+
+
+def test_limits_and_endings_that_a_user_might_not_expect_are_noted(small, pairs):
+    assert "limit of 512" in str(tokenmill.logprobs(pairs[:1], small(), max_length=2000, also="similarity"))
+    assert "at an EOS" in str(tokenmill.score([{"text": "Why?"}], small(labels=1)))
+    assert "at an EOS" not in str(tokenmill.score([{"text": "Why?"}], small(labels=1), no_eos=True))
 
 
 @pytest.mark.parametrize(

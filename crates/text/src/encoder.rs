@@ -266,6 +266,24 @@ impl Encoder {
         })
     }
 
+    /// The id of a word that is one token, at the start of an answer. SentencePiece puts a space before a lone word,
+    /// which an answer does not have after a newline.
+    pub fn opening_id(&self, word: &str) -> Option<u32> {
+        let frame = self.template.as_ref().and_then(Template::frame);
+        if frame.is_some_and(|frame| frame.header_space.ends_with('\n')) {
+            let newline = self.tokenizer.encode("\n").ok()?;
+            if let Some(&[id]) = self.tokenizer.encode(&format!("\n{word}")).ok()?.strip_prefix(&newline[..]) {
+                return Some(id);
+            }
+        }
+        self.tokenizer.id_of(word)
+    }
+
+    /// Whether a document gets an EOS that the tokenizer alone would not give it.
+    pub fn appends_eos(&self) -> bool {
+        !self.options.no_eos && self.tokenizer.suffix.is_empty()
+    }
+
     /// Settles BOS and EOS, and returns how many tokens it has removed from the start and added to it.
     fn wrap(&self, text: &Text, ids: &mut Vec<u32>) -> Result<(usize, usize), Fault> {
         let tokenizer = &self.tokenizer;
@@ -284,10 +302,12 @@ impl Encoder {
         let own = ids.len() - removed;
         ids.splice(..removed, added.iter().copied());
         if text.ends_with_eos {
-            // BERT's `[SEP]` ends a text, though it is not named EOS.
+            // What the tokenizer appends ends a text, even if that is not named EOS, as in BERT or Qwen3-Embedding.
             let eos = tokenizer
-                .eos
-                .or(tokenizer.suffix.last().copied())
+                .suffix
+                .last()
+                .copied()
+                .or(tokenizer.eos)
                 .ok_or_else(|| Fault::new(format!("{} names no EOS token. Pass `--no-eos`", tokenizer.name)))?;
             ids.extend(tokenizer.suffix.iter().filter(|&&id| id != eos));
             if own == 0 || ids.last() != Some(&eos) {

@@ -134,7 +134,7 @@ impl<'a> Encoding<'a> {
     }
 }
 
-fn needs_template(layout: Layout) -> bool {
+pub(crate) fn needs_template(layout: Layout) -> bool {
     !matches!(layout, Layout::Text | Layout::Completion)
 }
 

@@ -131,7 +131,7 @@ impl Scores {
                 continue;
             }
             let margins = facts().flat_map(|(facts, values)| margins(&facts.ranks, values)).collect();
-            let about = "The preferred response's value minus the other's. Above 0, the model agrees with the label.";
+            let about = "The preferred response's value minus the other's. Above 0, the preferred one has more.";
             sections.extend(Section::of_values(&format!("margin of {name}"), about, "pairs", margins));
         }
         sections

@@ -16,8 +16,8 @@ use crate::output::Destination;
 use crate::{Context, Error, Finished, Result};
 
 const SENTENCE_TRANSFORMERS_NOTE: &str = "these are hidden states, without the pooling and normalisation of \
-    sentence-transformers' `modules.json`. Most such models' embedding is `layer_embeddings` under `--pool mean`, with \
-    their `max_seq_length` as `--max-length`";
+    sentence-transformers' `modules.json`. Such an encoder's embedding is mostly `layer_embeddings` under `--pool mean`, \
+    with its `max_seq_length` as `--max-length`. A decoder's is mostly `embeddings`";
 
 /// The hidden states of each conversation's last token, and of the token after its last user message.
 #[derive(Clone, Debug)]

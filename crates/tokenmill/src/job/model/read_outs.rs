@@ -41,6 +41,12 @@ impl ReadOuts {
             // The setup has the input and the text, so only their own defaults are taken from these.
             let input = setup.input.options.clone();
             let text = TextOptions::default();
+            if *job == ModelJob::Similarity {
+                let limit = Similarity::DEFAULT_MAX_LENGTH;
+                let note =
+                    format!("`--also similarity` has its own limit of {limit} tokens, whatever `--max-length` says");
+                setup.input.notes.push(note);
+            }
             each.push(match job {
                 ModelJob::Similarity => Similarity::new(input, text).read_out(setup, false),
                 ModelJob::Embed => Embed::new(input, text).read_out(setup)?,

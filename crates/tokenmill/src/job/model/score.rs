@@ -1,6 +1,6 @@
 //! `score`: a reward model's or a judge's verdict on each response.
 
-use tokenmill_data::InputOptions;
+use tokenmill_data::{InputOptions, Layout};
 use tokenmill_model::{RewardHead, RewardKind};
 use tokenmill_text::{Overflow, TextOptions};
 
@@ -8,6 +8,7 @@ use super::run::run;
 use super::score_read_out::{Rewards, Scorer};
 use super::setup::{Model, Needs, Setup};
 use super::whole_texts::WholeTexts;
+use crate::job::encoding::needs_template;
 use crate::options::{EngineOptions, JobSettings, Layers, OutputOptions, ReadAt};
 use crate::output::Destination;
 use crate::{Context, Error, Finished, Result};
@@ -78,6 +79,12 @@ impl Score {
             let note = "`--group-by` has no effect, since accuracy needs one score for each response";
             setup.input.notes.push(note.into());
         }
+        let has_head = self.tokens.is_empty() && !setup.facts.is_encoder;
+        if has_head && setup.reader.layout == Layout::Text && setup.encoding.appends_eos() {
+            let note =
+                "each document is scored at an EOS after it. Pass `--no-eos` if the head was trained without one";
+            setup.input.notes.push(note.into());
+        }
         let mut texts =
             WholeTexts::new(setup, self.max_length.unwrap_or(setup.facts.context), self.overflow, Overflow::Left)?;
         texts.finds_gating_token = objectives.is_some();
@@ -99,7 +106,8 @@ impl Score {
             let id = |token: &String| {
                 let refusal =
                     || Error::Usage(format!("`--tokens` has `{token}`, which is not one token of {}", tokenizer.name));
-                tokenizer.id_of(token).ok_or_else(refusal)
+                let opens_answer = needs_template(setup.reader.layout);
+                if opens_answer { setup.encoding.opening_id(token) } else { tokenizer.id_of(token) }.ok_or_else(refusal)
             };
             return Ok((Scorer::Judge(self.tokens.iter().map(id).collect::<Result<_>>()?), self.tokens.clone()));
         }
