@@ -51,9 +51,11 @@ def test_expressions_give_what_they_give_in_jinja2(model, line):
 def test_a_list_that_grows_is_a_list(model):
     growing = "{%- for n in range(40) -%}{%- set own.all = own.all[:-1] + [n, own.all[-1] == n - 1] -%}{%- endfor %}"
     source = (
-        "{% set own = namespace(all=[0]) %}" + growing + "{% set a, b = 1, own.all + [2] %}{{ b }} {{ b is sequence }}"
+        "{% set own = namespace(all=[0]) %}"
+        + growing
+        + "{% set a, b = 1, own.all + [2] %}{{ b }} {{ own.all is sequence }}"
     )
-    source += "{{ messages[0].content }}"
+    source += "{% set c | replace('a', ([1] + [2]) | join('=')) %}a{% endset %}{{ c }}{{ messages[0].content }}"
     expected = _compile_jinja_template(source).render(**chat(""))
     assert render(model, source, train_on="all")["text"] == expected
 

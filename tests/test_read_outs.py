@@ -145,14 +145,16 @@ def test_a_judge_gives_the_log_probabilities_of_its_tokens(model, tokenizer, eng
         tokenmill.score(data, model, tokens=["Certainly not"])
 
 
-@pytest.mark.parametrize(("header", "token"), [("<|assistant|>\n", "a"), ("[/INST] ", "▁a")])
+@pytest.mark.parametrize(("header", "token"), [("<|assistant|>\n", "a"), ("[/INST] ", "▁a"), ("<strips>\n", "▁a")])
 def test_a_judges_token_is_the_one_that_would_open_its_answer(llama2, header, token):
     turn = f"{{{{ m.content + {header!r} if m.role == 'user' else m.content + eos_token }}}}"
     Path("judge.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
     tokenizer = transformers.TokenizersBackend.from_pretrained(llama2)
+    tokenizer.add_tokens(transformers.AddedToken("<strips>", rstrip=True, normalized=False))
+    tokenizer.save_pretrained(folder := altered(llama2))
     logits = causal(llama2)(torch.tensor([tokenizer.encode("Why?" + header, add_special_tokens=False)])).logits
     expected = logits[0, -1].log_softmax(-1)[tokenizer.convert_tokens_to_ids(token)].item()
-    result = tokenmill.score([chat("Why?")], llama2, tokens="a", chat_template="judge.jinja")
+    result = tokenmill.score([chat("Why?")], folder, tokens="a", chat_template="judge.jinja")
     assert_close(result, {"scores": [[expected]]})
 
 

@@ -115,7 +115,8 @@ class DPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
     def evaluate(self, eval_dataset: Any = None, *more: Any, **keywords: Any) -> Any:
         """TRL refuses a new dataset once training has begun, since it could no longer compute the reference values."""
         if not isinstance(eval_dataset, str | dict | None):
-            self._prepare_dataset(eval_dataset, self.processing_class, self.args, "eval")
+            eval_dataset = self._prepare_dataset(eval_dataset, self.processing_class, self.args, "eval")
+        # That of transformers, which comes back here for each dataset of a dictionary.
         return super(trl.DPOTrainer, self).evaluate(eval_dataset, *more, **keywords)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:

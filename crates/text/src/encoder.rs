@@ -267,12 +267,14 @@ impl Encoder {
     }
 
     /// The id of a word that is one token, at the start of an answer. SentencePiece puts a space before a lone word,
-    /// which an answer does not have after a newline.
+    /// which it may not do after a header that ends in a newline.
     pub fn opening_id(&self, word: &str) -> Option<u32> {
-        let frame = self.template.as_ref().and_then(Template::frame);
-        if frame.is_some_and(|frame| frame.header_space.ends_with('\n')) {
-            let newline = self.tokenizer.encode("\n").ok()?;
-            if let Some(&[id]) = self.tokenizer.encode(&format!("\n{word}")).ok()?.strip_prefix(&newline[..]) {
+        if let Some(frame) = self.template.as_ref().and_then(Template::frame)
+            && frame.header_space.ends_with('\n')
+        {
+            let header = format!("{}{}", frame.answer_header, frame.header_space);
+            let header_ids = self.tokenizer.encode(&header).ok()?;
+            if let Some(&[id]) = self.tokenizer.encode(&(header + word)).ok()?.strip_prefix(&header_ids[..]) {
                 return Some(id);
             }
         }

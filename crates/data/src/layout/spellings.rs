@@ -242,8 +242,8 @@ pub fn is_layout_column(name: &str) -> bool {
     names_in(SPELLINGS.iter()).any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// The columns that add to a prompt, such as the system prompt, as `--column` names them. Only those count for one of
-/// whose names `is_present` holds.
+/// The columns that add to a prompt, such as the system prompt, as `--column` names them. A column is listed if it is
+/// present under any of its names.
 pub fn columns_beside_prompt(is_present: impl Fn(&str) -> bool) -> impl Iterator<Item = &'static str> {
     let columns = [&SYSTEM, &HISTORY, &TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS].into_iter();
     columns.filter(move |column| column.names.iter().any(|name| is_present(name))).map(|column| column.names[0])

@@ -12,21 +12,11 @@ use super::format::{Format, is_data_file};
 use crate::{Error, Result};
 
 /// The arguments of the readers in `datasets` that change which rows a file gives.
-const READER_SETTINGS: [&str; 14] = [
-    "column_names",
-    "columns",
-    "comment",
-    "escapechar",
-    "field",
-    "filters",
-    "header",
-    "keep_linebreaks",
-    "names",
-    "nrows",
-    "quotechar",
-    "quoting",
-    "sample_by",
-    "skiprows",
+#[rustfmt::skip]
+const READER_SETTINGS: &[&str] = &[
+    "column_names", "columns", "comment", "escapechar", "field", "filters", "header", "keep_default_na",
+    "keep_linebreaks", "na_values", "names", "nrows", "on_bad_lines", "quotechar", "quoting", "sample_by", "skipfooter",
+    "skiprows", "usecols",
 ];
 
 #[derive(Default, Deserialize)]
@@ -116,7 +106,8 @@ fn choose<'a>(repo: &Repo, configs: &'a [Config], wanted: Option<&str>) -> Resul
 fn of_file_or_folder(repo: &Repo, name: &str, notes: &mut Vec<String>) -> Result<Splits> {
     let mut files = repo.files().iter().filter(|file| is_data_file(file));
     let has_stem = |file: &str| {
-        Format::with_extension(file).is_some_and(|(extension, _)| file.starts_with(&format!("{name}.{extension}")))
+        let ending = file.strip_prefix(name).unwrap_or_default().to_lowercase();
+        Format::with_extension(file).is_some_and(|(extension, _)| ending.starts_with(&format!(".{extension}")))
     };
     if let Some(file) = files.clone().find(|file| *file == name || has_stem(file)) {
         return Ok(vec![("train".into(), vec![file.clone()])]);

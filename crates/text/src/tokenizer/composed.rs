@@ -37,7 +37,8 @@ impl Composed {
     fn push(&mut self, word: &str, start: usize) {
         let mut characters = word.char_indices().map(|(at, character)| start + at..start + at + character.len_utf8());
         let mut last_taken = start..start;
-        // `growth` is 1 for a character that is inserted, and else minus the number that are removed after it.
+        // A new character takes the place of `1 - growth` old ones: of two for `é`, and of none for the second half
+        // of a letter that falls apart. That half stands for the same character as the first.
         for (character, growth) in word.nfc() {
             let mut taken = characters.by_ref().take((1 - growth) as usize);
             let original = taken.next().unwrap_or(last_taken);

@@ -122,7 +122,7 @@ fn can_cut_at_numerals(file: &File) -> bool {
 }
 
 /// Whether all that comes before the merges is SentencePiece's way with spaces.
-fn merges_texts_whole(file: &File) -> bool {
+pub(super) fn merges_texts_whole(file: &File) -> bool {
     let steps = file.normalizing_steps();
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE});
     let prepend = json!({"type": "Prepend", "prepend": SPACE});

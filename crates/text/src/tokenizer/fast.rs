@@ -18,6 +18,8 @@ pub(super) struct Fast {
     tokenizer: tokenizers::Tokenizer,
     cuts: Option<Cuts>,
     has_dated_step: bool,
+    /// The added tokens beside which 0.23 may find other tokens.
+    doubtful_ids: Vec<u32>,
 }
 
 impl Fast {
@@ -31,9 +33,11 @@ impl Fast {
         // A `Digits` step that cuts have replaced does not count, since they find numerals as 0.23 does.
         let steps = format!("{} {}", file.parts["normalizer"], file.parts["pre_tokenizer"]);
         let has_dated_step = DATED_STEPS.iter().any(|step| steps.contains(step));
-        let fast = Self { tokenizer: tokenizers::from_json(&in_new_format(file)?).ok()?, cuts, has_dated_step };
+        let doubtful_ids = doubtful_ids(&file);
+        let tokenizer = tokenizers::from_json(&in_new_format(file)?).ok()?;
+        let fast = Self { tokenizer, cuts, has_dated_step, doubtful_ids: Vec::new() };
         let keeps_id = |(text, id): &(String, u32)| fast.encode(text, false).is_some_and(|ids| ids.contains(id));
-        added.iter().all(keeps_id).then_some(fast)
+        added.iter().all(keeps_id).then_some(Self { doubtful_ids, ..fast })
     }
 
     pub fn encode(&self, text: &str, wrapped: bool) -> Option<Vec<u32>> {
@@ -47,8 +51,17 @@ impl Fast {
         let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();
         let mut tokens = Vec::with_capacity(text.len() / 3 + 4);
         self.tokenizer.encode_into(&text, &options, &mut tokens).ok()?;
-        Some(tokens.into_iter().map(Token::id).collect())
+        let ids = Vec::from_iter(tokens.into_iter().map(Token::id));
+        (!self.doubtful_ids.iter().any(|id| ids.contains(id))).then_some(ids)
     }
+}
+
+/// Where whitespace is stripped by one added token and is part of another, 0.23 gives both, and 1.x only the first.
+fn doubtful_ids(file: &File) -> Vec<u32> {
+    if !file.added_tokens().any(|token| token.has_space_at_an_end()) {
+        return Vec::new();
+    }
+    file.added_tokens().filter(|token| token.strips()).map(|token| token.id).collect()
 }
 
 /// The library converts the small parts, given a model with no tokens.

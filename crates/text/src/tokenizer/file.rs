@@ -9,6 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
+use super::joins::SPACE;
+
 const BYTE_OPENING: &str = "<0x";
 /// The flags of an added token that say where in a text it is found.
 const MATCHING_RULES: [&str; 4] = ["single_word", "lstrip", "rstrip", "normalized"];
@@ -47,9 +49,22 @@ pub(super) struct AddedToken<'a> {
     pub id: u32,
     pub is_special: bool,
     pub is_single_word: bool,
+    /// Whether it is looked for in the normalized text.
+    pub is_normalized: bool,
     /// Whether it takes in the whitespace before it, and after it.
     pub strips_left: bool,
     pub strips_right: bool,
+}
+
+impl AddedToken<'_> {
+    pub fn strips(&self) -> bool {
+        self.strips_left || self.strips_right
+    }
+
+    pub fn has_space_at_an_end(&self) -> bool {
+        let is_space = |character: char| character.is_whitespace() || character == SPACE;
+        self.text.starts_with(is_space) || self.text.ends_with(is_space)
+    }
 }
 
 impl Model<'_> {
@@ -66,6 +81,7 @@ impl File<'_> {
                 id: token["id"].as_u64()? as u32,
                 is_special: token["special"] == true,
                 is_single_word: token["single_word"] == true,
+                is_normalized: token["normalized"] == true,
                 strips_left: token["lstrip"] == true,
                 strips_right: token["rstrip"] == true,
             })
@@ -142,8 +158,8 @@ impl File<'_> {
             let Some(theirs) = own["content"].as_str().and_then(|text| by_text.get(text)) else { continue };
             for rule in MATCHING_RULES {
                 // Llama 2's normalizer would hide such a token after any text, and `AutoTokenizer` still finds it.
-                let hides_token = rule == "normalized" && theirs[rule] == true;
-                if theirs[rule].is_boolean() && theirs[rule] != own[rule] && !hides_token {
+                let turns_normalized_on = rule == "normalized" && theirs[rule] == true;
+                if theirs[rule].is_boolean() && theirs[rule] != own[rule] && !turns_normalized_on {
                     own[rule] = theirs[rule].clone();
                     has_changed = true;
                 }
@@ -163,10 +179,10 @@ impl File<'_> {
     pub fn add_tokens(&mut self, tokens: &[Value]) -> Vec<u32> {
         let mut listed: HashSet<String> = self.added_tokens().map(|token| token.text.into()).collect();
         let taken: HashSet<u64> = self.added_tokens().map(|token| token.id.into()).collect();
-        let is_outdated = |token: &Value| token["id"].as_u64().is_some_and(|id| taken.contains(&id));
+        let has_taken_id = |token: &Value| token["id"].as_u64().is_some_and(|id| taken.contains(&id));
         let with_texts = tokens
             .iter()
-            .filter(|token| !is_outdated(token))
+            .filter(|token| !has_taken_id(token))
             .filter_map(|token| Some((token, token["content"].as_str()?)));
         let lacking = Vec::from_iter(with_texts.filter(|(_, text)| !text.is_empty() && listed.insert((*text).into())));
         if lacking.is_empty() {

@@ -38,7 +38,7 @@ impl Joins {
             joins.join_to_any(last);
         }
         // An added token may strip a whole run of whitespace.
-        if file.added_tokens().any(|token| token.strips_left || token.strips_right) {
+        if file.added_tokens().any(|token| token.strips()) {
             for whitespace in ('\0'..=LAST_WHITESPACE).filter(|character| character.is_whitespace()) {
                 joins.join_to_any(whitespace);
             }

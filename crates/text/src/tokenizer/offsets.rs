@@ -4,34 +4,46 @@ use std::ops::Range;
 
 use super::Offsets;
 use super::composed::Composed;
-use super::file::File;
+use super::file::{AddedToken, File};
 use super::spellings::Spellings;
 
 pub(super) struct Aligner {
-    /// The added tokens that take in the whitespace beside them, as all of Phi's do.
-    stripping: Vec<Stripping>,
+    /// The added tokens that take in the whitespace beside them, as all of Phi's do. They are sorted by id.
+    stripping_tokens: Vec<StrippingToken>,
     composes: bool,
+    /// The added tokens beside which only 0.23 knows the offsets.
+    unsure_ids: Vec<u32>,
 }
 
-struct Stripping {
+struct StrippingToken {
     id: u32,
     text: String,
-    left: bool,
-    right: bool,
+    strips_left: bool,
+    strips_right: bool,
 }
 
 impl Aligner {
     pub fn new(file: &File) -> Self {
-        let stripping = file.added_tokens().filter(|token| token.strips_left || token.strips_right).map(|token| {
-            Stripping { id: token.id, text: token.text.into(), left: token.strips_left, right: token.strips_right }
-        });
-        let mut stripping = Vec::from_iter(stripping);
-        stripping.sort_by_key(|token| token.id);
-        Self { stripping, composes: matches!(file.normalizing_steps(), [step] if step["type"] == "NFC") }
+        let stripping_token = |token: AddedToken| StrippingToken {
+            id: token.id,
+            text: token.text.into(),
+            strips_left: token.strips_left,
+            strips_right: token.strips_right,
+        };
+        let mut stripping_tokens = Vec::from_iter(file.added_tokens().filter(AddedToken::strips).map(stripping_token));
+        stripping_tokens.sort_by_key(|token| token.id);
+        Self {
+            stripping_tokens,
+            composes: matches!(file.normalizing_steps(), [step] if step["type"] == "NFC"),
+            unsure_ids: unsure_ids(file),
+        }
     }
 
     /// `None` where the tokens do not spell the text.
     pub fn offsets(&self, spellings: &Spellings, text: &str, ids: &[u32]) -> Option<Offsets> {
+        if self.unsure_ids.iter().any(|id| ids.contains(id)) {
+            return None;
+        }
         let offsets = self.between_stripping_tokens(spellings, text, ids);
         if offsets.is_some() || !self.composes {
             return offsets;
@@ -42,44 +54,56 @@ impl Aligner {
     }
 
     fn between_stripping_tokens(&self, spellings: &Spellings, text: &str, ids: &[u32]) -> Option<Offsets> {
-        if self.stripping.is_empty() {
+        if self.stripping_tokens.is_empty() {
             return spellings.offsets(text, ids);
         }
+        let offsets_within = |bytes: Range<usize>, ids| {
+            let offsets = spellings.offsets(&text[bytes.clone()], ids)?;
+            Some(offsets.into_iter().map(move |own| bytes.start + own.start..bytes.start + own.end))
+        };
         let mut offsets = Offsets::with_capacity(ids.len());
-        let mut done = 0;
-        while offsets.len() < ids.len() {
-            let ids = &ids[offsets.len()..];
-            let rest = &text[done..];
-            let next = ids.iter().enumerate().find_map(|(position, &id)| Some((position, self.stripping(id)?)));
-            let (count, token) = match next {
-                Some((position, token)) => (position, token.find_in(rest)?),
-                None => (ids.len(), rest.len()..rest.len()),
-            };
-            let mut found = spellings.offsets(&rest[..token.start], &ids[..count])?;
-            if next.is_some() {
-                found.push(token.clone());
-            }
-            offsets.extend(found.into_iter().map(|bytes| done + bytes.start..done + bytes.end));
-            done += token.end;
+        let mut next_byte = 0;
+        let mut next_token = 0;
+        for (position, &id) in ids.iter().enumerate() {
+            let Some(token) = self.stripping_token(id) else { continue };
+            let bytes = token.find(text, next_byte)?;
+            offsets.extend(offsets_within(next_byte..bytes.start, &ids[next_token..position])?);
+            next_byte = bytes.end;
+            next_token = position + 1;
+            offsets.push(bytes);
         }
-        (done == text.len()).then_some(offsets)
+        offsets.extend(offsets_within(next_byte..text.len(), &ids[next_token..])?);
+        Some(offsets)
     }
 
-    fn stripping(&self, id: u32) -> Option<&Stripping> {
+    fn stripping_token(&self, id: u32) -> Option<&StrippingToken> {
+        let tokens = &self.stripping_tokens;
         // Added tokens mostly have the highest ids, so one comparison passes the others by.
-        if id < self.stripping.first()?.id {
+        if id < tokens.first()?.id {
             return None;
         }
-        self.stripping.binary_search_by_key(&id, |token| token.id).ok().map(|index| &self.stripping[index])
+        tokens.binary_search_by_key(&id, |token| token.id).ok().map(|index| &tokens[index])
     }
 }
 
-impl Stripping {
-    /// Where it first lies, with its whitespace.
-    fn find_in(&self, text: &str) -> Option<Range<usize>> {
-        let (before, after) = text.split_once(&self.text)?;
-        let before = if self.left { before.trim_end() } else { before };
-        let after = if self.right { after.trim_start() } else { after };
-        Some(before.len()..text.len() - after.len())
+/// A token may strip what the tokenizer has made of the whitespace, and not the text's own. And a space that is put
+/// before each piece of a text can be taken for that of a token.
+fn unsure_ids(file: &File) -> Vec<u32> {
+    let steps = || file.normalizing_steps().iter().chain(file.splitting_steps());
+    let adds_prefix_space = steps().any(|step| step["add_prefix_space"] == true);
+    let prepends = adds_prefix_space || steps().any(|step| step["type"] == "Prepend" || step["type"] == "Metaspace");
+    let is_unsure = |token: &AddedToken| {
+        token.strips() && (token.is_normalized || adds_prefix_space) || prepends && token.has_space_at_an_end()
+    };
+    file.added_tokens().filter(is_unsure).map(|token| token.id).collect()
+}
+
+impl StrippingToken {
+    /// Where it first lies from `start` on, with its whitespace.
+    fn find(&self, text: &str, start: usize) -> Option<Range<usize>> {
+        let (before, after) = text[start..].split_once(&self.text)?;
+        let before = if self.strips_left { before.trim_end() } else { before };
+        let after = if self.strips_right { after.trim_start() } else { after };
+        Some(start + before.len()..text.len() - after.len())
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Offsets;
+use super::cuts::merges_texts_whole;
 use super::file::{File, fallback_byte};
 use super::joins::SPACE;
 
@@ -27,7 +28,7 @@ pub(super) struct Spellings {
     /// Each token's length, where tokens are always pieces of the text. Unlike the tails, it stays in a fast cache.
     lengths: Option<Vec<u16>>,
     /// Whether a space in a token may be [`SPACE`] in the text, and the other way round.
-    has_two_spaces: bool,
+    takes_either_space: bool,
 }
 
 /// A length in the first byte, and a short spelling in the last ones. So one read of memory checks a token.
@@ -72,7 +73,7 @@ impl Spellings {
             tails: vec![Tail::default(); count as usize],
             long: HashMap::new(),
             lengths: file.only_cuts_texts().then(|| vec![0; count as usize]),
-            has_two_spaces: !file.is_byte_level() && !has_doubtful_spaces(file),
+            takes_either_space: merges_texts_whole(file),
         };
         let mut byte_of = [None; 0x200];
         for (character, byte) in byte_characters().zip(0..=255) {
@@ -161,34 +162,35 @@ impl Spellings {
         if text.ends_with(spelling) {
             return Some(spelling.len());
         }
-        if self.has_two_spaces {
+        if self.takes_either_space {
             return length_with_any_spaces(text, spelling);
         }
         text.ends_with(spelling.strip_prefix(b" ")?).then(|| spelling.len() - 1)
     }
 }
 
-/// Whether a space that the tokenizer puts after an added token could be taken for that token's own.
-fn has_doubtful_spaces(file: &File) -> bool {
-    let mut steps = file.normalizing_steps().iter().chain(file.splitting_steps());
-    let prepends = steps.any(|step| step["type"] == "Prepend" || step["type"] == "Metaspace");
-    prepends && file.added_tokens().any(|token| token.text.ends_with([' ', SPACE]))
-}
-
-/// A space that opens a token may not be in the text.
+/// How many bytes at the end of `text` the spelling stands for, with either kind of space for each of its own.
 fn length_with_any_spaces(text: &[u8], mut spelling: &[u8]) -> Option<usize> {
-    fn without_space(bytes: &[u8]) -> Option<&[u8]> {
-        bytes.strip_suffix(b" ").or_else(|| bytes.strip_suffix(SPACE.encode_utf8(&mut [0; 4]).as_bytes()))
-    }
     let mut rest = text;
-    while let Some((last, before)) = spelling.split_last() {
-        (spelling, rest) = match (without_space(spelling), without_space(rest)) {
-            (Some(spelling), Some(rest)) => (spelling, rest),
-            _ if spelling == b" " => break,
-            _ => (before, rest.strip_suffix(&[*last])?),
-        };
+    while let Some((&last, before)) = spelling.split_last() {
+        if let Some(shorter_spelling) = without_last_space(spelling)
+            && let Some(shorter_rest) = without_last_space(rest)
+        {
+            spelling = shorter_spelling;
+            rest = shorter_rest;
+        } else if spelling == b" " {
+            // The tokenizer has put this one before the text.
+            break;
+        } else {
+            spelling = before;
+            rest = rest.strip_suffix(&[last])?;
+        }
     }
     Some(text.len() - rest.len())
+}
+
+fn without_last_space(bytes: &[u8]) -> Option<&[u8]> {
+    bytes.strip_suffix(b" ").or_else(|| bytes.strip_suffix(SPACE.encode_utf8(&mut [0; 4]).as_bytes()))
 }
 
 /// Pieces of a text whose lengths add up to its own have left nothing out.

@@ -41,7 +41,8 @@ pub(super) fn run_and_show(job: impl Into<Job>, context: &Context) -> Result<Fin
     Ok(finished)
 }
 
-/// Leaves out the columns that add to a prompt, which the scripts do not read. Returns the names of all the columns.
+/// Leaves out the columns that add to a prompt, which the scripts do not read. Returns the names of all the columns,
+/// or none for a pipe, which cannot be read twice.
 ///
 /// Only those that are there are left out, so that other data keeps the settings that its earlier work has stored.
 pub(super) fn read_as_script(input: &mut InputOptions, context: &Context) -> Result<Vec<String>> {

@@ -38,18 +38,13 @@ pub(super) fn environment() -> Environment<'static> {
     environment.add_filter("tojson", json::to_json);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
-        [ValueKind::Seq, ValueKind::String, ValueKind::Map].contains(&value.kind()) || is_lazy_list(value)
+        [ValueKind::Seq, ValueKind::String, ValueKind::Map].contains(&value.kind())
     });
     environment.add_function("raise_exception", |message: &Value| Err::<Value, _>(invalid(message)));
     environment
         .add_function("cycler", |items: minijinja::value::Rest<Value>| minijinja_contrib::globals::cycler(items.0));
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
     environment
-}
-
-/// What minijinja makes of a slice, or of `+` on lists.
-fn is_lazy_list(value: &Value) -> bool {
-    value.kind() == ValueKind::Iterable && value.len().is_some()
 }
 
 fn invalid(detail: impl ToString) -> Error {

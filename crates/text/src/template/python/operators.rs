@@ -6,11 +6,11 @@
 use std::sync::LazyLock;
 
 use minijinja::formatting::{FormatStyle, format};
-use minijinja::value::Tuple;
+use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Environment, Error, Value};
 use regex::{Match, Regex};
 
-use super::{invalid, is_lazy_list, text};
+use super::{invalid, text};
 
 const REMAINDER: &str = "__tokenmill_remainder";
 const LIST: &str = "__tokenmill_list";
@@ -28,7 +28,8 @@ pub(super) fn add_to(environment: &mut Environment) {
 }
 
 fn list(value: Value) -> Result<Value, Error> {
-    Ok(if is_lazy_list(&value) { value.try_iter()?.collect() } else { value })
+    let is_lazy_list = value.kind() == ValueKind::Iterable && value.len().is_some();
+    Ok(if is_lazy_list { value.try_iter()?.collect() } else { value })
 }
 
 fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
@@ -57,10 +58,10 @@ pub(in crate::template) fn tokens(code: &str) -> impl Iterator<Item = Match<'_>>
 /// What follows `set`. minijinja's `list + [item]` only chains the two, so each later `list[-1]` would walk all of it.
 pub(in crate::template) fn with_whole_list(assignment: &str) -> String {
     let tokens = Vec::from_iter(tokens(assignment).map(|token| token.as_str()));
+    let appends = tokens.windows(2).any(|pair| pair == ["+", "["]);
     match assignment.split_once('=') {
-        Some((target, value)) if tokens.windows(2).any(|pair| pair == ["+", "["]) => {
-            format!("{target}=({value})|{LIST} ")
-        }
+        // A block's `set` has no value, but may have filters.
+        Some((target, value)) if appends && !target.contains('|') => format!("{target}=({value})|{LIST} "),
         _ => assignment.into(),
     }
 }

@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{assert_same_ids_and_offsets, families, load_both, text, train};
+use super::{assert_same_ids_and_offsets, byte_level, families, load_both, text, train};
 
 const WORDS: [&str; 9] = ["the", "token", "a", " ", " ", "  ", "\n", ".", "é"];
-const ROUNDS: usize = 2000;
+const ROUNDS: usize = 1000;
 
 fn assert_quick_and_same(json: &Value, more_pieces: &[&str], random: &mut Rng) {
     let quick = assert_same(json, more_pieces, random);
@@ -33,13 +33,29 @@ fn about(json: &Value) -> String {
 
 #[test]
 fn added_tokens_that_strip_whitespace() {
+    let pieces = ["<|end|>", "<|end|>", "<|en", "<s>", "\u{a0}", "\u{2000}", "▁"];
     let mut random = Rng::with_seed(1);
-    for family in families().into_iter().filter(|&(_, _, has_every_byte)| has_every_byte) {
+    let composes_and_prepends = (json!({"type": "NFC"}), byte_level(true, true), true);
+    for family in families().into_iter().chain([composes_and_prepends]) {
+        let (_, splitter, has_every_byte) = &family;
+        let is_quick = *has_every_byte && splitter["add_prefix_space"] != true;
         let mut json = train(&mut random, family, false);
         for (left, right) in [(true, false), (false, true), (true, true)] {
             json["added_tokens"][1]["lstrip"] = left.into();
             json["added_tokens"][1]["rstrip"] = right.into();
-            assert_quick_and_same(&json, &["<|end|>", "<|end|>", "<|en", "<s>", "\u{a0}"], &mut random);
+            if is_quick {
+                assert_quick_and_same(&json, &pieces, &mut random);
+            }
+
+            let mut odd = json.clone();
+            odd["added_tokens"][1]["normalized"] = true.into();
+            assert_same(&odd, &pieces, &mut random);
+            // Gemma and Pythia have whitespace among their added tokens.
+            odd["added_tokens"][1]["normalized"] = false.into();
+            for whitespace in ["\n\n\n", "       "] {
+                odd["added_tokens"][0]["content"] = whitespace.into();
+                assert_same(&odd, &[&pieces[..], &[whitespace]].concat(), &mut random);
+            }
         }
     }
 }

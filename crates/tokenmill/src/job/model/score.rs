@@ -107,7 +107,8 @@ impl Score {
                 let refusal =
                     || Error::Usage(format!("`--tokens` has `{token}`, which is not one token of {}", tokenizer.name));
                 let opens_answer = needs_template(setup.reader.layout);
-                if opens_answer { setup.encoding.opening_id(token) } else { tokenizer.id_of(token) }.ok_or_else(refusal)
+                let id = if opens_answer { setup.encoding.opening_id(token) } else { tokenizer.id_of(token) };
+                id.ok_or_else(refusal)
             };
             return Ok((Scorer::Judge(self.tokens.iter().map(id).collect::<Result<_>>()?), self.tokens.clone()));
         }
