@@ -57,6 +57,9 @@ pub(in crate::template) fn tokens(code: &str) -> impl Iterator<Item = Match<'_>>
 
 /// What follows `set`. minijinja's `list + [item]` only chains the two, so each later `list[-1]` would walk all of it.
 pub(in crate::template) fn with_whole_list(assignment: &str) -> String {
+    if !assignment.contains('+') {
+        return assignment.into();
+    }
     let tokens = Vec::from_iter(tokens(assignment).map(|token| token.as_str()));
     let appends = tokens.windows(2).any(|pair| pair == ["+", "["]);
     match assignment.split_once('=') {

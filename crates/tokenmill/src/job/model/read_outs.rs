@@ -41,14 +41,14 @@ impl ReadOuts {
             // The setup has the input and the text, so only their own defaults are taken from these.
             let input = setup.input.options.clone();
             let text = TextOptions::default();
-            if *job == ModelJob::Similarity {
-                let limit = Similarity::DEFAULT_MAX_LENGTH;
-                let note =
-                    format!("`--also similarity` has its own limit of {limit} tokens, whatever `--max-length` says");
-                setup.input.notes.push(note);
-            }
             each.push(match job {
-                ModelJob::Similarity => Similarity::new(input, text).read_out(setup, false),
+                ModelJob::Similarity => {
+                    let limit = Similarity::DEFAULT_MAX_LENGTH;
+                    setup.input.notes.push(format!(
+                        "`--also similarity` has its own limit of {limit} tokens, whatever `--max-length` says"
+                    ));
+                    Similarity::new(input, text).read_out(setup, false)
+                }
                 ModelJob::Embed => Embed::new(input, text).read_out(setup)?,
                 ModelJob::Score => Box::new(Score::new(input, text).read_out(setup)?),
                 ModelJob::Logprobs => Logprobs::new(input, text).read_out(setup, true)?,
