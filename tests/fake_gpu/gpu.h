@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <tuple>
 #include <ucontext.h>
 #include <utility>
@@ -21,7 +22,7 @@ using std::min;
 
 static struct {
     unsigned x, y;
-} threadIdx, blockIdx, blockDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 namespace gpu {
 struct Fiber {
@@ -112,6 +113,7 @@ std::function<void()> launch(void (*function)(Parameters...), unsigned grid_x, u
     return [=] {
         kernel = [=] { std::apply(function, copied); };
         blockDim = {threads, 1};
+        gridDim = {grid_x, grid_y};
         for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++)
             for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++) run_block();
     };
@@ -126,9 +128,18 @@ std::function<void()> launch(void (*function)(Parameters...), unsigned grid_x, u
 
 static void __syncthreads() { gpu::await(gpu::block_barrier, blockDim.x); }
 static void __syncwarp() { gpu::await(gpu::warp_barriers[threadIdx.x / 32], 32); }
-static float __shfl_xor_sync(unsigned, float value, unsigned step) {
+template <class T>
+T __shfl_xor_sync(unsigned, T value, unsigned step) {
     return gpu::exchange(value)[threadIdx.x % 32 ^ step];
 }
+static unsigned __reduce_add_sync(unsigned, unsigned value) {
+    const unsigned* values = gpu::exchange(value);
+    return std::accumulate(values, values + 32, 0u);
+}
+static unsigned __ballot_sync(unsigned lanes, bool vote) { return __reduce_add_sync(lanes, vote << threadIdx.x % 32); }
+static unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
+static float power_of_two(float exponent) { return exp2f(exponent); }
+static float reciprocal(float value) { return 1.0f / value; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 static unsigned pack_bf16(float low, float high) {

@@ -14,7 +14,7 @@ use tokenmill_kernels::{
 use crate::blas::Blas;
 use crate::delta_rule::{self, UploadedDeltaRule};
 use crate::events::EventClock;
-use crate::experts::{self, UploadedRoutes};
+use crate::experts::{self, Routes};
 use crate::memory::{Heads, Memory, Tensor, blocks_per_task};
 use crate::nodes::UploadedNodes;
 use crate::program::{Argument, Kernels, Program, arguments};
@@ -91,7 +91,7 @@ impl Device for Cuda {
     type Table = UploadedTable;
     type Norm = UploadedNorm;
     type DeltaRule = UploadedDeltaRule;
-    type Routes = UploadedRoutes;
+    type Routes = Routes;
     type Values = Download;
 
     fn precision(&self) -> Precision {
@@ -219,14 +219,14 @@ impl Device for Cuda {
         }
     }
 
-    fn route(&mut self, logits: &Tensor, router: Router<'_, Self>) -> Result<UploadedRoutes> {
+    fn route(&mut self, logits: &Tensor, router: Router<'_, Self>) -> Result<Routes> {
         experts::route(self, logits, router)
     }
 
     fn experts_activation(
         &mut self,
         input: Input<'_, Self>,
-        routes: &UploadedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         activation: Activation,
     ) -> Result<Tensor> {
@@ -236,7 +236,7 @@ impl Device for Cuda {
     fn experts_add(
         &mut self,
         activations: &Tensor,
-        routes: &UploadedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         scale: f32,
         residual: &mut Tensor,
@@ -256,14 +256,14 @@ impl Device for Cuda {
         let width_of = |shapes: &[HeadsShape]| shapes.iter().map(|shape| shape.heads * shape.head_dim).sum::<usize>();
         let outputs = width_of(&shapes[..first_part])..width_of(&shapes);
         // SAFETY: the module's contract.
-        let (sums, operand) = unsafe { self.multiply(input, matrix, outputs.clone(), Precision::F32)? };
+        let (sums, operand) = unsafe { self.multiply(input, matrix, outputs.clone(), self.precision)? };
 
         let mut parts = Vec::new();
         let mut column = 0;
         for (steps, &shape) in steps.iter().zip(&shapes[first_part..]) {
             let heads = self.memory.heads(shape)?;
             let arguments = arguments![
-                sums.buffer.at(column * size_of::<f32>()),
+                sums.buffer.at(column * self.precision.bytes()),
                 outputs.len(),
                 operand.finish(0, matrix, outputs.start + column),
                 shape.heads,

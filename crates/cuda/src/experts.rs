@@ -1,28 +1,53 @@
-//! Mixtures of experts. The host sorts the rows by expert, and each expert that has rows is one product.
+//! Mixtures of experts. The card sorts the rows by expert, and each expert that has rows is one product.
+
+use std::cell::OnceCell;
+use std::ops::Range;
 
 use tokenmill_kernels::{
-    Activation, Error, Input, Pooled, Result, Router, RouterScores, Routes, Routing, TensorShape, check,
+    Activation, Error, Input, Pooled, Result, Router, RouterScores, RoutesShape, Routing, TensorShape, check,
 };
 
 use crate::Cuda;
 use crate::device::WARP;
 use crate::driver::Buffer;
-use crate::memory::Tensor;
+use crate::memory::{Memory, Tensor};
 use crate::products::{Operand, product};
 use crate::program::{Kernels, arguments};
 use crate::weights::Matrix;
 
-pub struct UploadedRoutes {
-    routes: Routes,
+/// The most that a block can have. Each block of `sort_choices` reads every choice.
+const SORTING_THREADS: usize = 1024;
+const U32: usize = size_of::<u32>();
+
+pub struct Routes {
+    shape: RoutesShape,
+    /// Where each expert's slots start, and where the last one's end.
+    starts: Pooled<Buffer>,
+    starts_on_host: OnceCell<Vec<u32>>,
     row_of_slot: Pooled<Buffer>,
     /// `[rows, top_k]`, as the weights are.
     slot_of_choice: Pooled<Buffer>,
     weights: Pooled<Buffer>,
 }
 
-impl AsRef<Routes> for UploadedRoutes {
-    fn as_ref(&self) -> &Routes {
-        &self.routes
+impl AsRef<RoutesShape> for Routes {
+    fn as_ref(&self) -> &RoutesShape {
+        &self.shape
+    }
+}
+
+impl Routes {
+    /// Each expert that has slots, with them. The first call waits for the card.
+    fn busy<'a>(&self, memory: &Memory, experts: &'a [Matrix]) -> Result<Vec<(&'a Matrix, Range<usize>)>> {
+        let starts = match self.starts_on_host.get() {
+            Some(starts) => starts,
+            None => {
+                let starts = memory.transfers.download(&self.starts, (self.shape.experts + 1) * U32)?.wait()?;
+                self.starts_on_host.get_or_init(|| starts)
+            }
+        };
+        let slots = starts.array_windows().map(|&[start, end]| start as usize..end as usize);
+        Ok(experts.iter().zip(slots).filter(|(_, slots)| !slots.is_empty()).collect())
     }
 }
 
@@ -35,15 +60,15 @@ pub(crate) fn check_groups(groups: usize) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn route(device: &mut Cuda, logits: &Tensor, router: Router<'_, Cuda>) -> Result<UploadedRoutes> {
-    let TensorShape { rows, width, .. } = check::route(logits, &router)?;
+pub(crate) fn route(device: &mut Cuda, logits: &Tensor, router: Router<'_, Cuda>) -> Result<Routes> {
+    let shape @ RoutesShape { rows, experts, .. } = check::route(logits, &router)?;
     let Routing { top_k, scores, normalizes, groups, top_groups } = router.routing;
     check_groups(groups)?;
-    let chosen = device.memory.take(&[rows, top_k, size_of::<u32>()])?;
+    let chosen = device.memory.take(&[rows, top_k, U32])?;
     let weights = device.memory.take(&[rows, top_k, size_of::<f32>()])?;
     let arguments = arguments![
         logits,
-        width,
+        experts,
         top_k,
         scores == RouterScores::Softmax,
         normalizes,
@@ -56,25 +81,26 @@ pub(crate) fn route(device: &mut Cuda, logits: &Tensor, router: Router<'_, Cuda>
     ];
     // SAFETY: the arguments have passed their check, and both outputs have `top_k` values for each row.
     unsafe { device.program(Kernels::Rows)?.launch("route", [rows, 1], WARP, arguments)? };
-    let chosen = device.memory.transfers.download(&chosen, rows * top_k * size_of::<u32>())?.wait()?;
-    let routes = Routes::new(&chosen, top_k, width)?;
-    Ok(UploadedRoutes {
-        row_of_slot: device.memory.upload(routes.row_of_slot())?,
-        slot_of_choice: device.memory.upload(routes.slot_of_choice())?,
-        weights,
-        routes,
-    })
+
+    let starts = device.memory.take(&[experts + 1, U32])?;
+    let row_of_slot = device.memory.take(&[shape.slots(), U32])?;
+    let slot_of_choice = device.memory.take(&[shape.slots(), U32])?;
+    let arguments =
+        arguments![chosen.at(0), shape.slots(), top_k, starts.at(0), row_of_slot.at(0), slot_of_choice.at(0)];
+    let threads = shape.slots().div_ceil(WARP).next_multiple_of(WARP).min(SORTING_THREADS);
+    // SAFETY: `route` chooses only experts that exist, and the three outputs have just been sized.
+    unsafe { device.program(Kernels::Rows)?.launch("sort_choices", [experts, 1], threads, arguments)? };
+    Ok(Routes { shape, starts, starts_on_host: OnceCell::new(), row_of_slot, slot_of_choice, weights })
 }
 
 pub(crate) fn activate(
     device: &mut Cuda,
     input: Input<'_, Cuda>,
-    uploaded: &UploadedRoutes,
+    routes: &Routes,
     experts: &[Matrix],
     activation: Activation,
 ) -> Result<Tensor> {
-    let routes = &uploaded.routes;
-    let shape = check::experts_activation(device, input, routes, experts)?;
+    let shape = check::experts_activation(device, input, &routes.shape, experts)?;
     let sorted_shape = TensorShape { width: input.shape().width, ..shape };
     let sorted = device.memory.tensor(sorted_shape)?;
     let mut sums = device.memory.tensor(TensorShape { width: experts[0].as_ref().outputs(), ..shape })?;
@@ -82,14 +108,14 @@ pub(crate) fn activate(
     // SAFETY: the arguments have passed their check, and each of the three tensors has a row for each slot.
     unsafe {
         let operand = device.operand(input, device.precision)?;
-        let arguments = arguments![operand.address, sorted_shape.width, uploaded.row_of_slot.at(0), &sorted];
+        let arguments = arguments![operand.address, sorted_shape.width, routes.row_of_slot.at(0), &sorted];
         device.along_rows("gather_values", sorted_shape, arguments)?;
         let operand = device.operand_for(Input::plain(&sorted), &experts[0])?;
         multiply_each(device, &operand, routes, experts, &mut sums)?;
         if !experts.iter().any(|expert| operand.finish(0, expert, 0).is_needed()) {
             device.activate(&experts[0], activation, (&sums, &operand), &mut output, 0..shape.rows)?;
         } else {
-            for (matrix, slots) in busy_experts(routes, experts) {
+            for (matrix, slots) in routes.busy(&device.memory, experts)? {
                 device.activate(matrix, activation, (&sums, &operand), &mut output, slots)?;
             }
         }
@@ -100,35 +126,25 @@ pub(crate) fn activate(
 pub(crate) fn add(
     device: &mut Cuda,
     activations: &Tensor,
-    uploaded: &UploadedRoutes,
+    routes: &Routes,
     experts: &[Matrix],
     scale: f32,
     residual: &mut Tensor,
 ) -> Result<()> {
-    let routes = &uploaded.routes;
-    let shape = check::experts_add(device, activations, routes, experts, residual)?;
-    let mut outputs = device.memory.tensor(shape)?;
-    let UploadedRoutes { slot_of_choice, weights, .. } = uploaded;
+    let shape = check::experts_add(device, activations, &routes.shape, experts, residual)?;
+    let mut outputs = device.memory.tensor(TensorShape { precision: device.precision, ..shape })?;
+    let Routes { slot_of_choice, weights, .. } = routes;
     let arguments =
-        arguments![&outputs, shape.width, routes.top_k(), slot_of_choice.at(0), weights.at(0), scale, &*residual];
+        arguments![&outputs, shape.width, routes.shape.top_k, slot_of_choice.at(0), weights.at(0), scale, &*residual];
     // SAFETY: the arguments have passed their check, and the outputs have a row for each slot.
     unsafe {
         let operand = device.operand_for(Input::plain(activations), &experts[0])?;
         multiply_each(device, &operand, routes, experts, &mut outputs)?;
-        for (matrix, slots) in busy_experts(routes, experts) {
+        for (matrix, slots) in routes.busy(&device.memory, experts)? {
             device.finish_sums(&mut outputs, slots.clone(), operand.finish(slots.start, matrix, 0))?;
         }
         device.along_rows("add_experts", *residual.as_ref(), arguments)
     }
-}
-
-/// Each expert that has slots, with them.
-fn busy_experts<'a>(
-    routes: &'a Routes,
-    experts: &'a [Matrix],
-) -> impl Iterator<Item = (&'a Matrix, std::ops::Range<usize>)> {
-    let slots = (0..experts.len()).map(|expert| routes.slots_of(expert));
-    experts.iter().zip(slots).filter(|(_, slots)| !slots.is_empty())
 }
 
 /// # Safety
@@ -140,7 +156,7 @@ unsafe fn multiply_each(
     experts: &[Matrix],
     sums: &mut Tensor,
 ) -> Result<()> {
-    for (matrix, slots) in busy_experts(routes, experts) {
+    for (matrix, slots) in routes.busy(&device.memory, experts)? {
         // SAFETY: the caller's contract.
         unsafe {
             let weights = device.weights(matrix, 0..matrix.as_ref().outputs())?;

@@ -231,14 +231,15 @@ impl Cuda {
     }
 
     /// # Safety
-    /// The sums are f32 and have these rows, and `finish` is for them.
+    /// The sums are in f32 or in the device's precision and have these rows, and `finish` is for them.
     pub(crate) unsafe fn finish_sums(&mut self, sums: &mut Tensor, rows: Range<usize>, finish: Finish) -> Result<()> {
         if !finish.is_needed() {
             return Ok(());
         }
         let shape = TensorShape { rows: rows.len(), ..*sums.as_ref() };
+        let kernel = if shape.precision == self.precision { "finish_sums" } else { "finish_wide_sums" };
         // SAFETY: the caller's contract.
-        unsafe { self.along_rows("finish_sums", shape, arguments![sums.row(rows.start), shape.width, finish]) }
+        unsafe { self.along_rows(kernel, shape, arguments![sums.row(rows.start), shape.width, finish]) }
     }
 
     /// Finishes these rows of a matrix's sums, and activates them.

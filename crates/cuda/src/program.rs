@@ -24,7 +24,9 @@ const FP8_KERNELS: &str =
 const DELTA_KERNELS: &str = concat!(include_str!("kernels/instructions.cu"), include_str!("kernels/delta_rule.cu"));
 const HEAD_KERNELS: &str = concat!(
     include_str!("kernels/instructions.cu"),
+    include_str!("kernels/runs.cu"),
     include_str!("kernels/heads.cu"),
+    include_str!("kernels/queries.cu"),
     include_str!("kernels/attention.cu"),
 );
 

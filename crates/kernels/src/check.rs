@@ -5,7 +5,7 @@
 use crate::error::ensure;
 use crate::{
     Attention, DeltaInputs, DeltaRule, DeltaShape, Device, HeadSteps, HeadsShape, Input, MatrixLayout, Norm, NormShape,
-    Pick, Precision, Result, Router, Routes, Routing, ScoreTerms, TensorShape,
+    Pick, Precision, Result, Router, RoutesShape, Routing, ScoreTerms, TensorShape,
 };
 
 pub fn load_norm(norm: &Norm) -> Result<NormShape> {
@@ -112,7 +112,7 @@ pub fn linear_gate<D: Device>(
 }
 
 /// The shape of the logits.
-pub fn route<D: Device>(logits: &D::Tensor, router: &Router<'_, D>) -> Result<TensorShape> {
+pub fn route<D: Device>(logits: &D::Tensor, router: &Router<'_, D>) -> Result<RoutesShape> {
     const OPERATION: &str = "route";
     let shape = f32_input(OPERATION, Input::<D>::plain(logits))?;
     let experts = shape.width;
@@ -123,18 +123,24 @@ pub fn route<D: Device>(logits: &D::Tensor, router: &Router<'_, D>) -> Result<Te
     for parameter in [router.choice_bias, router.expert_scales].into_iter().flatten() {
         f32_shape::<D>(OPERATION, parameter, 1, experts)?;
     }
-    Ok(shape)
+    let rows = shape.rows;
+    ensure!(
+        OPERATION,
+        i32::try_from(rows.saturating_mul(top_k)).is_ok(),
+        "{rows} rows of {top_k} choices are too many"
+    );
+    Ok(RoutesShape { rows, top_k, experts })
 }
 
 pub fn experts_activation<D: Device>(
     device: &D,
     input: Input<'_, D>,
-    routes: &Routes,
+    routes: &RoutesShape,
     experts: &[D::Matrix],
 ) -> Result<TensorShape> {
     const OPERATION: &str = "experts_activation";
     let shape = linear_activation(device, input, like_experts::<D>(OPERATION, routes, experts)?)?;
-    ensure!(OPERATION, shape.rows == routes.rows(), "{} rows for the routes of {}", shape.rows, routes.rows());
+    ensure!(OPERATION, shape.rows == routes.rows, "{} rows for the routes of {}", shape.rows, routes.rows);
     Ok(TensorShape { rows: routes.slots(), ..shape })
 }
 
@@ -142,7 +148,7 @@ pub fn experts_activation<D: Device>(
 pub fn experts_add<D: Device>(
     device: &D,
     activations: &D::Tensor,
-    routes: &Routes,
+    routes: &RoutesShape,
     experts: &[D::Matrix],
     residual: &D::Tensor,
 ) -> Result<TensorShape> {
@@ -150,7 +156,7 @@ pub fn experts_add<D: Device>(
     let expert = like_experts::<D>(OPERATION, routes, experts)?;
     let shape = plain_product(OPERATION, device, Input::plain(activations), expert)?;
     ensure!(OPERATION, shape.rows == routes.slots(), "{} rows for {} slots", shape.rows, routes.slots());
-    f32_shape::<D>(OPERATION, residual, routes.rows(), shape.width)?;
+    f32_shape::<D>(OPERATION, residual, routes.rows, shape.width)?;
     Ok(shape)
 }
 
@@ -301,16 +307,10 @@ fn f32_shape<D: Device>(operation: &'static str, tensor: &D::Tensor, rows: usize
 /// The first of the experts, all of which have its shape.
 fn like_experts<'a, D: Device>(
     operation: &'static str,
-    routes: &Routes,
+    routes: &RoutesShape,
     experts: &'a [D::Matrix],
 ) -> Result<&'a D::Matrix> {
-    ensure!(
-        operation,
-        experts.len() == routes.experts(),
-        "{} experts for routes to {}",
-        experts.len(),
-        routes.experts()
-    );
+    ensure!(operation, experts.len() == routes.experts, "{} experts for routes to {}", experts.len(), routes.experts);
     let first = &experts[0];
     ensure!(operation, experts.iter().all(|expert| expert.as_ref() == first.as_ref()), "the experts' shapes differ");
     Ok(first)

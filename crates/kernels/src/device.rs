@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     Activation, Clock, DeltaRule, DeltaShape, HeadsShape, MatrixShape, Nodes, Norm, NormShape, Precision, Result,
-    Routes, Routing, Table, TensorShape, Weights,
+    RoutesShape, Routing, Table, TensorShape, Weights,
 };
 
 /// Hardware that owns tensors and runs operations on them.
@@ -23,8 +23,8 @@ pub trait Device: Send + Sized + 'static {
     type Table: AsRef<TensorShape> + Send;
     type Norm: AsRef<NormShape> + Send;
     type DeltaRule: AsRef<DeltaShape> + Send;
-    /// Each row's experts, with their weights.
-    type Routes: AsRef<Routes>;
+    /// Each row's experts, with their weights. A choice's slot is its place when all are sorted by expert and then by row.
+    type Routes: AsRef<RoutesShape>;
     /// The f64 results of a reduction, which may still be under way.
     type Values: Send;
 
@@ -116,7 +116,7 @@ pub trait Device: Send + Sized + 'static {
         values: &Self::Tensor,
     ) -> Result<Self::Tensor>;
 
-    /// Chooses the experts of each row of f32 logits. It may wait for the device.
+    /// Chooses the experts of each row of f32 logits.
     fn route(&mut self, logits: &Self::Tensor, router: Router<'_, Self>) -> Result<Self::Routes>;
 
     /// [`Device::linear_activation`] of each row with each of its experts. The result has a row for each slot.

@@ -41,6 +41,21 @@ impl HeadsShape {
     }
 }
 
+/// Each of the rows goes to `top_k` of the experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RoutesShape {
+    pub rows: usize,
+    pub top_k: usize,
+    pub experts: usize,
+}
+
+impl RoutesShape {
+    /// One for each choice of each row.
+    pub fn slots(&self) -> usize {
+        self.rows * self.top_k
+    }
+}
+
 /// The sizes of a gated delta rule. Each key head serves an equal share of the value heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaShape {

@@ -1,12 +1,5 @@
 
-// Attention over a trie, with an online softmax. A block of 128 threads takes one task and one key head.
-
-// Up to 64 consecutive queries on one path. Query q is head q % group of its key head, in row q / group.
-struct Task {
-    unsigned first, count;
-    unsigned path_start;  // Where `path_nodes` has the node at each position of the path.
-    unsigned length;      // The path's.
-};
+// Attention over a trie, with an online softmax. A block of 128 threads takes one key head of a task of up to 64 queries.
 
 // The kernels crate's RelativeScores. The buckets are null if there are none, and so may either table of products be.
 struct Relative {
@@ -25,35 +18,22 @@ struct Relative {
         unsigned is_causal, const float* sinks, const float* of_queries, const float* of_keys,                       \
         const unsigned* bucket_of_distance, unsigned buckets)
 
-struct Span {
-    unsigned first, last;
-};
-
 struct Query {
-    size_t head;  // Counted over all rows.
+    size_t head;
     unsigned position;
+    Span seen;
 
-    // One past the task's end stands for its last, and is not stored.
-    __device__ Query(Task task, unsigned index, const unsigned* positions, unsigned heads, unsigned kv_heads) {
-        const unsigned group = heads / kv_heads, query = task.first + min(index, task.count - 1);
-        head = (size_t)(query / group) * heads + blockIdx.y * group + query % group;
-        position = positions[query / group];
-    }
-
-    __device__ unsigned first_key(unsigned window) const { return position < window ? 0 : position + 1 - window; }
+    __device__ Query(Queries all, Task task, unsigned index)
+        : head(all.head(task, blockIdx.y, index)), position(all.positions[all.row(task, index)]), seen(all.seen(task, index)) {}
 
     __device__ float first_exponent(const float* sinks, unsigned heads) const {
         return sinks ? LOG2_E * sinks[head % heads] : LOWEST;
     }
 
-    __device__ unsigned last_key(Task task, unsigned window, bool is_causal) const {
-        return is_causal ? position : min(position + window, task.length) - 1;
-    }
-
-    // A score as a power of two. The difference wraps around for a key before those that are `seen`.
-    __device__ float exponent(float score, unsigned key, Span seen, float scale, float cap, Relative relative,
-                              const unsigned* nodes, unsigned heads) const {
-        if (key - seen.first > seen.last - seen.first) return __uint_as_float(0xff800000);
+    // A score as a power of two.
+    __device__ float exponent(float score, unsigned key, float scale, float cap, Relative relative, const unsigned* nodes,
+                              unsigned heads) const {
+        if (!seen.has(key)) return __uint_as_float(0xff800000);
         if (relative.bucket_of_distance) {
             const unsigned bucket = relative.bucket_of_distance[(int)position - (int)key];
             const size_t key_head = (size_t)nodes[key] * heads + blockIdx.y;
@@ -91,11 +71,9 @@ ATTEND {
     const Task task = tasks[blockIdx.x / (HEAD / COLUMNS)];
     const unsigned first_column = blockIdx.x % (HEAD / COLUMNS) * COLUMNS;
     const unsigned lane = threadIdx.x % WARP, own = threadIdx.x / WARP * 16 + lane / 4, pair = 2 * (lane % 4);
-    const Query query[2] = {{task, own, positions, heads, kv_heads}, {task, own + 8, positions, heads, kv_heads}};
-    const unsigned first = Query(task, 0, positions, heads, kv_heads).first_key(window) / KEYS * KEYS;
-    const unsigned last = Query(task, task.count, positions, heads, kv_heads).last_key(task, window, is_causal);
-    const Span seen[2] = {{query[0].first_key(window), query[0].last_key(task, window, is_causal)},
-                          {query[1].first_key(window), query[1].last_key(task, window, is_causal)}};
+    const Queries all = {positions, heads, kv_heads, window, is_causal != 0};
+    const Query query[2] = {{all, task, own}, {all, task, own + 8}};
+    const auto [first, last] = all.tiles(task, KEYS);
     const Relative relative = {of_queries, of_keys, bucket_of_distance, buckets};
     const unsigned* nodes = path_nodes + task.path_start;
     const Value *key_head = all_keys + blockIdx.y * HEAD, *value_head = all_values + blockIdx.y * HEAD + first_column;
@@ -131,7 +109,8 @@ ATTEND {
 #pragma unroll
         for (unsigned side = 0; side < 2; side++) {
             // Most tiles of a long text lie wholly below the diagonal, and need only their scale.
-            if (!bucket_of_distance && cap == 0.0f && seen[side].first <= start && start + KEYS <= seen[side].last + 1) {
+            const Span seen = query[side].seen;
+            if (!bucket_of_distance && cap == 0.0f && seen.first <= start && start + KEYS <= seen.last + 1) {
 #pragma unroll
                 for (unsigned i = 0; i < KEYS / 4; i++) scores[i / 2][2 * side + i % 2] *= LOG2_E * scale;
             } else {
@@ -139,14 +118,14 @@ ATTEND {
                 for (unsigned i = 0; i < KEYS / 4; i++) {
                     float& score = scores[i / 2][2 * side + i % 2];
                     const unsigned key = start + i / 2 * 8 + pair + i % 2;
-                    score = query[side].exponent(score, key, seen[side], scale, cap, relative, nodes, heads);
+                    score = query[side].exponent(score, key, scale, cap, relative, nodes, heads);
                 }
             }
             float raised = most[side];
 #pragma unroll
             for (unsigned i = 0; i < KEYS / 4; i++) raised = fmaxf(raised, scores[i / 2][2 * side + i % 2]);
             raised = across_lanes<4>(raised, Max());
-            const float shrink = exp2f(most[side] - raised);
+            const float shrink = power_of_two(most[side] - raised);
             most[side] = raised;
             sum[side] *= shrink;
 #pragma unroll
@@ -154,7 +133,7 @@ ATTEND {
 #pragma unroll
             for (unsigned i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * side + i % 2];
-                score = exp2f(score - raised);
+                score = power_of_two(score - raised);
                 sum[side] += score;
             }
         }
@@ -197,17 +176,17 @@ ATTEND {
         return table + ((size_t)nodes[position] * kv_heads + blockIdx.y) * HEAD;
     };
     for (unsigned index = threadIdx.x / WARP; index < task.count; index += 128 / WARP) {
-        const Query query(task, index, positions, heads, kv_heads);
+        const Query query({positions, heads, kv_heads, window, is_causal != 0}, task, index);
         float output[(HEAD + WARP - 1) / WARP] = {}, most = query.first_exponent(sinks, heads), sum = sinks && lane == 0;
-        const Span seen = {query.first_key(window), query.last_key(task, window, is_causal)};
+        const Span seen = query.seen;
         for (unsigned start = seen.first; start <= seen.last; start += WARP) {
             const float* key = head_at(all_keys, min(start + lane, seen.last));
             float score = 0.0f;
             for (unsigned i = 0; i < HEAD; i++) score += queries[query.head * HEAD + i] * key[i];
-            score = query.exponent(score, start + lane, seen, scale, cap, relative, nodes, heads);
-            const float raised = fmaxf(most, across_lanes<WARP>(score, Max())), shrink = exp2f(most - raised);
+            score = query.exponent(score, start + lane, scale, cap, relative, nodes, heads);
+            const float raised = fmaxf(most, across_lanes<WARP>(score, Max())), shrink = power_of_two(most - raised);
             most = raised;
-            weights[threadIdx.x] = exp2f(score - raised);
+            weights[threadIdx.x] = power_of_two(score - raised);
             sum = sum * shrink + weights[threadIdx.x];
             __syncwarp();
 #pragma unroll

@@ -1,7 +1,7 @@
 
-// Routing rows to experts, and adding the experts' outputs. A block takes one row.
+// Routing rows to experts, and adding the experts' outputs.
 
-// A block is one warp, and there are at most 32 `groups`. `choice_bias` and `expert_scales` may be null.
+// A block of one warp takes a row, and there are at most 32 `groups`. `choice_bias` and `expert_scales` may be null.
 // `chosen` and `weights` are [blocks, top_k].
 extern "C" __global__ void route(const float* logits, unsigned width, unsigned top_k, unsigned is_softmax,
                                  unsigned normalizes, unsigned groups, unsigned top_groups, const float* choice_bias,
@@ -56,8 +56,50 @@ extern "C" __global__ void route(const float* logits, unsigned width, unsigned t
     }
 }
 
+// Gives the choices of expert x their slots, and writes where those start and end. `starts` has one more than there
+// are blocks. Each warp goes through its share of the choices twice: to count, and then to number them.
+extern "C" __global__ void sort_choices(const unsigned* __restrict__ chosen, unsigned count, unsigned top_k,
+                                        unsigned* __restrict__ starts, unsigned* __restrict__ row_of_slot,
+                                        unsigned* __restrict__ slot_of_choice) {
+    const unsigned expert = blockIdx.x, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const unsigned share = (count + blockDim.x - 1) / blockDim.x * WARP;
+    const auto expert_of = [=](unsigned choice) { return choice < count ? chosen[choice] : ~0u; };
+    unsigned lower = 0, own = 0;
+#pragma unroll 8
+    for (unsigned i = lane; i < share; i += WARP) {
+        lower += expert_of(warp * share + i) < expert;
+        own += expert_of(warp * share + i) == expert;
+    }
+    __shared__ unsigned lower_of_warp[WARP], own_of_warp[WARP];
+    lower = __reduce_add_sync(ALL_LANES, lower);
+    own = __reduce_add_sync(ALL_LANES, own);
+    if (lane == 0) {
+        lower_of_warp[warp] = lower;
+        own_of_warp[warp] = own;
+    }
+    __syncthreads();
+
+    unsigned next_slot = 0;
+    for (unsigned other = 0; other < blockDim.x / WARP; other++)
+        next_slot += lower_of_warp[other] + (other < warp ? own_of_warp[other] : 0);
+    if (threadIdx.x == 0) starts[expert] = next_slot;
+    if (threadIdx.x == 0 && expert == 0) starts[gridDim.x] = count;
+#pragma unroll 8
+    for (unsigned i = lane; i < share; i += WARP) {
+        const unsigned choice = warp * share + i;
+        const bool is_own = expert_of(choice) == expert;
+        const unsigned own_lanes = __ballot_sync(ALL_LANES, is_own);
+        if (is_own) {
+            const unsigned slot = next_slot + __popc(own_lanes & ((1u << lane) - 1));
+            row_of_slot[slot] = choice / top_k;
+            slot_of_choice[choice] = slot;
+        }
+        next_slot += __popc(own_lanes);
+    }
+}
+
 template <unsigned N>
-__device__ inline void add_choices(const float* __restrict__ outputs, unsigned width, unsigned top_k,
+__device__ inline void add_choices(const Value* __restrict__ outputs, unsigned width, unsigned top_k,
                                    const unsigned* slots, const float* weights, float scale, float* residual) {
     EACH_RUN(i) {
         Run<N> sum = {};
@@ -69,8 +111,8 @@ __device__ inline void add_choices(const float* __restrict__ outputs, unsigned w
     }
 }
 
-// `slots` and `weights` are [blocks, top_k], and `outputs` has a row for each slot.
-extern "C" __global__ void add_experts(const float* __restrict__ outputs, unsigned width, unsigned top_k,
+// A block takes a row. `slots` and `weights` are [blocks, top_k], and `outputs` has a row for each slot.
+extern "C" __global__ void add_experts(const Value* __restrict__ outputs, unsigned width, unsigned top_k,
                                        const unsigned* slots, const float* weights, float scale, float* residual) {
     IN_RUNS(add_choices, outputs, width, top_k, own_row(slots, top_k), own_row(weights, top_k), scale,
             own_row(residual, width));

@@ -13,6 +13,19 @@ __device__ inline unsigned pack_bf16(float low, float high) {
     return pair;
 }
 
+// Both are within two units of the last place. exp2f and a division take several instructions more, for subnormals.
+__device__ inline float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+__device__ inline float reciprocal(float value) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+    return inverse;
+}
+
 __device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Starts a copy of 16 bytes, which has arrived once this thread has called await_copies.
@@ -90,46 +103,12 @@ __device__ inline float across_block(float value, Combine combine) {
 // A cap of 0 is none.
 __device__ inline float soft_cap(float value, float cap) { return cap > 0.0f ? cap * tanhf(value / cap) : value; }
 
-// RMSNorm or LayerNorm of one row, from its `parameters`: the epsilon, whether it is centered, padding, and from
-// NORM_WEIGHTS on the weights and the biases.
-constexpr unsigned NORM_WEIGHTS = 4;
-
-struct Norm {
-    const float* parameters;
-    unsigned width;
-    float mean, scale;
-
-    // The threads from `first`, `step` apart, share the row, and `total` sums over them.
-    template <class Row, class Total>
-    __device__ Norm(const float* parameters, unsigned width, Row row, unsigned first, unsigned step, Total total)
-        : parameters(parameters), width(width), mean(0.0f), scale(1.0f) {
-        if (!parameters) return;
-        float sum = 0.0f, squares = 0.0f;
-        if (parameters[1] != 0.0f) {
-            for (unsigned i = first; i < width; i += step) sum += row(i);
-            mean = total(sum) / width;
-        }
-        for (unsigned i = first; i < width; i += step) squares += (row(i) - mean) * (row(i) - mean);
-        scale = 1.0f / sqrtf(total(squares) / width + parameters[0]);
-    }
-
-    __device__ float operator()(float value, unsigned i) const {
-        if (!parameters) return value;
-        return (value - mean) * scale * parameters[NORM_WEIGHTS + i] + parameters[NORM_WEIGHTS + width + i];
-    }
-};
-
 // What turns a product's raw sums into its outputs. The scales are null unless it is in FP8, and the bias may be too.
 struct Finish {
     const float *row_scales, *column_scales, *bias;
-
-    __device__ float operator()(float sum, size_t row, unsigned column) const {
-        if (row_scales) sum *= row_scales[row] * column_scales[column];
-        return bias ? sum + bias[column] : sum;
-    }
 };
 
-__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + exp2f(-LOG2_E * x)); }
+__device__ inline float sigmoid(float x) { return reciprocal(1.0f + power_of_two(-LOG2_E * x)); }
 
 // Not fminf and fmaxf, which would clamp a NaN out of sight.
 __device__ inline float clamp(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
@@ -142,7 +121,7 @@ struct Activation {
         switch (kind) {
             case SILU: return x * sigmoid(x);
             case GELU: return 0.5f * x * (1.0f + erff(0.70710678f * x));
-            case GELU_TANH: return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+            case GELU_TANH: return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
             case RELU: return x < 0.0f ? 0.0f : x;
             case SIGMOID: return sigmoid(x);
             default: return x > limit ? limit * sigmoid(alpha * limit) : x * sigmoid(alpha * x);
@@ -151,6 +130,19 @@ struct Activation {
 
     __device__ float operator()(float gate, float up) const {
         return (*this)(gate) * (kind == CLAMPED_SWIGLU ? clamp(up, limit) + 1.0f : up);
+    }
+
+    // Gives `work` a copy whose kind the compiler knows, so that a long unrolled loop has no branch in it.
+    template <class Work>
+    __device__ void with_known_kind(Work work) const {
+        switch (kind) {
+            case SILU: return work(Activation{SILU});
+            case GELU: return work(Activation{GELU});
+            case GELU_TANH: return work(Activation{GELU_TANH});
+            case RELU: return work(Activation{RELU});
+            case SIGMOID: return work(Activation{SIGMOID});
+            default: return work(Activation{CLAMPED_SWIGLU, alpha, limit});
+        }
     }
 };
 

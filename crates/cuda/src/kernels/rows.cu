@@ -73,12 +73,16 @@ extern "C" __global__ void gather_values(const Value* table, unsigned width, con
 
 extern "C" __global__ void zero_rows(float* table, unsigned width) { EACH_COLUMN(i) own_row(table, width)[i] = 0.0f; }
 
-template <unsigned N>
-__device__ inline void finish_row(float* sums, unsigned width, Finish finish) {
+template <unsigned N, class T>
+__device__ inline void finish_row(T* sums, unsigned width, Finish finish) {
     EACH_RUN(i) store(load_finished<N>(sums, i, finish), sums + i);
 }
 
-extern "C" __global__ void finish_sums(float* sums, unsigned width, Finish finish) {
+extern "C" __global__ void finish_sums(Value* sums, unsigned width, Finish finish) {
+    IN_RUNS(finish_row, own_row(sums, width), width, finish);
+}
+
+extern "C" __global__ void finish_wide_sums(float* sums, unsigned width, Finish finish) {
     IN_RUNS(finish_row, own_row(sums, width), width, finish);
 }
 
@@ -140,25 +144,51 @@ __device__ inline float small_float(unsigned code) {
     return __uint_as_float(bits) * __uint_as_float((254 - BIAS) << 23);
 }
 
+// BYTES of them, read at once.
+template <unsigned BYTES>
+struct __align__(BYTES) Codes {
+    unsigned char bytes[BYTES];
+};
+
+template <unsigned N>
+__device__ inline void widen_fp8_row(const unsigned char* codes, unsigned width, const float* scales, unsigned group,
+                                     Value* __restrict__ out) {
+    EACH_RUN(i) {
+        const Codes<N> own = *(const Codes<N>*)(codes + i);
+        const float scale = scales[i / group];
+        Run<N> run;
+        EACH_VALUE(j) {
+            const bool is_nan = (own.bytes[j] & 0x7f) == 0x7f;
+            run[j] = is_nan ? __uint_as_float(0x7fc00000) : small_float<4, 3>(own.bytes[j]) * scale;
+        }
+        store(run, out + i);
+    }
+}
+
 // Each row has an f32 scale for each `group` codes, the last of which may be short.
 extern "C" __global__ void widen_fp8(const unsigned char* codes, unsigned width, const float* scales, unsigned group,
                                      Value* __restrict__ out) {
-    const float* row_scales = scales + (size_t)blockIdx.x * ((width + group - 1) / group);
-    EACH_COLUMN(i) {
-        const size_t at = (size_t)blockIdx.x * width + i;
-        const float value = (codes[at] & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : small_float<4, 3>(codes[at]);
-        out[at] = narrow(value * row_scales[i / group]);
+    const float* row_scales = own_row(scales, (width + group - 1) / group);
+    IN_RUNS_OF(width | group, widen_fp8_row, own_row(codes, width), width, row_scales, group, own_row(out, width));
+}
+
+template <unsigned N>
+__device__ inline void widen_mxfp4_row(const unsigned char* codes, unsigned width, const unsigned char* exponents,
+                                       unsigned group, Value* __restrict__ out) {
+    EACH_RUN(i) {
+        const auto own = *(const Codes<(N + 1) / 2>*)(codes + i / 2);
+        const unsigned exponent = exponents[i / group];
+        const float scale = __uint_as_float(exponent ? exponent << 23 : 1 << 22);
+        Run<N> run;
+        EACH_VALUE(j) run[j] = small_float<2, 1>(own.bytes[j / 2] >> (i + j) % 2 * 4) * scale;
+        store(run, out + i);
     }
 }
 
 // Each row has a byte for each two codes, and an exponent for each `group`.
 extern "C" __global__ void widen_mxfp4(const unsigned char* codes, unsigned width, const unsigned char* exponents,
                                        unsigned group, Value* __restrict__ out) {
-    const unsigned char* row_codes = codes + (size_t)blockIdx.x * ((width + 1) / 2);
-    const unsigned char* row_exponents = exponents + (size_t)blockIdx.x * ((width + group - 1) / group);
-    EACH_COLUMN(i) {
-        const unsigned exponent = row_exponents[i / group];
-        const float scale = __uint_as_float(exponent ? exponent << 23 : 1 << 22);
-        out[(size_t)blockIdx.x * width + i] = narrow(small_float<2, 1>(row_codes[i / 2] >> i % 2 * 4) * scale);
-    }
+    const unsigned char* row_exponents = own_row(exponents, (width + group - 1) / group);
+    IN_RUNS_OF(width | group, widen_mxfp4_row, own_row(codes, (width + 1) / 2), width, row_exponents, group,
+               own_row(out, width));
 }

@@ -15,6 +15,7 @@ mod norm;
 mod operations;
 mod relative;
 mod router;
+mod routes;
 mod tensor;
 mod top_tokens;
 mod vocabulary;
@@ -30,7 +31,7 @@ use matrix::Matrix;
 use norm::PaddedNorm;
 use operations::Operations;
 use rayon::prelude::*;
-use router::WeightedRoutes;
+use routes::Routes;
 use tensor::{Heads, Tensor};
 use workers::Workers;
 
@@ -81,7 +82,7 @@ impl Device for Cpu {
     type Table = Table;
     type Norm = PaddedNorm;
     type DeltaRule = PackedDeltaRule;
-    type Routes = WeightedRoutes;
+    type Routes = Routes;
     type Values = Vec<f64>;
 
     fn precision(&self) -> Precision {
@@ -209,27 +210,27 @@ impl Device for Cpu {
         Ok(output)
     }
 
-    fn route(&mut self, logits: &Tensor, router: Router<'_, Self>) -> Result<WeightedRoutes> {
+    fn route(&mut self, logits: &Tensor, router: Router<'_, Self>) -> Result<Routes> {
         check::route(logits, &router)?;
-        self.operations.route(logits, router)
+        Ok(self.operations.route(logits, router))
     }
 
     fn experts_activation(
         &mut self,
         input: Input<'_, Self>,
-        routes: &WeightedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         activation: Activation,
     ) -> Result<Tensor> {
         let mut output = Tensor::new(&self.memory, check::experts_activation(self, input, routes.as_ref(), experts)?);
-        self.operations.experts_activation(input.into(), routes.as_ref(), experts, activation, &mut output);
+        self.operations.experts_activation(input.into(), routes, experts, activation, &mut output);
         Ok(output)
     }
 
     fn experts_add(
         &mut self,
         activations: &Tensor,
-        routes: &WeightedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         scale: f32,
         residual: &mut Tensor,

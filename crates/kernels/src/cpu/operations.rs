@@ -13,14 +13,15 @@ use super::keys::KeyPanels;
 use super::linear::{self, Operand};
 use super::matrix::Matrix;
 use super::norm::{self, PaddedNorm};
-use super::router::{self, WeightedRoutes};
+use super::router;
+use super::routes::Routes;
 use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
 use super::{Cpu, experts, relative, vocabulary};
 use crate::isa::{Element, Isa};
 use crate::{
-    Activation, Attention, DeltaInputs, Logits, MatrixLayout, Pick, Pool, Precision, Result, Router, Routes,
-    ScoreTerms, TensorShape, Trie,
+    Activation, Attention, DeltaInputs, Logits, MatrixLayout, Pick, Pool, Precision, Router, ScoreTerms, TensorShape,
+    Trie,
 };
 
 pub(super) trait Operations: Send {
@@ -49,7 +50,7 @@ pub(super) trait Operations: Send {
         output: &mut Tensor,
     );
 
-    fn route(&mut self, logits: &Tensor, router: Router<'_, Cpu>) -> Result<WeightedRoutes>;
+    fn route(&mut self, logits: &Tensor, router: Router<'_, Cpu>) -> Routes;
 
     fn experts_activation(
         &mut self,
@@ -63,7 +64,7 @@ pub(super) trait Operations: Send {
     fn experts_add(
         &mut self,
         activations: &Tensor,
-        routes: &WeightedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         scale: f32,
         residual: &mut Tensor,
@@ -161,7 +162,7 @@ impl<S: Isa, A: Element> Operations for Workers<S, A> {
         }
     }
 
-    fn route(&mut self, logits: &Tensor, router: Router<'_, Cpu>) -> Result<WeightedRoutes> {
+    fn route(&mut self, logits: &Tensor, router: Router<'_, Cpu>) -> Routes {
         router::route(self, logits, router)
     }
 
@@ -180,7 +181,7 @@ impl<S: Isa, A: Element> Operations for Workers<S, A> {
     fn experts_add(
         &mut self,
         activations: &Tensor,
-        routes: &WeightedRoutes,
+        routes: &Routes,
         experts: &[Matrix],
         scale: f32,
         residual: &mut Tensor,

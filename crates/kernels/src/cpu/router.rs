@@ -2,28 +2,18 @@
 
 use super::Cpu;
 use super::buffer::Shared;
+use super::routes::Routes;
 use super::tensor::Tensor;
 use super::workers::{TASK_ROWS, Workers};
 use crate::isa::math::{activate, exp};
 use crate::isa::{Element, Isa, PANEL, vectors_mut};
-use crate::{Activation, Result, Router, RouterScores, Routes, Routing};
-
-pub struct WeightedRoutes {
-    routes: Routes,
-    pub(super) weight_of_slot: Vec<f32>,
-}
-
-impl AsRef<Routes> for WeightedRoutes {
-    fn as_ref(&self) -> &Routes {
-        &self.routes
-    }
-}
+use crate::{Activation, Router, RouterScores, RoutesShape, Routing};
 
 pub(super) fn route<S: Isa, A: Element>(
     workers: &mut Workers<S, A>,
     logits: &Tensor,
     router: Router<'_, Cpu>,
-) -> Result<WeightedRoutes> {
+) -> Routes {
     let isa = workers.isa;
     let routing = router.routing;
     let top_k = routing.top_k;
@@ -64,12 +54,7 @@ pub(super) fn route<S: Isa, A: Element>(
         },
     );
 
-    let routes = Routes::new(&chosen, top_k, experts)?;
-    let mut weight_of_slot = vec![0.0; weights.len()];
-    for (&slot, weight) in routes.slot_of_choice().iter().zip(weights) {
-        weight_of_slot[slot as usize] = weight;
-    }
-    Ok(WeightedRoutes { routes, weight_of_slot })
+    Routes::new(RoutesShape { rows, top_k, experts }, &chosen, &weights)
 }
 
 /// Sigmoids can all be zero. transformers adds the same.
