@@ -4,6 +4,7 @@ It needs the built binary, PyTorch and transformers, 16 GB of temporary disk, an
 """
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -50,7 +51,8 @@ def check(folder, device):
             expected = case.peer(torch.float32, "cpu")
             limits = {"f32": F32_TOLERANCE, "bf16": largest_error(case.peer(torch.bfloat16, device), expected)}
             for dtype, limit in limits.items():
-                error = largest_error(runs[dtype].result(), expected)
+                # A job that fails has said why, and the other cases go on.
+                error = math.nan if runs[dtype].exception() else largest_error(runs[dtype].result(), expected)
                 all_hold &= error <= limit
                 print(f"{'ok' if error <= limit else 'WRONG':6}{case.name} {dtype}: {error:.1e}, limit {limit:.1e}")
     return all_hold

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import checkpoints
+import narrow
 import torch
 import transformers
 from peer import LOADERS, Peer
@@ -69,6 +70,20 @@ def every(folder):
     for family in checkpoints.ENCODERS:
         model = saved(family, checkpoints.small_encoder(family), checkpoints.word_piece_tokenizer())
         yield Case(family, model, DOCUMENTS, ["score"], partial(documents, LOADERS["score"], label_scores, model))
+
+    # Real head sizes have kernels of their own on Hopper. These texts take several tiles of keys.
+    for family, head_dim in [("gpt_oss", 64), ("qwen3", 128), ("gemma2", 256), ("mistral", 512)]:
+        window = {} if family == "qwen3" else {"sliding_window": 150}
+        model = saved(f"heads-{head_dim}", checkpoints.small(family, head_dim=head_dim, **window))
+        yield Case(f"heads of {head_dim}", model, PAIRS, ["embed"], partial(jobs, ["embed"], model))
+
+    gpt_oss = checkpoints.save(checkpoints.small("gpt_oss", hidden_size=96, intermediate_size=64), f"{folder}/mxfp4")
+    qwen = checkpoints.save(checkpoints.small("qwen3_moe"), f"{folder}/fp8")
+    for name, (model, wide) in {
+        "FP8": narrow.fp8(qwen, [32, 64], folder),
+        "MXFP4": narrow.mxfp4(gpt_oss, folder),
+    }.items():
+        yield Case(f"weights in {name}", model, PAIRS, ["embed"], partial(jobs, ["embed"], wide))
 
     model = saved("reward", checkpoints.small("llama", LOADERS["score"], num_labels=1))
     yield Case("reward head", model, PAIRS, ["score"], partial(jobs, ["score"], model))

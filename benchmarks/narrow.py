@@ -12,8 +12,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 LARGEST_FP8 = 448
 
 
-def copy_with(source, tensors, quantization=None):
-    folder = Path(tempfile.mkdtemp(dir="."))
+def copy_with(source, tensors, quantization=None, parent="."):
+    folder = Path(tempfile.mkdtemp(dir=parent))
     shutil.copytree(source, folder, dirs_exist_ok=True)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
@@ -21,7 +21,7 @@ def copy_with(source, tensors, quantization=None):
     return str(folder)
 
 
-def fp8(source, block):
+def fp8(source, block, parent="."):
     """`block` is a size, as Qwen has it, "tensor", as Mistral has it, or "channel", as compressed-tensors has it."""
     wide = load_file(Path(source) / "model.safetensors")
     narrow = dict(wide)
@@ -42,10 +42,10 @@ def fp8(source, block):
     settings = {"quant_method": "fp8", "weight_block_size": None if block == "tensor" else block}
     if block == "channel":
         settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
-    return copy_with(source, narrow, settings), copy_with(source, wide)
+    return copy_with(source, narrow, settings, parent), copy_with(source, wide, parent=parent)
 
 
-def mxfp4(source):
+def mxfp4(source, parent="."):
     """gpt-oss's experts get random codes, which transformers widens."""
     wide = load_file(Path(source) / "model.safetensors")
     narrow = dict(wide)
@@ -56,4 +56,4 @@ def mxfp4(source):
         scales = torch.randint(119, 123, blocks.shape[:3], dtype=torch.uint8)
         narrow |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    return copy_with(source, narrow, {"quant_method": "mxfp4"}), copy_with(source, wide)
+    return copy_with(source, narrow, {"quant_method": "mxfp4"}, parent), copy_with(source, wide, parent=parent)
