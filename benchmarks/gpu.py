@@ -6,6 +6,7 @@ It needs the built binary, PyTorch and transformers, 16 GB of temporary disk, an
 import argparse
 import math
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -31,6 +32,14 @@ def largest_error(found, expected):
     return max(relative_error(numbers(found[name]), numbers(expected[name])) for name in expected)
 
 
+def median_row_error(found, expected):
+    """Rounding sends a few rows' tokens to other experts, here and in PyTorch, and those rows would decide the whole."""
+    rows = range(len(next(iter(expected.values()))))
+    return statistics.median(
+        largest_error(*({name: side[name][row] for name in expected} for side in (found, expected))) for row in rows
+    )
+
+
 def run(case, device, dtype):
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as source:
         flags = ["--model", case.model, "--device", device, "--dtype", dtype, "--threads", 2]
@@ -49,10 +58,11 @@ def check(folder, device):
         ]
         for case, runs in started:
             expected = case.peer(torch.float32, "cpu")
-            limits = {"f32": F32_TOLERANCE, "bf16": largest_error(case.peer(torch.bfloat16, device), expected)}
-            for dtype, limit in limits.items():
+            in_bf16 = median_row_error if case.has_experts else largest_error
+            bf16_limit = in_bf16(case.peer(torch.bfloat16, device), expected)
+            for dtype, measure, limit in [("f32", largest_error, F32_TOLERANCE), ("bf16", in_bf16, bf16_limit)]:
                 # A job that fails has said why, and the other cases go on.
-                error = math.nan if runs[dtype].exception() else largest_error(runs[dtype].result(), expected)
+                error = math.nan if runs[dtype].exception() else measure(runs[dtype].result(), expected)
                 all_hold &= error <= limit
                 print(f"{'ok' if error <= limit else 'WRONG':6}{case.name} {dtype}: {error:.1e}, limit {limit:.1e}")
     return all_hold

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import checkpoints
 import narrow
@@ -24,14 +25,19 @@ class Case:
     # From a PyTorch type and a device to the columns.
     peer: Callable
 
+    @property
+    def has_experts(self):
+        return "experts" in (Path(self.model) / "config.json").read_text()
 
-def jobs(names, model, dtype, device):
-    return {name: values for job in names for name, values in Peer(job, model, dtype, device).run(PAIRS).items()}
+
+def jobs(names, model, dtype, device, rows=PAIRS):
+    return {name: values for job in names for name, values in Peer(job, model, dtype, device).run(rows).items()}
 
 
 @torch.inference_mode()
 def documents(loader, columns, model, dtype, device):
-    network = loader.from_pretrained(model, dtype=dtype).to(device).eval()
+    # The default attention can leave a soft cap out.
+    network = loader.from_pretrained(model, dtype=dtype, attn_implementation="eager").to(device).eval()
     tokenizer = transformers.TokenizersBackend.from_pretrained(model)
     # A language model's documents end with EOS.
     end = [tokenizer.eos_token_id] if network.can_generate() else []
@@ -58,13 +64,19 @@ def label_scores(_, output):
     return {"scores": output.logits.float()}
 
 
+def small(family, *loader, **settings):
+    # Older releases of transformers take this limit whatever the config says.
+    limit = {"swiglu_limit": 7.0} if family == "gpt_oss" else {}
+    return checkpoints.small(family, *loader, **limit, **settings)
+
+
 def every(folder):
     def saved(name, network, tokenizer=None):
         return checkpoints.save(network.bfloat16(), f"{folder}/{name}", tokenizer)
 
     for family in checkpoints.ARCHITECTURES:
-        model = saved(family, checkpoints.small(family))
-        words = ["logprobs", "--also", "similarity", "--also", "embed"]
+        model = saved(family, small(family))
+        words = ["logprobs", "--also", "embed"]
         yield Case(family, model, PAIRS, words, partial(jobs, words[::2], model))
 
     for family in checkpoints.ENCODERS:
@@ -74,19 +86,23 @@ def every(folder):
     # Real head sizes have kernels of their own on Hopper. These texts take several tiles of keys.
     for family, head_dim in [("gpt_oss", 64), ("qwen3", 128), ("gemma2", 256), ("mistral", 512)]:
         window = {} if family == "qwen3" else {"sliding_window": 150}
-        model = saved(f"heads-{head_dim}", checkpoints.small(family, head_dim=head_dim, **window))
+        model = saved(f"heads-{head_dim}", small(family, head_dim=head_dim, **window))
         yield Case(f"heads of {head_dim}", model, PAIRS, ["embed"], partial(jobs, ["embed"], model))
 
-    gpt_oss = checkpoints.save(checkpoints.small("gpt_oss", hidden_size=96, intermediate_size=64), f"{folder}/mxfp4")
-    qwen = checkpoints.save(checkpoints.small("qwen3_moe"), f"{folder}/fp8")
+    gpt_oss = checkpoints.save(small("gpt_oss", hidden_size=96, intermediate_size=64), f"{folder}/mxfp4")
+    qwen = checkpoints.save(small("qwen3_moe"), f"{folder}/fp8")
     for name, (model, wide) in {
         "FP8": narrow.fp8(qwen, [32, 64], folder),
         "MXFP4": narrow.mxfp4(gpt_oss, folder),
     }.items():
         yield Case(f"weights in {name}", model, PAIRS, ["embed"], partial(jobs, ["embed"], wide))
 
-    model = saved("reward", checkpoints.small("llama", LOADERS["score"], num_labels=1))
+    model = saved("reward", small("llama", LOADERS["score"], num_labels=1))
     yield Case("reward head", model, PAIRS, ["score"], partial(jobs, ["score"], model))
+
+    # A pair has only one CHES, so it takes more of them to tell a larger error from chance.
+    model, rows = f"{folder}/llama", checkpoints.random_pairs(96, 30, 30)
+    yield Case("similarity", model, rows, ["similarity"], partial(jobs, ["similarity"], model, rows=rows))
 
     model = f"{folder}/gemma2"
     causal = partial(documents, LOADERS["logprobs"])
