@@ -90,11 +90,12 @@ def test_real_head_sizes(small, on_gpu, head_dim):
     assert_matches_the_cpu("embed", model, "bf16")
 
 
-def test_a_delta_net_of_the_real_size(small, on_gpu):
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_delta_net_of_the_real_size(small, on_gpu, dtype):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 2}
-    model = small("qwen3_5_text", **sizes)
-    on_gpu("embed", model, "--device", "cuda")
-    assert_matches_the_cpu("embed", model, "f32")
+    model = small("qwen3_5_text", **sizes, num_hidden_layers=2, layer_types=None, full_attention_interval=2)
+    on_gpu("embed", model, "--device", "cuda", "--dtype", dtype)
+    assert_matches_the_cpu("embed", model, dtype)
 
 
 def test_narrow_and_streamed_weights(small, on_gpu):
@@ -133,13 +134,16 @@ def test_an_lm_heads_bias_counts(model, on_gpu):
     assert_matches_the_cpu("logprobs", folder, "f32")
 
 
-def test_a_value_that_is_not_finite_spares_its_neighbours(model, tokenizer, on_gpu):
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "mistral"])
+def test_a_value_that_is_not_finite_spares_its_neighbours(small, tokenizer, on_gpu, architecture):
+    model = small(architecture, head_dim=64, num_attention_heads=2)
+
     def poison(tensors):
         tensors["model.embed_tokens.weight"][tokenizer.encode("!")] = torch.nan
         return tensors
 
     data = [{"prompt": "a", "chosen": "b", "rejected": rejected} for rejected in "c!d"]
-    on_gpu("embed", altered(model, tensors=poison), "--device", "cuda", "--dtype", "bf16", data=data)
+    on_gpu("embed", altered(model, tensors=poison), "--dtype", "bf16", data=data)
     assert_matches_the_cpu("embed", model, "bf16", data, indices=[0, 2])
 
 

@@ -26,11 +26,13 @@ def compile_for_cards(source, options):
 
 
 def compile_for_host(source, options, library):
-    names = set(re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)[\s\\]*)?(\w+)\(", source))
+    macros = [option for option in options if option.startswith("-D")]
+    expanded = subprocess.check_output(["g++", "-E", "-P", *macros, "-x", "c++", "-"], input=source, text=True)
+    names = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s*)?(\w+)\(", expanded)
     source += "".join(f"\nLAUNCHER({name})" for name in names)
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    flags += ["-include", Path(__file__).with_name("gpu.h"), *(option for option in options if option.startswith("-D"))]
+    flags += ["-include", Path(__file__).with_name("gpu.h"), *macros]
     subprocess.run(["g++", *flags, "-o", library, "-x", "c++", "-"], input=source, text=True, check=True)
 
 

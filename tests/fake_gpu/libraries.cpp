@@ -285,8 +285,10 @@ struct cublasLtContext {
 struct Layout {
     cudaDataType type;
     size_t rows, columns, stride;
-    size_t column_bytes() const { return stride * (type == CUDA_R_32F ? 4 : type == CUDA_R_16BF ? 2 : 1); }
-    size_t bytes() const { return columns * column_bytes(); }
+    size_t element_bytes() const { return type == CUDA_R_32F ? 4 : type == CUDA_R_16BF ? 2 : 1; }
+    size_t column_bytes() const { return stride * element_bytes(); }
+    size_t elements() const { return (columns - 1) * stride + rows; }
+    size_t bytes() const { return elements() * element_bytes(); }
     float get(const void* matrix, size_t at) const {
         if (type == CUDA_R_32F) return ((float*)matrix)[at];
         if (type == CUDA_R_16BF) return __builtin_bit_cast(float, (unsigned)((uint16_t*)matrix)[at] << 16);
@@ -295,7 +297,7 @@ struct Layout {
         return (code & 0x7f) == 0x7f ? NAN : code >> 7 ? -size : size;
     }
     std::vector<float> widened(const void* matrix) const {
-        std::vector<float> values(columns * stride);
+        std::vector<float> values(elements());
         for (size_t at = 0; at < values.size(); at++) values[at] = get(matrix, at);
         return values;
     }
@@ -378,7 +380,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     Preference preference = *(Preference*)made;
     if (!is_supported(a, b, d, preference)) return CUBLAS_STATUS_NOT_SUPPORTED;
     std::vector<size_t> question(preference.alignments, preference.alignments + 4);
-    question.insert(question.end(), {a.rows, d.rows, d.columns, a.type, d.type});
+    question.insert(question.end(), {a.rows, a.stride, d.rows, d.columns, a.type, d.type});
     const bool is_asked_once = handle->asked.insert(question).second;
     REQUIRE(is_asked_once);
     preference.planned_rows = d.columns;

@@ -52,9 +52,11 @@ pub(crate) struct ProductShape {
     /// That of the input and the weight.
     pub input_type: Element,
     pub output_type: Element,
+    /// Each row of each of the three matrices is one of this many that lie side by side, as heads do.
+    pub side_by_side: usize,
 }
 
-/// `output = scale * input · weightᵀ`, or `output += …`, on dense row-major matrices at these device addresses.
+/// `output = scale * input · weightᵀ`, or `output += …`, on row-major matrices at these device addresses.
 pub(crate) struct Product {
     pub input: Address,
     pub weight: Address,
@@ -104,14 +106,14 @@ impl ProductShape {
 
     /// Those of the weight, the input and the output.
     fn layouts(self) -> Result<[Owned<sys::cublasLtMatrixLayout_t>; 3], CublasError> {
-        let Self { rows, depth, columns, input_type, output_type } = self;
+        let Self { rows, depth, columns, input_type, output_type, side_by_side } = self;
         let layout = |element, height: usize, width: usize| {
             let element = match element {
                 Element::F32 => cudaDataType::CUDA_R_32F,
                 Element::Bf16 => cudaDataType::CUDA_R_16BF,
                 Element::Fp8 => cudaDataType::CUDA_R_8F_E4M3,
             };
-            lt::create_matrix_layout(element, height as u64, width as u64, height as i64)
+            lt::create_matrix_layout(element, height as u64, width as u64, (height * side_by_side) as i64)
                 .map(|layout| Owned(layout, lt::destroy_matrix_layout))
         };
         Ok([layout(input_type, depth, columns)?, layout(input_type, depth, rows)?, layout(output_type, columns, rows)?])

@@ -15,13 +15,13 @@ use crate::blas::Blas;
 use crate::delta_rule::{self, UploadedDeltaRule};
 use crate::events::EventClock;
 use crate::experts::{self, Routes};
-use crate::memory::{Heads, Memory, Tensor, blocks_per_task};
+use crate::memory::{Heads, Memory, Tensor};
 use crate::nodes::UploadedNodes;
 use crate::program::{Argument, Kernels, Program, arguments};
 use crate::tables::{self, UploadedTable};
 use crate::transfers::Download;
 use crate::weights::{Matrix, UploadedNorm};
-use crate::{Arithmetic, Gpu, read_outs};
+use crate::{Arithmetic, Gpu, attention, read_outs};
 
 /// The threads of a block, as attention.cu has them.
 pub(crate) const THREADS: usize = 128;
@@ -31,7 +31,7 @@ pub(crate) const WARP: usize = 32;
 const STREAMING_NODES: usize = 400_000;
 
 pub struct Cuda {
-    gpu: Gpu,
+    pub(crate) gpu: Gpu,
     pub(crate) precision: Precision,
     has_fp8_products: bool,
     pub(crate) memory: Memory,
@@ -59,7 +59,7 @@ impl Cuda {
         })
     }
 
-    fn head_kernels(&mut self, head_dim: usize) -> Result<&mut Program> {
+    pub(crate) fn head_kernels(&mut self, head_dim: usize) -> Result<&mut Program> {
         self.program(Kernels::heads(head_dim)?)
     }
 
@@ -106,6 +106,10 @@ impl Device for Cuda {
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
         Matrix::load(self, weights, self.has_fp8_products)
+    }
+
+    fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Matrix>> {
+        Matrix::load_all(self, weights, self.has_fp8_products)
     }
 
     fn load_sensitive_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
@@ -285,12 +289,7 @@ impl Device for Cuda {
     }
 
     fn head_products(&mut self, heads: &Heads, table: &Heads) -> Result<Tensor> {
-        let output = self.memory.tensor(check::head_products(self, heads, table)?)?;
-        let HeadsShape { rows, heads: count, head_dim, .. } = *heads.as_ref();
-        let arguments = arguments![heads.buffer.at(0), count, table.buffer.at(0), table.as_ref().rows, &output];
-        // SAFETY: the module's contract.
-        unsafe { self.head_kernels(head_dim)?.launch("head_products", [rows, count], THREADS, arguments)? };
-        Ok(output)
+        attention::head_products(self, heads, table)
     }
 
     fn attention(
@@ -302,43 +301,7 @@ impl Device for Cuda {
         terms: ScoreTerms<'_, Self>,
         attention: Attention,
     ) -> Result<Tensor> {
-        let output = self.memory.tensor(check::attention(self, nodes, [queries, keys, values], &terms, attention)?)?;
-        let HeadsShape { heads, kv_heads, head_dim, .. } = *queries.as_ref();
-        let (tasks, task_count) = nodes.tasks(&self.memory, queries.as_ref().group())?;
-        let relative = terms.relative.as_ref();
-        let distances = relative.map(|relative| self.memory.upload(relative.bucket_of_distance)).transpose()?;
-        let key_count = keys.as_ref().rows * kv_heads;
-        let [queries, keys, values] = [queries, keys, values].map(|heads| heads.buffer.at(0));
-        let arguments = arguments![
-            tasks,
-            nodes.positions.at(0),
-            nodes.path_nodes.at(0),
-            queries,
-            keys,
-            values,
-            &output,
-            heads,
-            kv_heads,
-            head_dim,
-            attention.scale,
-            attention.soft_cap.unwrap_or(0.0),
-            attention.window.unwrap_or(usize::MAX).min(i32::MAX as usize),
-            attention.is_causal,
-            terms.sinks.map(|sinks| sinks.row(0)),
-            relative.and_then(|relative| relative.of_queries).map(|products| products.row(0)),
-            relative.and_then(|relative| relative.of_keys).map(|products| products.row(0)),
-            distances.as_ref().map(|buckets| buckets.at((nodes.as_ref().trie().depth() - 1) * size_of::<u32>())),
-            relative.map_or(0, |relative| relative.buckets)
-        ];
-        let task_blocks = task_count * blocks_per_task(head_dim, self.precision);
-        let kernels = self.head_kernels(head_dim)?;
-        // SAFETY: the module's contract. The tasks cover the rows of `nodes`, whose trie the keys have a row for.
-        unsafe {
-            let blocks = [key_count.div_ceil(THREADS / WARP), 1];
-            kernels.launch("move_faults_to_keys", blocks, THREADS, arguments![key_count, keys, values])?;
-            kernels.launch("attend", [task_blocks, kv_heads], THREADS, arguments)?;
-        }
-        Ok(output)
+        attention::run(self, nodes, [queries, keys, values], terms, attention)
     }
 
     fn delta_rule(

@@ -4,6 +4,7 @@
 //! So a build needs no toolkit, and a machine with no GPU never touches this crate.
 #![allow(unsafe_code)]
 
+mod attention;
 mod blas;
 mod compiler;
 mod delta_rule;

@@ -98,7 +98,7 @@ impl Memory {
     /// Matrices of one size share slabs. Whole pages for each of a mixture's experts could take twice their bytes.
     pub fn allocate_matrix(&self, bytes: usize) -> Result<Buffer> {
         let stride = bytes.next_multiple_of(ALIGNMENT);
-        if bytes <= PAGE_BYTES / 2 || bytes > SLAB_BYTES / 2 || stride.is_multiple_of(PAGE_BYTES) {
+        if bytes <= PAGE_BYTES / 2 || bytes > SLAB_BYTES / 2 {
             return self.allocate(bytes);
         }
         let mut slabs = self.slabs.lock().expect("no holder has panicked");

@@ -52,7 +52,7 @@ impl UploadedNodes {
         Ok((buffer.at(0), *count))
     }
 
-    /// Each is attention.cu's `struct Task`. The costliest come first.
+    /// Each is queries.cu's `struct Task`. The costliest come first.
     fn cut_into_tasks(&self, group: usize) -> Result<Vec<[u32; 4]>> {
         if u32::try_from(self.nodes.count() * group).is_err() {
             return Err(Error::Device("the batch has too many queries for the GPU. Lower `--max-length`".into()));

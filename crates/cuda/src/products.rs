@@ -78,6 +78,7 @@ pub(crate) fn product(
         columns,
         input_type: input.element,
         output_type: precision.into(),
+        side_by_side: 1,
     };
     let output = output.row(first_output_row);
     Ok(Product { input: input.row(rows.start), weight: weights.address, output, shape, scale: 1.0, accumulate: false })

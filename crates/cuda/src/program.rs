@@ -10,31 +10,24 @@ use tokenmill_kernels::{Activation, DeltaShape, Error, Precision, Result};
 use crate::driver::{Address, Context, check};
 use crate::memory::{Tensor, padded_head};
 use crate::products::Finish;
-use crate::{Gpu, compiler};
+use crate::{Gpu, compiler, delta_rule};
 
-const ROW_KERNELS: &str = concat!(
-    include_str!("kernels/instructions.cu"),
-    include_str!("kernels/runs.cu"),
-    include_str!("kernels/rows.cu"),
-    include_str!("kernels/read_outs.cu"),
-    include_str!("kernels/experts.cu")
-);
-const FP8_KERNELS: &str =
-    concat!(include_str!("kernels/instructions.cu"), include_str!("kernels/runs.cu"), include_str!("kernels/fp8.cu"));
-const DELTA_KERNELS: &str = concat!(include_str!("kernels/instructions.cu"), include_str!("kernels/delta_rule.cu"));
-const HEAD_KERNELS: &str = concat!(
-    include_str!("kernels/instructions.cu"),
-    include_str!("kernels/runs.cu"),
-    include_str!("kernels/heads.cu"),
-    include_str!("kernels/queries.cu"),
-    include_str!("kernels/attention.cu"),
-);
+/// Joins files of `kernels`, after the two that all of them need.
+macro_rules! source {
+    ($($name:literal),*) => {
+        concat!(
+            include_str!("kernels/instructions.cu"),
+            include_str!("kernels/runs.cu"),
+            $(include_str!(concat!("kernels/", $name))),*
+        )
+    };
+}
 
 /// The widest head whose queries fit the registers.
 const MAX_HEAD: usize = 512;
 /// A column of the state must fit a thread's registers.
 const MAX_KEY_DIM: usize = 128;
-/// As delta_rule.cu has it.
+/// A value must fit a warp's registers.
 const MAX_VALUE_DIM: usize = 256;
 
 /// The kernels that are compiled together, with the sizes that they are compiled for.
@@ -43,7 +36,7 @@ pub(crate) enum Kernels {
     Rows,
     Fp8,
     Heads { padded_head: usize },
-    DeltaRule { padded_key: usize },
+    DeltaRule { padded_sizes: [usize; 2] },
 }
 
 impl Kernels {
@@ -70,12 +63,25 @@ impl Kernels {
                 "a GPU takes delta-net keys of up to {MAX_KEY_DIM} and values of up to {MAX_VALUE_DIM}. Pass `--device cpu`"
             )));
         }
-        Ok(Self::DeltaRule { padded_key: padded_key(shape) })
+        Ok(Self::DeltaRule { padded_sizes: delta_rule::padded_sizes(shape) })
     }
-}
 
-pub(crate) fn padded_key(shape: DeltaShape) -> usize {
-    shape.key_dim.next_multiple_of(4)
+    fn source(self) -> &'static str {
+        match self {
+            Self::Rows => source!("norms.cu", "rows.cu", "read_outs.cu", "experts.cu"),
+            Self::Fp8 => source!("norms.cu", "fp8.cu"),
+            Self::Heads { .. } => source!("norms.cu", "heads.cu", "queries.cu", "attention.cu"),
+            Self::DeltaRule { .. } => source!("delta_inputs.cu", "delta_rule.cu"),
+        }
+    }
+
+    fn macros(self) -> Vec<(&'static str, usize)> {
+        match self {
+            Self::Rows | Self::Fp8 => Vec::new(),
+            Self::Heads { padded_head } => vec![("HEAD", padded_head)],
+            Self::DeltaRule { padded_sizes: [key, value] } => vec![("KEY", key), ("VALUE", value)],
+        }
+    }
 }
 
 /// A kernel's argument.
@@ -88,6 +94,14 @@ pub(crate) enum Argument {
     Activation([u32; 3]),
     /// The kernels' `struct Finish`.
     Finish(Finish),
+    /// Any other struct, as it lies in memory.
+    Words(Vec<u64>),
+}
+
+impl From<&[u64]> for Argument {
+    fn from(words: &[u64]) -> Self {
+        Self::Words(words.into())
+    }
 }
 
 impl From<Finish> for Argument {
@@ -162,16 +176,11 @@ unsafe impl Send for Program {}
 impl Program {
     pub fn new(gpu: &Gpu, precision: Precision, kernels: Kernels) -> Result<Self> {
         let context = &gpu.context;
-        let (source, mut options) = match kernels {
-            Kernels::Rows => (ROW_KERNELS, Vec::new()),
-            Kernels::Fp8 => (FP8_KERNELS, Vec::new()),
-            Kernels::Heads { padded_head } => (HEAD_KERNELS, vec![format!("-DHEAD={padded_head}")]),
-            Kernels::DeltaRule { padded_key } => (DELTA_KERNELS, vec![format!("-DKEY={padded_key}")]),
-        };
+        let mut options = Vec::from_iter(kernels.macros().into_iter().map(|(name, value)| format!("-D{name}={value}")));
         options.push(format!("--gpu-architecture=sm_{}", gpu.capability));
         options.push("--std=c++17".into());
         options.push(format!("-DBF16={}", u8::from(precision == Precision::Bf16)));
-        let code = compiler::machine_code(source, &options).map_err(|cause| {
+        let code = compiler::machine_code(kernels.source(), &options).map_err(|cause| {
             Error::Device(format!(
                 "NVRTC cannot compile for the {} ({cause}). Update it, or pass `--device cpu`",
                 gpu.name
@@ -193,21 +202,8 @@ impl Program {
         arguments: Vec<Argument>,
     ) -> Result<()> {
         self.context.bind()?;
-        let pointer = |address: Option<Address>| address.map_or(Ok(0), |address| self.context.pointer(address));
-        let mut words: Vec<[u64; 3]> = Vec::new();
-        for argument in arguments {
-            // The driver reads a narrower argument from the first bytes.
-            words.push(match argument {
-                Argument::Unsigned(size) => [unsigned(size)?.into(), 0, 0],
-                Argument::Float(value) => [value.to_bits().into(), 0, 0],
-                Argument::Pointer(address) => [pointer(address)?, 0, 0],
-                Argument::Activation(fields) => bytemuck::cast([fields, [0; 3]]),
-                Argument::Finish(Finish { row_scales, column_scales, bias }) => {
-                    [pointer(row_scales)?, pointer(column_scales)?, pointer(bias)?]
-                }
-            });
-        }
-        let mut pointers: Vec<*mut c_void> = words.iter_mut().map(|word| std::ptr::from_mut(word).cast()).collect();
+        let mut words: Vec<_> = arguments.into_iter().map(|argument| self.words(argument)).collect::<Result<_>>()?;
+        let mut pointers: Vec<*mut c_void> = words.iter_mut().map(|words| words.as_mut_ptr().cast()).collect();
         let grid = (unsigned(columns)?, unsigned(rows)?, 1);
         let block = (unsigned(threads)?, 1, 1);
         // SAFETY: the module is loaded, and the caller vouches for the arguments, which the driver copies at once.
@@ -220,6 +216,21 @@ impl Program {
             }
             check(cu::launch_kernel(self.functions[name], grid, block, 0, self.context.stream, &mut pointers))
         }
+    }
+
+    /// The driver reads a narrower argument from the first bytes.
+    fn words(&self, argument: Argument) -> Result<Vec<u64>> {
+        let pointer = |address: Option<Address>| address.map_or(Ok(0), |address| self.context.pointer(address));
+        Ok(match argument {
+            Argument::Unsigned(size) => vec![unsigned(size)?.into()],
+            Argument::Float(value) => vec![value.to_bits().into()],
+            Argument::Pointer(address) => vec![pointer(address)?],
+            Argument::Activation([kind, alpha, limit]) => bytemuck::cast::<_, [u64; 2]>([kind, alpha, limit, 0]).into(),
+            Argument::Finish(Finish { row_scales, column_scales, bias }) => {
+                vec![pointer(row_scales)?, pointer(column_scales)?, pointer(bias)?]
+            }
+            Argument::Words(words) => words,
+        })
     }
 }
 

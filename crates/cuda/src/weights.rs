@@ -11,7 +11,7 @@ use tokenmill_kernels::{
 
 use crate::Cuda;
 use crate::driver::{Address, Buffer};
-use crate::memory::Memory;
+use crate::memory::{Memory, Tensor};
 use crate::transfers::RUN_BYTES;
 
 /// cuBLASLt needs FP8 matrices in whole steps of this.
@@ -43,26 +43,21 @@ impl AsRef<MatrixShape> for Matrix {
 }
 
 impl Matrix {
-    pub(crate) fn load(device: &mut Cuda, weights: &Weights<'_>, may_be_fp8: bool) -> Result<Self> {
-        let shape = weights.shape(device.precision)?;
-        let parts = weights.parts();
-        let has_fp8_steps = parts.iter().all(|part| part.outputs % FP8_STEP == 0 && part.inputs % FP8_STEP == 0);
-        let is_fp8 = may_be_fp8 && has_fp8_steps && shape.outputs() >= FP8_LEAST_OUTPUTS;
-        let values = match weights.narrow() {
-            Some(format) if format == Narrow::Mxfp4 || !is_fp8 => load_narrow(&device.memory, &parts, &shape, format)?,
-            _ if is_fp8 => load_fp8(device, &parts, &shape)?,
-            _ => {
-                let values = device.memory.allocate_matrix(shape.outputs() * shape.inputs * shape.precision.bytes())?;
-                upload_parts(&device.memory, &parts, shape.precision, &values)?;
-                StoredValues::Wide(values)
+    /// A small matrix is one thread's work, so several are read at once.
+    pub(crate) fn load_all(device: &mut Cuda, weights: &[Weights<'_>], may_be_fp8: bool) -> Result<Vec<Self>> {
+        let mut matrices = Vec::new();
+        for group in weights.chunks(rayon::current_num_threads()) {
+            let Cuda { memory, precision, .. } = &*device;
+            let upload = |weights| Upload::new(memory, *precision, weights, may_be_fp8);
+            for upload in group.par_iter().map(upload).collect::<Result<Vec<_>>>()? {
+                matrices.push(upload.finish(device)?);
             }
-        };
-        let mut bias = None;
-        if parts.iter().any(|part| part.bias.is_some()) {
-            let of_part = |part: &&Linear| part.bias.clone().unwrap_or_else(|| vec![0.0; part.outputs]);
-            bias = Some(device.memory.constant(&parts.iter().flat_map(of_part).collect::<Vec<f32>>())?);
         }
-        Ok(Self { shape, values, bias })
+        Ok(matrices)
+    }
+
+    pub(crate) fn load(device: &mut Cuda, weights: &Weights<'_>, may_be_fp8: bool) -> Result<Self> {
+        Upload::new(&device.memory, device.precision, weights, may_be_fp8)?.finish(device)
     }
 
     pub(crate) fn is_fp8(&self) -> bool {
@@ -80,15 +75,50 @@ impl Matrix {
     }
 }
 
-fn load_fp8(device: &mut Cuda, parts: &[&Linear], shape: &MatrixShape) -> Result<StoredValues> {
-    let rows = shape.outputs();
-    let wide = device.memory.tensor(TensorShape { rows, width: shape.inputs, precision: shape.precision })?;
-    upload_parts(&device.memory, parts, shape.precision, &wide.buffer)?;
-    let codes = device.memory.allocate_matrix(rows * shape.inputs)?;
-    let scales = device.memory.allocate(rows * size_of::<f32>())?;
-    // SAFETY: the width is in whole steps, and both buffers have just been sized for these rows.
-    unsafe { device.quantize(Input::plain(&wide), &codes, &scales)? };
-    Ok(StoredValues::Fp8 { codes, scales })
+/// A matrix whose copy to the card has been queued.
+struct Upload {
+    matrix: Matrix,
+    /// What an FP8 matrix is still to be rounded from.
+    unrounded: Option<Tensor>,
+}
+
+impl Upload {
+    fn new(memory: &Memory, precision: Precision, weights: &Weights<'_>, may_be_fp8: bool) -> Result<Self> {
+        let shape = weights.shape(precision)?;
+        let parts = weights.parts();
+        let rows = shape.outputs();
+        let has_fp8_steps = parts.iter().all(|part| part.outputs % FP8_STEP == 0 && part.inputs % FP8_STEP == 0);
+        let is_fp8 = may_be_fp8 && has_fp8_steps && rows >= FP8_LEAST_OUTPUTS;
+        let mut unrounded = None;
+        let values = match weights.narrow() {
+            Some(format) if format == Narrow::Mxfp4 || !is_fp8 => load_narrow(memory, &parts, &shape, format)?,
+            _ if is_fp8 => {
+                let wide = unrounded.insert(memory.tensor(TensorShape { rows, width: shape.inputs, precision })?);
+                upload_parts(memory, &parts, precision, &wide.buffer)?;
+                let codes = memory.allocate_matrix(rows * shape.inputs)?;
+                StoredValues::Fp8 { codes, scales: memory.allocate(rows * size_of::<f32>())? }
+            }
+            _ => {
+                let values = memory.allocate_matrix(rows * shape.inputs * precision.bytes())?;
+                upload_parts(memory, &parts, precision, &values)?;
+                StoredValues::Wide(values)
+            }
+        };
+        let mut bias = None;
+        if parts.iter().any(|part| part.bias.is_some()) {
+            let of_part = |part: &&Linear| part.bias.clone().unwrap_or_else(|| vec![0.0; part.outputs]);
+            bias = Some(memory.constant(&parts.iter().flat_map(of_part).collect::<Vec<f32>>())?);
+        }
+        Ok(Self { matrix: Matrix { shape, values, bias }, unrounded })
+    }
+
+    fn finish(self, device: &mut Cuda) -> Result<Matrix> {
+        if let (Some(wide), StoredValues::Fp8 { codes, scales }) = (&self.unrounded, &self.matrix.values) {
+            // SAFETY: the width is in whole steps, and both buffers were sized for these rows.
+            unsafe { device.quantize(Input::plain(wide), codes, scales)? };
+        }
+        Ok(self.matrix)
+    }
 }
 
 fn load_narrow(memory: &Memory, parts: &[&Linear], shape: &MatrixShape, format: Narrow) -> Result<StoredValues> {
@@ -114,13 +144,11 @@ fn load_narrow(memory: &Memory, parts: &[&Linear], shape: &MatrixShape, format: 
 }
 
 fn upload_parts(memory: &Memory, parts: &[&Linear], precision: Precision, target: &Buffer) -> Result<()> {
-    let mut first_row = 0;
-    for part in parts {
+    parts.par_iter().enumerate().try_for_each(|(index, part)| {
+        let first_row = parts[..index].iter().map(|earlier| earlier.outputs).sum();
         let shape = TensorShape { rows: part.outputs, width: part.inputs, precision };
-        upload_rows(memory, &*part.weight, shape, target, first_row)?;
-        first_row += part.outputs;
-    }
-    Ok(())
+        upload_rows(memory, &*part.weight, shape, target, first_row)
+    })
 }
 
 /// Writes all the stored rows into `target`, from its row `first_row` on.

@@ -65,16 +65,3 @@ extern "C" __global__ void move_faults_to_keys(unsigned count, Value* keys, Valu
         values[index * HEAD + i] = narrow(0.0f);
     }
 }
-
-// `heads` is [rows, count, HEAD], `table` [table_rows, count, HEAD] and `out` [rows, count, table_rows]. Block x takes a
-// row, and block y a head.
-extern "C" __global__ void head_products(const Value* __restrict__ heads, unsigned count, const Value* __restrict__ table,
-                                         unsigned table_rows, float* __restrict__ out) {
-    const size_t head = (size_t)blockIdx.x * count + blockIdx.y;
-    for (unsigned row = threadIdx.x; row < table_rows; row += blockDim.x) {
-        const Value* other = table + ((size_t)row * count + blockIdx.y) * HEAD;
-        float sum = 0.0f;
-        for (unsigned i = 0; i < HEAD; i++) sum += widen(heads[head * HEAD + i]) * widen(other[i]);
-        out[head * table_rows + row] = sum;
-    }
-}

@@ -18,6 +18,19 @@ extern "C" __global__ void norm_rows_wide(const float* table, unsigned width, co
 }
 
 template <unsigned N>
+__device__ inline void norm_head(const float* head, unsigned width, const float* parameters, float* __restrict__ out) {
+    const Norm<N, RunOfLanes<16>> norm(parameters, width, [=](unsigned i) { return load<N>(head + i); });
+    for (unsigned i = threadIdx.x % 16 * N; i < width; i += 16 * N) store(norm(load<N>(head + i), i), out + i);
+}
+
+// These `count` rows are too short for a block, so 16 lanes take each. Those past the end repeat the last.
+extern "C" __global__ void norm_heads(const float* table, unsigned count, unsigned width, const float* norm,
+                                      float* __restrict__ out) {
+    const size_t start = (size_t)min(blockIdx.x * (blockDim.x / 16) + threadIdx.x / 16, count - 1) * width;
+    IN_RUNS(norm_head, table + start, width, norm, out + start);
+}
+
+template <unsigned N>
 __device__ inline void add_normed_row(const float* table, unsigned width, const float* norm, float scale, float* out) {
     const NormedRow<N, float> row(own_row(table, width), width, norm);
     EACH_RUN(i) add(row[i], scale, own_row(out, width) + i);
