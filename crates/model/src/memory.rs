@@ -137,7 +137,9 @@ fn layer_node_bytes(spec: &ModelSpec, layer: &LayerSpec, value_bytes: usize) -> 
             let distances = attention.relative.as_ref().map_or(0, |relative| 2 * attention.heads * relative.table.rows);
             head_values * (F32 + value_bytes) + 2 * attention.output.inputs * value_bytes + distances * F32
         }
-        Mixer::DeltaNet(delta_net) => (delta_net.shape.channels() + 3 * delta_net.shape.value_width()) * F32,
+        Mixer::DeltaNet(delta_net) => {
+            delta_net.shape.channels() * (F32 + value_bytes) + 3 * delta_net.shape.value_width() * F32
+        }
     };
     let of_branch = |body: &FeedForward| match body {
         FeedForward::Dense(mlp) => 3 * mlp.up.outputs * value_bytes,
