@@ -33,7 +33,7 @@ def largest_error(found, expected):
 
 
 def median_row_error(found, expected):
-    """Rounding sends a few rows' tokens to other experts, here and in PyTorch, and those rows would decide the whole."""
+    """Rounding sends a few rows' tokens to other experts, here and in PyTorch, and those would decide the whole."""
     rows = range(len(next(iter(expected.values()))))
     return statistics.median(
         largest_error(*({name: side[name][row] for name in expected} for side in (found, expected))) for row in rows
