@@ -160,7 +160,7 @@ impl<D: Device> Started<D> {
     pub fn finish(self, readings: &mut Readings) -> Result<()> {
         let values = D::read(self.values)?;
         for Share { sequence, read, ranges } in self.shares {
-            ranges.into_iter().for_each(|range| readings[sequence][read].extend_from_slice(&values[range]));
+            readings[sequence][read] = Vec::from_iter(ranges.into_iter().map(|range| &values[range])).concat();
         }
         Ok(())
     }

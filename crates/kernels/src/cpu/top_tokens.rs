@@ -11,7 +11,7 @@ pub(super) struct TopTokens {
 
 impl TopTokens {
     pub fn new(count: usize) -> Self {
-        Self { count, threshold: f32::NEG_INFINITY, candidates: Vec::new() }
+        Self { count, threshold: f32::NEG_INFINITY, candidates: Vec::with_capacity(2 * count + LANES) }
     }
 
     /// `max` is the largest of the logits, the first of which is that of `first_token`.

@@ -157,6 +157,7 @@ pub(super) fn log_probs<S: Isa, A: Element>(
     let log_prob = |(pick, logit): (&Pick, f32)| distributions[pick.row as usize].log_prob(logit);
     let mut values: Vec<f64> = picks.iter().zip(picked).map(log_prob).collect();
     if top_k.is_some() {
+        values.reserve_exact(rows * (1 + 2 * count));
         let mut top_tokens = top_tokens.into_iter().map(|top| top.into_inner().expect("no task panics").finish());
         for distribution in distributions {
             values.push(distribution.entropy);

@@ -32,8 +32,8 @@ pub(super) struct Likelihoods {
 struct Scored {
     log_probs: Vec<f64>,
     entropies: Vec<f64>,
-    /// Pairs of a token and its log-probability.
-    likeliest: Vec<f64>,
+    /// For each run of counted tokens, pairs of a token and its log-probability. They are too large to copy.
+    likeliest: Vec<Vec<f64>>,
 }
 
 impl Scored {
@@ -43,6 +43,10 @@ impl Scored {
 
     fn mean(&self) -> f64 {
         self.sum() / self.log_probs.len() as f64
+    }
+
+    fn likeliest_pairs(&self) -> impl Iterator<Item = [f64; 2]> {
+        self.likeliest.iter().flat_map(|run| run.as_chunks().0).copied()
     }
 }
 
@@ -80,7 +84,7 @@ impl Likelihoods {
         while let Some(log_probs) = reads.next() {
             scored.log_probs.extend(log_probs);
             scored.entropies.extend(reads.by_ref().take(self.per_token.into()).flatten());
-            scored.likeliest.extend(reads.by_ref().take(self.top_k.is_some().into()).flatten());
+            scored.likeliest.extend(reads.by_ref().take(self.top_k.is_some().into()));
         }
         scored
     }
@@ -105,21 +109,24 @@ impl Likelihoods {
         if self.per_token || self.top_k.is_some() {
             cells.extend(ids_and_labels(texts));
         }
-        let for_each_token = |values: fn(&Scored) -> Vec<f64>| {
-            let mut cell = Cell::default();
-            scored.iter().for_each(|text| cell.push(text.log_probs.len(), values(text)));
-            cell
-        };
         if self.per_token {
-            cells.push(for_each_token(|text| text.log_probs.clone()));
-            cells.push(for_each_token(|text| text.entropies.clone()));
+            cells.push(for_each_token(scored, |text| text.log_probs.iter().copied()));
+            cells.push(for_each_token(scored, |text| text.entropies.iter().copied()));
         }
         if self.top_k.is_some() {
-            cells.push(for_each_token(|text| text.likeliest.iter().copied().step_by(2).collect()));
-            cells.push(for_each_token(|text| text.likeliest.iter().copied().skip(1).step_by(2).collect()));
+            cells.push(for_each_token(scored, |text| text.likeliest_pairs().map(|[token, _]| token)));
+            cells.push(for_each_token(scored, |text| text.likeliest_pairs().map(|[_, log_prob]| log_prob)));
         }
         cells
     }
+}
+
+fn for_each_token<'a, I: Iterator<Item = f64>>(scored: &'a [Scored], values: impl Fn(&'a Scored) -> I) -> Cell {
+    let mut cell = Cell::default();
+    // A vector that grows is copied each time.
+    cell.values.reserve_exact(scored.iter().map(|text| values(text).count()).sum());
+    scored.iter().for_each(|text| cell.push(text.log_probs.len(), values(text)));
+    cell
 }
 
 fn ids_and_labels(texts: &[Tokens]) -> [Cell; 2] {
