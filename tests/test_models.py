@@ -237,11 +237,25 @@ def test_a_value_that_is_not_finite_is_listed_and_spares_its_neighbours(model, t
     assert rows(result) == rows(getattr(tokenmill, job)(data, model, indices=[0, 2]))
 
 
-def test_a_long_system_prompt_is_computed_once_for_many_rows(small):
-    system = "Mind the rules. " * 500
-    data = [{"system": system, "prompt": f"Question {i}", "chosen": "Yes", "rejected": "No"} for i in range(100)]
-    profile = tokenmill.score(data, small(labels=1), max_length=0).summary["profile"]
-    assert profile["tokens"] > 200 * 3000 and profile["tokens"] > 30 * profile["tokens_computed"]
+@pytest.mark.parametrize("prompts", [1, 8])
+def test_long_system_prompts_are_computed_once_for_many_rows(small, prompts):
+    def pair(index):
+        system = f"Mind rule {index % prompts}. " * 300
+        return {"system": system, "prompt": f"Question {index}", "chosen": "Yes", "rejected": "No"}
+
+    data = [pair(index) for index in range(200)]
+    result = tokenmill.score(data, small(labels=1), max_length=0)
+    profile = result.summary["profile"]
+    assert profile["tokens"] > 400 * 1500 and profile["tokens"] > 25 * profile["tokens_computed"]
+    assert rows(result)[11:13] == rows(tokenmill.score(data, small(labels=1), max_length=0, indices=[11, 12]))
+
+
+def test_a_row_that_is_cut_into_parts_has_the_bits_of_its_responses_alone(small):
+    responses = [f"Answer {index}. " * 80 for index in range(40)]
+    together = tokenmill.score([{"prompt": "q", "responses": responses}], small(labels=1), max_length=0)
+    apart = tokenmill.score([{"prompt": "q", "responses": [each]} for each in responses], small(labels=1), max_length=0)
+    assert together.summary["profile"]["tokens_computed"] > 3 * 4096
+    assert rows(together)[0]["scores"] == [row["scores"][0] for row in rows(apart)]
 
 
 @torch.no_grad()

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use tokenmill_kernels::{BatchLimits, Trie};
 
-use crate::{BatchSizer, Error, ModelSpec, Result, Sequence};
+use crate::{Error, ModelSpec, Result, Sequence, parts};
 
 /// Sequences that are ready for a device. Those of several read-outs can share one.
 pub struct Batch<'a> {
     pub(crate) sequences: Vec<&'a Sequence>,
-    pub(crate) parts: Vec<Part>,
+    /// The parts of a sweep all go through a layer before any goes on to the next.
+    pub(crate) sweeps: Vec<Vec<Part>>,
 }
 
-/// Sequences that share one trie. All parts of a batch go through a layer before any goes on to the next.
+/// Sequences that share one trie.
 pub(crate) struct Part {
     /// Their indices in the batch, in the trie's order of sequences.
     pub sequences: Vec<usize>,
@@ -24,12 +25,19 @@ pub(crate) struct Part {
     pub text_length: usize,
 }
 
+impl Part {
+    fn node_count(&self) -> usize {
+        self.trie.tokens().len()
+    }
+}
+
 impl<'a> Batch<'a> {
-    /// `part_limits` cuts a batch that is larger than a device can work on at once.
+    /// A sweep of several parts has at most `sweep_nodes`.
     pub(crate) fn new(
         sequences: Vec<&'a Sequence>,
         spec: &ModelSpec,
-        part_limits: Option<BatchLimits>,
+        limits: BatchLimits,
+        sweep_nodes: usize,
     ) -> Result<Self> {
         let vocabulary = spec.vocabulary;
         for token in sequences.iter().flat_map(|sequence| sequence.predicted_tokens()) {
@@ -47,11 +55,7 @@ impl<'a> Batch<'a> {
 
         let mut parts = Vec::new();
         for alike in by_length.into_values() {
-            let groups = match part_limits {
-                Some(limits) => cut(&sequences, alike, limits),
-                None => vec![alike],
-            };
-            for group in groups {
+            for group in parts::cut(&sequences, alike, limits) {
                 let members = Vec::from_iter(group.iter().map(|&index| sequences[index]));
                 let text_length = members[0].tokens.len();
                 let (trie, token_types) = match spec.encoder {
@@ -63,7 +67,7 @@ impl<'a> Batch<'a> {
                 parts.push(Part { trie: Arc::new(trie), token_types, text_length, sequences: group });
             }
         }
-        Ok(Self { sequences, parts })
+        Ok(Self { sequences, sweeps: sweeps(parts, sweep_nodes) })
     }
 
     /// Before any are shared.
@@ -72,8 +76,21 @@ impl<'a> Batch<'a> {
     }
 
     pub(crate) fn node_count(&self) -> usize {
-        self.parts.iter().map(|part| part.trie.tokens().len()).sum()
+        self.sweeps.iter().flatten().map(Part::node_count).sum()
     }
+}
+
+fn sweeps(parts: Vec<Part>, most_nodes: usize) -> Vec<Vec<Part>> {
+    let mut sweeps: Vec<Vec<Part>> = Vec::new();
+    for part in parts {
+        match sweeps.last_mut() {
+            Some(sweep) if sweep.iter().chain([&part]).map(Part::node_count).sum::<usize>() <= most_nodes => {
+                sweep.push(part)
+            }
+            _ => sweeps.push(vec![part]),
+        }
+    }
+    sweeps
 }
 
 /// An encoder's trie, and each node's token type. Only texts that are wholly equal share their nodes.
@@ -91,21 +108,4 @@ fn whole_texts(sequences: &[&Sequence]) -> Result<(Trie, Vec<u32>)> {
         originals.push(original);
     }
     Ok((Trie::unshared(&distinct)?.for_copies(&originals), token_types))
-}
-
-/// Cuts some of the sequences into groups within the limits. Sorting them keeps those together that share the most.
-fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: BatchLimits) -> Vec<Vec<usize>> {
-    indices.sort_by_key(|&index| sequences[index].computed_tokens());
-    let mut sizer = BatchSizer::new(limits, 0);
-    let mut groups = Vec::new();
-    let mut group = Vec::new();
-    for index in indices {
-        while !sizer.try_add(std::slice::from_ref(sequences[index])) {
-            sizer.start_next_batch();
-            groups.push(std::mem::take(&mut group));
-        }
-        group.push(index);
-    }
-    groups.push(group);
-    groups
 }

@@ -9,7 +9,7 @@ use tokenmill_kernels::BatchLimits;
 
 use crate::forward::{AnyModel, Model, Pending};
 use crate::memory::WeightBudget;
-use crate::{Batch, BatchSizer, Checkpoint, Error, Placement, Result, Sequence, comparison};
+use crate::{Batch, Checkpoint, Error, Placement, Result, Sequence, comparison};
 
 /// A copy of the model on each device.
 pub struct Engine {
@@ -18,8 +18,9 @@ pub struct Engine {
     /// What the devices had before any weights were loaded.
     free_memory: u64,
     replicas: Vec<Replica>,
-    /// Where weights are streamed, a batch is larger than these limits, and is cut into parts that are within them.
-    part_limits: Option<BatchLimits>,
+    /// Those of the device with the least room, once the weights are loaded.
+    limits: BatchLimits,
+    is_streaming: bool,
     compared: Compared,
     /// What the user should hear of that comparison.
     comparison_note: Option<String>,
@@ -51,6 +52,11 @@ impl Replica {
     }
 }
 
+fn least_limits(replicas: &[Replica]) -> BatchLimits {
+    let limits = replicas.iter().map(|replica| replica.with(|model| model.batch_limits()));
+    limits.min_by_key(|limits| limits.most_nodes).expect("there is a device")
+}
+
 impl Engine {
     /// It holds no layer yet. A model whose largest layer does not fit is refused before it is downloaded.
     pub fn open(checkpoint: Arc<Checkpoint>, placement: &Placement, threads: usize) -> Result<Self> {
@@ -68,8 +74,9 @@ impl Engine {
             checkpoint,
             placement: placement.clone(),
             free_memory,
+            limits: least_limits(&replicas),
+            is_streaming: false,
             replicas,
-            part_limits: None,
             compared: Compared::Nothing,
             comparison_note: None,
         })
@@ -88,7 +95,8 @@ impl Engine {
             let loading = Vec::from_iter(self.replicas.iter().map(hold));
             loading.into_iter().try_for_each(|thread| thread.join().expect("loading does not panic"))
         })?;
-        self.part_limits = residency.is_streaming.then(|| self.device_limits());
+        self.limits = least_limits(&self.replicas);
+        self.is_streaming = residency.is_streaming;
         self.checkpoint.weights.check_unchanged()?;
         let needed = if with_lm_head { Compared::BodyAndLmHead } else { Compared::Body };
         if !self.placement.gpus.is_empty() && self.compared < needed {
@@ -102,27 +110,16 @@ impl Engine {
         self.replicas.len()
     }
 
-    /// Its batches fit every device.
-    pub fn batch_sizer(&self) -> BatchSizer {
-        let limits = match self.part_limits {
-            Some(limits) => BatchLimits {
-                target_nodes: limits.streaming_nodes,
-                most_nodes: limits.most_nodes.max(limits.streaming_nodes),
-                ..limits
-            },
-            None => self.device_limits(),
-        };
-        BatchSizer::new(limits, self.checkpoint.spec().hidden)
-    }
-
-    fn device_limits(&self) -> BatchLimits {
-        let limits = self.replicas.iter().map(|replica| replica.with(|model| model.batch_limits()));
-        limits.min_by_key(|limits| limits.most_nodes).expect("there is a device")
+    /// How many nodes a batch should have. A larger one is cut into parts that fit every device.
+    pub fn target_nodes(&self) -> usize {
+        if self.is_streaming { self.limits.streaming_nodes } else { self.limits.target_nodes }
     }
 
     /// Does the part of a batch's work that needs no device, on the calling thread alone. It takes at least one sequence.
     pub fn stage<'a>(&self, sequences: Vec<&'a Sequence>) -> Result<Batch<'a>> {
-        Batch::new(sequences, self.checkpoint.spec(), self.part_limits)
+        // Only a streamed layer gains from serving several parts. Their cuts add a few nodes to a batch's target.
+        let sweep_nodes = if self.is_streaming { self.limits.streaming_nodes / 4 * 5 } else { 0 };
+        Batch::new(sequences, self.checkpoint.spec(), self.limits, sweep_nodes)
     }
 
     /// Gives a batch to one of the replicas. A GPU can be given the next while it works on this one.

@@ -1,9 +1,8 @@
 //! A forward pass that another library runs. It is given the same sequences, and hands back the same readings.
 
 use serde::{Deserialize, Serialize};
-use tokenmill_kernels::BatchLimits;
 
-use crate::{BatchSizer, DeviceChoice, Dtype, Readings, Sequence};
+use crate::{DeviceChoice, Dtype, Readings, Sequence};
 
 /// Errors are their messages.
 pub trait ExternalEngine: Send + Sync {
@@ -51,15 +50,4 @@ pub struct ModelFacts {
     pub revision: Option<String>,
     pub dtype: Dtype,
     pub device: String,
-}
-
-impl ModelFacts {
-    /// For an external model. Its batches are large, so that it finds texts of like length to run together.
-    pub fn batch_sizer(&self) -> BatchSizer {
-        let nodes = if self.device.starts_with("cpu") { 8192 } else { 65_536 };
-        BatchSizer::new(
-            BatchLimits { target_nodes: nodes, most_nodes: usize::MAX, streaming_nodes: nodes },
-            self.hidden,
-        )
-    }
 }

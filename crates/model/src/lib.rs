@@ -4,7 +4,6 @@
 //! batches of [`Sequence`]s, each of which says what to [`Read`] from its hidden states.
 
 mod batch;
-mod batch_size;
 mod checkpoint;
 mod comparison;
 mod config;
@@ -18,6 +17,7 @@ mod heads;
 mod layers;
 mod memory;
 mod modules;
+mod parts;
 mod placement;
 mod profile;
 mod read_outs;
@@ -30,7 +30,6 @@ mod unused;
 mod weights;
 
 pub use batch::Batch;
-pub use batch_size::BatchSizer;
 pub use checkpoint::{Checkpoint, encoder_length};
 pub use engine::Engine;
 pub use error::{Error, Result};

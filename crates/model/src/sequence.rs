@@ -19,7 +19,7 @@ impl Sequence {
     }
 
     /// The tokens that the reads depend on.
-    pub(crate) fn computed_tokens(&self) -> &[u32] {
+    pub fn computed_tokens(&self) -> &[u32] {
         let last_read = || self.reads.iter().map(|read| read.positions.end).max().unwrap_or(0);
         if self.token_types.is_some() { &self.tokens } else { &self.tokens[..last_read()] }
     }

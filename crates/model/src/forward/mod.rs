@@ -1,7 +1,7 @@
 //! The one forward pass. It runs any spec over a batch, on any device.
 //!
-//! Layers are the outer loop, and the parts of the batch the inner one. So a layer that the device has no room to hold
-//! is loaded once for the whole batch.
+//! Within a sweep, layers are the outer loop and parts the inner one. So a layer that the device has no room to hold is
+//! loaded once for many parts.
 
 mod feed_forward;
 mod layer;
@@ -15,12 +15,13 @@ use tokenmill_kernels::{BatchLimits, Device};
 
 use self::layer::{Pass, State};
 use self::rope_tables::RopeTables;
+use crate::batch::Part;
 use crate::embedding::Embedding;
 use crate::error::check_stop;
 use crate::layers::{Layer, Loader};
 use crate::memory::{self, Residency};
 use crate::profile::{Profile, Timeline, Work};
-use crate::read_outs::{FinalLayers, ReadOuts, Readings};
+use crate::read_outs::{FinalLayers, ReadOuts, Readings, Started};
 use crate::{Batch, Checkpoint, Result};
 
 /// A batch that the device has been given. Calling it waits for the values, and needs the device no longer.
@@ -76,6 +77,33 @@ impl<D: Device> Model<D> {
     fn load_lm_head(&mut self) -> Result<D::Matrix> {
         Loader { device: &mut self.device, checkpoint: &self.checkpoint, prefix: "" }
             .sensitive_linear(&self.checkpoint.lm_head()?)
+    }
+
+    fn start_sweep(
+        &mut self,
+        batch: &Batch,
+        parts: &[Part],
+        layers: &[usize],
+        timeline: &mut Timeline,
+        stop: &AtomicBool,
+    ) -> Result<Vec<Started<D>>> {
+        let spec = self.checkpoint.spec();
+        let mut runs = Vec::new();
+        for part in parts {
+            let read_outs = ReadOuts::new(batch, part, layers.len());
+            let read_last = read_outs.deepest_nodes()?;
+            let state = timeline.time(Work::Embedding, 0.0, || {
+                State::new(&mut self.device, spec, &self.embedding, self.embedding_norm.as_ref(), part, read_last)
+            })?;
+            runs.push(Run { state, read_outs });
+        }
+
+        self.start_reads(0, &mut runs, timeline)?;
+        for depth in 0..runs.iter().map(|run| run.read_outs.depth).max().unwrap_or(0) {
+            self.run_layer(layers, depth, &mut runs, timeline, stop)?;
+            self.start_reads(depth + 1, &mut runs, timeline)?;
+        }
+        Ok(runs.into_iter().flat_map(|run| run.read_outs.started).collect())
     }
 
     fn run_layer(
@@ -153,27 +181,14 @@ impl<D: Device> AnyModel for Model<D> {
     }
 
     fn start(&mut self, batch: &Batch, layers: &[usize], stop: &AtomicBool) -> Result<Pending> {
-        let spec = self.checkpoint.spec();
         let mut timeline = Timeline::new(self.device.clock(), batch.token_count(), batch.node_count());
-        let mut runs = Vec::new();
-        for part in &batch.parts {
-            let read_outs = ReadOuts::new(batch, part, layers.len());
-            let read_last = read_outs.deepest_nodes()?;
-            let state = timeline.time(Work::Embedding, 0.0, || {
-                State::new(&mut self.device, spec, &self.embedding, self.embedding_norm.as_ref(), part, read_last)
-            })?;
-            runs.push(Run { state, read_outs });
-        }
-
-        self.start_reads(0, &mut runs, &mut timeline)?;
-        for depth in 0..runs.iter().map(|run| run.read_outs.depth).max().unwrap_or(0) {
-            self.run_layer(layers, depth, &mut runs, &mut timeline, stop)?;
-            self.start_reads(depth + 1, &mut runs, &mut timeline)?;
+        let mut started = Vec::new();
+        for parts in &batch.sweeps {
+            started.extend(self.start_sweep(batch, parts, layers, &mut timeline, stop)?);
         }
         // Embeddings and streamed layers have just been read from the checkpoint's files.
         self.checkpoint.weights.check_unchanged()?;
 
-        let started = Vec::from_iter(runs.into_iter().flat_map(|run| run.read_outs.started));
         let mut readings: Readings =
             batch.sequences.iter().map(|sequence| vec![Vec::new(); sequence.reads.len()]).collect();
         Ok(Box::new(move || {

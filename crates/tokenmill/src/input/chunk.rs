@@ -19,6 +19,8 @@ pub(crate) struct Outcome<T> {
     pub warnings: Warnings,
     /// The values of the source columns that are carried along.
     pub kept: Cells,
+    /// How much of the source those may hold in memory.
+    pub kept_bytes: usize,
     pub result: Result<T, DroppedRow>,
 }
 
@@ -31,9 +33,10 @@ impl DroppedRow {
 impl<T> Outcome<T> {
     /// Takes the row a step further, where it may yet be dropped for a reason.
     pub fn and_then<U>(self, step: impl FnOnce(T) -> Result<U, &'static str>) -> Outcome<U> {
-        let Self { row, digest, warnings, kept, result } = self;
+        let Self { row, digest, warnings, kept, kept_bytes, result } = self;
         let dropped = |reason: &str| DroppedRow::new(row, reason, String::new());
-        Outcome { row, digest, warnings, kept, result: result.and_then(|value| step(value).map_err(dropped)) }
+        let result = result.and_then(|value| step(value).map_err(dropped));
+        Outcome { row, digest, warnings, kept, kept_bytes, result }
     }
 }
 
@@ -48,7 +51,7 @@ pub(crate) struct Chunk<T> {
 impl<T> FromIterator<Outcome<T>> for Chunk<T> {
     fn from_iter<I: IntoIterator<Item = Outcome<T>>>(outcomes: I) -> Self {
         let mut chunk = Self { ledger: Ledger::default(), rows: Vec::new(), values: Vec::new(), kept: Vec::new() };
-        for Outcome { row, digest, warnings, kept, result } in outcomes {
+        for Outcome { row, digest, warnings, kept, result, .. } in outcomes {
             let tally = &mut chunk.ledger.tally;
             tally.rows_read += 1;
             tally.digest = tally.digest.wrapping_add(digest);

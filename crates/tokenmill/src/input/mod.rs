@@ -239,12 +239,13 @@ fn outcome<T>(
     let mut warnings = Warnings::default();
     let digest = fields.as_ref().map_or(0, |fields| digest(row.index, fields));
     if let Some(dropped) = (pass.ruled_out)(position, row.index) {
-        return Ok(Outcome { row: row.index, digest, warnings, kept: Vec::new(), result: Err(dropped) });
+        return Ok(Outcome { row: row.index, digest, warnings, kept: Vec::new(), kept_bytes: 0, result: Err(dropped) });
     }
     let kept = match (pass.is_kept, &fields) {
         (Some(is_kept), Ok(fields)) => row.cells(fields, is_kept),
         _ => Vec::new(),
     };
+    let kept_bytes = if kept.is_empty() { 0 } else { row.bytes() };
     let dropped = |reason: &str, detail| Err(DroppedRow { row: row.index, reason: reason.into(), detail });
     let result = match fields.map_err(Rejection::Malformed).and_then(|fields| work(row.index, fields, &mut warnings)) {
         Ok(value) => Ok(value),
@@ -254,5 +255,5 @@ fn outcome<T>(
         }
         Err(Rejection::Malformed(fault)) => return Err(data::Error::Row { place: row.place, fault }.into()),
     };
-    Ok(Outcome { row: row.index, digest, warnings, kept, result })
+    Ok(Outcome { row: row.index, digest, warnings, kept, kept_bytes, result })
 }

@@ -4,14 +4,15 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use tokenmill_model::{BatchSizer, Engine, ExternalModel, ModelFacts, Profile, Readings, Sequence};
+use tokenmill_model::{Engine, ExternalModel, ModelFacts, Profile, Readings, Sequence};
 
 use crate::{Error, Result};
 
 pub(super) trait Forward: Sync {
     fn replica_count(&self) -> usize;
 
-    fn batch_sizer(&self) -> BatchSizer;
+    /// How many nodes a batch should have.
+    fn target_nodes(&self) -> usize;
 
     /// It takes at least one sequence, and waits for a free replica.
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)>;
@@ -33,8 +34,8 @@ impl Forward for Native<'_> {
         self.engine.replica_count()
     }
 
-    fn batch_sizer(&self) -> BatchSizer {
-        self.engine.batch_sizer()
+    fn target_nodes(&self) -> usize {
+        self.engine.target_nodes()
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {
@@ -61,8 +62,9 @@ impl Forward for External<'_> {
         1
     }
 
-    fn batch_sizer(&self) -> BatchSizer {
-        self.facts.batch_sizer()
+    /// Its batches are large, so that it finds texts of like length to run together.
+    fn target_nodes(&self) -> usize {
+        if self.facts.device.starts_with("cpu") { 8192 } else { 65_536 }
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {

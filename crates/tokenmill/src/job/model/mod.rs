@@ -1,5 +1,6 @@
 //! The jobs that run a model. Each has a read-out, which says what to read from the states and what columns that makes.
 
+mod batches;
 mod columns;
 mod embed;
 mod forward;

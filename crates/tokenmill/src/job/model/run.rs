@@ -2,6 +2,7 @@
 
 use tokenmill_model::{Engine, Head, Profile, Readings, Sequence};
 
+use super::batches::{Batcher, RowSize};
 use super::columns::{Cell, Column};
 use super::forward::{External, Forward, Native};
 use super::read_out::{Prepared, ReadOut};
@@ -15,9 +16,6 @@ use crate::runtime::ordered::{self, Feed};
 use crate::{Error, Finished, Progress, Result};
 
 type Batch<'a> = Vec<Outcome<Prepared<'a>>>;
-
-/// Dropped rows cost no tokens, but a batch of them must still end.
-const MAX_BATCH_ROWS: usize = 4096;
 
 /// `keep` names the source columns to carry along.
 pub(super) fn run(
@@ -142,21 +140,17 @@ impl<'a> Run<'a> {
 
     fn make_batches(&self, skip: u64, feed: Feed<Batch<'a>>) -> Result<()> {
         let input = &self.setup.input;
-        let mut sizer = self.forward.batch_sizer();
-        let mut batch = Vec::new();
+        let mut batcher = Batcher::new(self.forward.target_nodes());
         let pass = Pass { skip, is_kept: Some(&|name| self.table.keeps(name)), ..input.pass("") };
         let prepare = |fields, warnings: &mut _| self.read_outs.prepare(self.setup, fields, warnings);
         input.process(pass, prepare, Ok, |outcomes| {
             for outcome in outcomes {
-                while batch.len() == MAX_BATCH_ROWS || !sizer.try_add(sequences_of(&outcome)) {
-                    feed(std::mem::take(&mut batch))?;
-                    sizer.start_next_batch();
-                }
-                batch.push(outcome);
+                let size = RowSize::new(sequences_of(&outcome), self.setup.facts.hidden, outcome.kept_bytes);
+                batcher.push(outcome, size).into_iter().try_for_each(&mut *feed)?;
             }
             Ok(())
         })?;
-        feed(batch)
+        batcher.finish().into_iter().try_for_each(feed)
     }
 
     fn part(&self, batch: Batch, readings: Readings, profile: Profile) -> Result<Part> {
