@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 use tokenmill_data::Unread;
 use tokenmill_data::sink::reread_rows;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::charts::scatter;
 use super::section::Section;
@@ -18,6 +19,8 @@ use crate::{Error, Result};
 
 const PAIRS_SHOWN: usize = 5;
 const LABELS_SHOWN: usize = 24;
+/// A row's pairs grow as the square of its responses, so of more than this a sample is shown.
+const MAX_MARGINS: usize = 1 << 22;
 
 /// The names that a column may have, and what it means. The first that a result has orders its galleries.
 const KNOWN: [(&[&str], &str); 8] = [
@@ -130,9 +133,9 @@ impl Scores {
             if ["perplexities", "ifd"].contains(&name.as_str()) {
                 continue;
             }
-            let margins = facts().flat_map(|(facts, values)| margins(&facts.ranks, values)).collect();
+            let (unit, margins) = sampled(|| facts().flat_map(|(facts, values)| margins(&facts.ranks, values)));
             let about = "The preferred response's value minus the other's. Above 0, the preferred one has more.";
-            sections.extend(Section::of_values(&format!("margin of {name}"), about, "pairs", margins));
+            sections.extend(Section::of_values(&format!("margin of {name}"), about, unit, margins));
         }
         sections
     }
@@ -169,5 +172,29 @@ impl Scores {
             .zip(self.extremes())
             .map(|(title, rows)| Gallery { title, cards: rows.into_iter().filter_map(card).collect() });
         galleries.filter(|gallery| !gallery.cards.is_empty()).collect()
+    }
+}
+
+/// All the margins, or about [`MAX_MARGINS`] of them, and what the page calls them.
+fn sampled<I: Iterator<Item = f64>>(margins: impl Fn() -> I) -> (&'static str, Vec<f64>) {
+    let one_in = margins().count().div_ceil(MAX_MARGINS).max(1) as u64;
+    // An even step could take the same pair of every row.
+    let is_drawn = |index: u64| xxh3_64(&index.to_le_bytes()) <= u64::MAX / one_in;
+    let drawn = margins().zip(0..).filter(|&(_, index)| is_drawn(index)).map(|(margin, _)| margin);
+    (if one_in > 1 { "sampled pairs" } else { "pairs" }, drawn.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn too_many_margins_are_sampled_from_all_of_a_rows_pairs_alike() {
+        let of_rows = |rows| sampled(|| std::iter::repeat_n([1.0, 2.0, 6.0], rows).flatten());
+        assert_eq!(of_rows(1), ("pairs", vec![1.0, 2.0, 6.0]));
+        let (unit, margins) = of_rows(MAX_MARGINS);
+        assert_eq!(unit, "sampled pairs");
+        assert!(margins.len().abs_diff(MAX_MARGINS) < MAX_MARGINS / 100);
+        assert!((margins.iter().sum::<f64>() / margins.len() as f64 - 3.0).abs() < 0.01);
     }
 }
