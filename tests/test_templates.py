@@ -247,3 +247,13 @@ def test_a_long_trace_is_rendered_a_fixed_number_of_times(bytewise, name):
     found = ours(model, name, row)
     learned = tokenizer.decode([label for label in found["labels"] if label != IGNORE])
     assert learned.count("Zürich") == 500 and RESULT["content"] not in learned
+
+
+def test_a_template_or_an_argument_that_has_no_effect_is_noted(model):
+    def notes(row, **keywords):
+        return " ".join(tokenmill.tokenize([row], model, chat_template="own.jinja", **keywords).summary["notes"])
+
+    Path("own.jinja").write_text("{% for m in messages %}{{ opening }}{{ m.content }}{{ eos_token }}{% endfor %}")
+    assert "no variable" not in notes(chat("q", "a"), template_arg={"opening": ">"})
+    assert "no variable `openning`" in notes(chat("q", "a"), template_arg={"openning": ">"})
+    assert "documents are not templated" in notes({"text": "t"})

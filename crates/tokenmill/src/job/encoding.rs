@@ -64,8 +64,18 @@ impl<'a> Encoding<'a> {
         if needs_template(layout) && self.lacks_template() { Err(self.missing_template().into()) } else { Ok(()) }
     }
 
-    pub fn note_on_template(&self, layout: Layout) -> Option<String> {
-        if needs_template(layout) { self.note_on_foreign_template() } else { None }
+    pub fn notes_on_template(&self, layout: Layout) -> Vec<String> {
+        let TextOptions { chat_template, template_arg, .. } = self.options;
+        if layout == Layout::Text {
+            let is_unused = chat_template.as_ref().is_some_and(|name| name != "none") || !template_arg.is_empty();
+            return Vec::from_iter(is_unused.then(|| "documents are not templated, so no template was used".into()));
+        }
+        let is_read = |name: &str| self.template.as_ref().is_some_and(|template| template.mentions(name));
+        let unread = template_arg.iter().filter(|(name, _)| !is_read(name));
+        let of_arguments =
+            unread.map(|(name, _)| format!("the template has no variable `{name}`, so it had no effect"));
+        let of_template = if needs_template(layout) { self.note_on_foreign_template() } else { None };
+        of_template.into_iter().chain(of_arguments).collect()
     }
 
     /// The most tokens in a text, if the tokenizer is an encoder's and the options ask for no other framing.
@@ -86,7 +96,7 @@ impl<'a> Encoding<'a> {
         }
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
-        plan.notes.extend(plan.layout.and_then(|layout| self.note_on_template(layout)));
+        plan.notes.extend(plan.layout.into_iter().flat_map(|layout| self.notes_on_template(layout)));
         plan.reads.extend(self.options.chat_template.as_ref().map(PathBuf::from));
     }
 

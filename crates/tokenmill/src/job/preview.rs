@@ -65,7 +65,7 @@ impl Preview {
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&self.text, context)?;
         let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.layout)?;
-        input.notes.extend(encoding.note_on_template(reader.layout));
+        input.notes.extend(encoding.notes_on_template(reader.layout));
 
         let mut text = format!(
             "{FAINT}│ separates tokens, ⟦ ⟧ enclose what is trained on, and ‹› marks where a model job reads{FAINT:#}\n"
