@@ -89,6 +89,28 @@ def test_a_tie_is_not_a_win():
     assert reasons(tokenmill.convert(data)) == {1: "a tie", 2: "a tie"}
 
 
+def test_scores_that_do_not_match_the_responses_are_named():
+    data = [{"prompt": "q", "responses": ["a", "b"], "scores": scores} for scores in ([1, 2], [1, 2, 3], [])]
+    result = tokenmill.convert(data)
+    assert result.table["ranks"][0].as_py() == [2, 1]
+    [(warning, count)] = result.summary["warnings"].items()
+    assert "scores has more or fewer" in warning and count == 1
+
+
+def test_a_file_in_another_layout_is_named_as_such(cli):
+    chats = write_rows("chats.jsonl", [chat("q", "a")])
+    pairs = write_rows("pairs.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}])
+    error = cli("convert", pairs, chats, "--out", "both.jsonl", code=1).stderr
+    assert "chats.jsonl, line 1" in error and "in the layout `chat`, and the job reads `pair`" in error
+    broken = write_rows("broken.jsonl", [chat("q", "a") | {"prompt": "q", "chosen": [3], "rejected": "b"}])
+    assert "in the layout" not in cli("convert", pairs, broken, "--out", "both.jsonl", code=1).stderr
+
+
+def test_a_filter_that_no_row_passes_is_named():
+    with pytest.raises(tokenmill.Error, match="one value for a column, and no row's `topic` is"):
+        tokenmill.convert([{"text": "t", "topic": "a", "year": 1}], where={"year": 1, "topic": ["a", "b"]})
+
+
 def test_columns_that_fit_several_layouts():
     both = chat("q", "a") | {"prompt": "q", "chosen": "a", "rejected": "b"}
     summary = tokenmill.convert([both]).summary

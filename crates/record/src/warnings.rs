@@ -16,9 +16,10 @@ pub enum Warning {
     EndsInPad,
     TurnsAfterAnswer,
     UnknownToken,
+    ScoreCount,
 }
 
-const MESSAGES: [(Warning, &str); 14] = [
+const MESSAGES: [(Warning, &str); 15] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -39,6 +40,7 @@ const MESSAGES: [(Warning, &str); 14] = [
     ),
     (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
     (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
+    (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it was not used"),
 ];
 
 /// The warnings of one row.

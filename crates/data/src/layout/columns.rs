@@ -152,6 +152,10 @@ impl<'a> Columns<'a> {
         self.fields.contains_key(key)
     }
 
+    pub fn has_taken(&self, bound: Bound) -> bool {
+        self.taken.iter().any(|&(_, meaning)| meaning == bound.meaning)
+    }
+
     pub fn peek(&self, bound: Bound) -> Option<Cow<'_, Value>> {
         at_path(&self.fields, self.renames.source_name(bound.name)?)
     }

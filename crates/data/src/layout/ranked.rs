@@ -1,7 +1,7 @@
 //! A prompt with any number of responses.
 
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Chat, Fault, REASONING, TOOL_CALLS};
+use tokenmill_record::{ASSISTANT, Chat, Fault, REASONING, TOOL_CALLS, Warning, Warnings};
 
 use super::Reader;
 use super::columns::Columns;
@@ -26,10 +26,10 @@ struct Response {
 }
 
 impl Reader {
-    pub(super) fn ranked(&self, row: &mut Columns) -> Result<Chat, Fault> {
+    pub(super) fn ranked(&self, row: &mut Columns, warnings: &mut Warnings) -> Result<Chat, Fault> {
         let prompt = self.prompt(row, self.required[0])?;
         let responses = row.require(self.required[1], |value| self.responses(value))?;
-        let ranks = ranks(row, &responses)?;
+        let ranks = ranks(row, &responses, warnings)?;
         let whole =
             |response: &Response| if let Turns::Messages(_) = response.turns { response.turns.whole() } else { None };
         if let Some(conversations) = responses.iter().map(whole).collect() {
@@ -86,7 +86,7 @@ fn check_count(responses: usize) -> Result<(), Fault> {
 }
 
 /// Ranks win over scores, and a column of either over the responses' own.
-fn ranks(row: &mut Columns, responses: &[Response]) -> Result<Vec<Option<f64>>, Fault> {
+fn ranks(row: &mut Columns, responses: &[Response], warnings: &mut Warnings) -> Result<Vec<Option<f64>>, Fault> {
     let one_for_each = |value: &Value| {
         let numbers: Vec<Option<f64>> = unpacked(value).as_array()?.iter().map(as_number).collect();
         (numbers.len() == responses.len()).then_some(numbers)
@@ -104,9 +104,12 @@ fn ranks(row: &mut Columns, responses: &[Response]) -> Result<Vec<Option<f64>>, 
 
     let mut scores: Vec<Option<f64>> = responses.iter().map(|response| response.score).collect();
     if let Some(column) = row.find(&SCORES)
-        && let Some(listed) = row.peek(column).and_then(|value| one_for_each(&value))
+        && row.peek(column).is_some_and(|value| unpacked(&value).as_array().is_some_and(|list| !list.is_empty()))
     {
-        scores = row.require(column, |_| Ok(listed))?;
+        match row.require(column, |value| Ok(one_for_each(&value)))? {
+            Some(listed) => scores = listed,
+            None => warnings.add(Warning::ScoreCount),
+        }
     }
     let rank_of = |score: f64| 1.0 + scores.iter().flatten().filter(|&&other| other > score).count() as f64;
     Ok(scores.iter().map(|score| score.map(rank_of)).collect())

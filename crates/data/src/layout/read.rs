@@ -5,7 +5,10 @@ use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Record, Rejection, SYSTE
 
 use super::columns::{ColumnUse, Columns};
 use super::messages::{function_definitions, system_prompt, tool_definitions};
-use super::spellings::{self, FUNCTIONS, LABEL, Shape, TEMPLATE_ARGUMENTS, TOOLS, is_layout_column, media_tag};
+use super::spellings::{
+    self, FUNCTIONS, LABEL, Precedence, SPELLINGS, Shape, Spelling, TEMPLATE_ARGUMENTS, TOOLS, is_layout_column,
+    media_tag,
+};
 use super::turns::{Turns, exchange};
 use super::values::{flag, is_blank, object, string, unpack};
 use super::{Layout, Reader, transcript};
@@ -24,7 +27,7 @@ impl Reader {
 
     pub fn read_labelled(&self, fields: Fields, warnings: &mut Warnings) -> Result<Labelled, Rejection> {
         let mut row = Columns::new(fields, &self.renames, &self.settled);
-        let labelled = self.read_columns(&mut row, warnings).map_err(|rejection| self.advised(rejection))?;
+        let labelled = self.read_columns(&mut row, warnings).map_err(|rejection| self.advised(rejection, &row))?;
         // The notes name only the columns that none of the first rows has used.
         if row.untouched().any(|(key, _)| !self.unused_columns.contains(key)) {
             warnings.add(Warning::LateColumn);
@@ -48,13 +51,28 @@ impl Reader {
         self.layout != Layout::Text && !self.layout.has_responses()
     }
 
-    fn advised(&self, rejection: Rejection) -> Rejection {
-        match (rejection, &self.advice) {
-            (Rejection::Malformed(fault), Some(advice)) => {
-                Fault { cause: format!("{}. {advice}", fault.cause), ..fault }.into()
-            }
-            (rejection, _) => rejection,
+    fn advised(&self, rejection: Rejection, row: &Columns) -> Rejection {
+        let Rejection::Malformed(fault) = rejection else { return rejection };
+        let of_layouts = |other| {
+            format!(
+                "It is in the layout `{other}`, and the job reads `{}`. Run a job for each, or join them with `mix`",
+                self.layout
+            )
+        };
+        match self.advice.clone().or_else(|| self.other_layout(row).map(of_layouts)) {
+            Some(advice) => Fault { cause: format!("{}. {advice}", fault.cause), ..fault }.into(),
+            None => fault.into(),
         }
+    }
+
+    /// That of a row which lacks a column of this one.
+    fn other_layout(&self, row: &Columns) -> Option<Layout> {
+        let is_filled = |bound| row.peek(bound).is_some_and(|value| !is_blank(&value));
+        let lacks_column = self.required.iter().any(|&bound| !is_filled(bound) && !row.has_taken(bound));
+        let fits = |spelling: &&Spelling| spelling.columns.iter().all(|column| row.find(column).is_some_and(is_filled));
+        let others = SPELLINGS.iter().filter(|spelling| spelling.layout != self.layout);
+        let mut standard = others.filter(|spelling| spelling.precedence == Precedence::Standard);
+        standard.find(fits).filter(|_| lacks_column).map(|spelling| spelling.layout)
     }
 
     fn read_columns(&self, row: &mut Columns, warnings: &mut Warnings) -> Result<Labelled, Rejection> {
@@ -66,7 +84,7 @@ impl Reader {
             Shape::Pair => Record::Chat(self.pair(row)?),
             Shape::ConversationAndRejected => Record::Chat(self.conversation_and_rejected(row)?),
             Shape::Judged(verdict) => Record::Chat(self.judged(row, verdict)?),
-            Shape::Ranked => Record::Chat(self.ranked(row)?),
+            Shape::Ranked => Record::Chat(self.ranked(row, warnings)?),
             Shape::ChosenAndRejectedLists => Record::Chat(self.chosen_and_rejected_lists(row)?),
         };
         if let Record::Chat(chat) = &mut record {

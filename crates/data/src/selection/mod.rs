@@ -163,28 +163,36 @@ impl Selection {
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
         let filters = with_class_indices(filters, source.schema.as_deref());
         let mut rows = Vec::new();
-        let mut seen = vec![false; filters.len()];
+        // Whether some row has each filter's column, and whether some row has its value.
+        let mut found = vec![(false, false); filters.len()];
         for row in self.rows(source, &unread) {
             let row = row?;
             let mut passes = true;
             if let Ok(fields) = row.parse() {
-                for ((name, wanted), seen) in filters.iter().zip(&mut seen) {
+                for ((name, wanted), (has_column, has_value)) in filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
-                    *seen |= value.is_some();
-                    passes &= value.is_some_and(|value| holds(value, wanted));
+                    let is_match = value.is_some_and(|value| holds(value, wanted));
+                    *has_column |= value.is_some();
+                    *has_value |= is_match;
+                    passes &= is_match;
                 }
             }
             if passes {
                 rows.push(row.index);
             }
         }
-        match filters.iter().zip(seen).find(|(_, seen)| !seen) {
-            Some(((name, _), _)) => Err(Error::input(
-                &source.name,
-                format!("`--where` names no column: `{name}` is not among {}", quoted(names)),
-            )),
-            None => Ok(Picks::List(rows)),
+        for ((name, wanted), (has_column, has_value)) in filters.iter().zip(found) {
+            let refusal = |cause| Err(Error::input(&source.name, cause));
+            if !has_column {
+                return refusal(format!("`--where` names no column: `{name}` is not among {}", quoted(names)));
+            }
+            if !has_value && rows.is_empty() {
+                return refusal(format!(
+                    "the selection has no rows. `--where` takes one value for a column, and no row's `{name}` is `{wanted}`"
+                ));
+            }
         }
+        Ok(Picks::List(rows))
     }
 }
 
