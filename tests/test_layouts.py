@@ -107,8 +107,10 @@ def test_a_file_in_another_layout_is_named_as_such(cli):
 
 
 def test_a_filter_that_no_row_passes_is_named():
-    with pytest.raises(tokenmill.Error, match="one value for a column, and no row's `topic` is"):
+    with pytest.raises(tokenmill.Error, match="no row's `topic` has the value"):
         tokenmill.convert([{"text": "t", "topic": "a", "year": 1}], where={"year": 1, "topic": ["a", "b"]})
+    with pytest.raises(tokenmill.Error, match="names no column: `yaer`"):
+        tokenmill.convert([{"text": "t", "topic": "a", "year": 1}], where={"topic": "b", "yaer": 1})
 
 
 def test_columns_that_fit_several_layouts():

@@ -255,5 +255,5 @@ def test_a_template_or_an_argument_that_has_no_effect_is_noted(model):
 
     Path("own.jinja").write_text("{% for m in messages %}{{ opening }}{{ m.content }}{{ eos_token }}{% endfor %}")
     assert "no variable" not in notes(chat("q", "a"), template_arg={"opening": ">"})
-    assert "no variable `openning`" in notes(chat("q", "a"), template_arg={"openning": ">"})
+    assert "no variable `open`" in notes(chat("q", "a"), template_arg={"open": ">"})
     assert "documents are not templated" in notes({"text": "t"})

@@ -181,18 +181,15 @@ impl Selection {
                 rows.push(row.index);
             }
         }
-        for ((name, wanted), (has_column, has_value)) in filters.iter().zip(found) {
-            let refusal = |cause| Err(Error::input(&source.name, cause));
-            if !has_column {
-                return refusal(format!("`--where` names no column: `{name}` is not among {}", quoted(names)));
-            }
-            if !has_value && rows.is_empty() {
-                return refusal(format!(
-                    "the selection has no rows. `--where` takes one value for a column, and no row's `{name}` is `{wanted}`"
-                ));
-            }
-        }
-        Ok(Picks::List(rows))
+        let cause = if let Some(at) = found.iter().position(|&(has_column, _)| !has_column) {
+            format!("`--where` names no column: `{}` is not among {}", filters[at].0, quoted(names))
+        } else if let Some(at) = found.iter().position(|&(_, has_value)| !has_value && rows.is_empty()) {
+            let (name, wanted) = &filters[at];
+            format!("the selection has no rows, since no row's `{name}` has the value `{wanted}`")
+        } else {
+            return Ok(Picks::List(rows));
+        };
+        Err(Error::input(&source.name, cause))
     }
 }
 

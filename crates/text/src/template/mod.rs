@@ -161,6 +161,12 @@ impl Template {
         self.sources.values().any(|source| source.contains(word))
     }
 
+    /// Whether the name stands anywhere in it, and not only as a part of a longer one.
+    pub fn has_name(&self, name: &str) -> bool {
+        let is_border = |character: char| !character.is_alphanumeric() && character != '_';
+        self.sources.values().any(|source| source.split(is_border).any(|word| word == name))
+    }
+
     pub fn fingerprint(&self) -> u64 {
         xxh3_64(format!("{:?}", self.sources).as_bytes())
     }

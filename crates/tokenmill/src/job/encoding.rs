@@ -70,7 +70,7 @@ impl<'a> Encoding<'a> {
             let is_unused = chat_template.as_ref().is_some_and(|name| name != "none") || !template_arg.is_empty();
             return Vec::from_iter(is_unused.then(|| "documents are not templated, so no template was used".into()));
         }
-        let is_read = |name: &str| self.template.as_ref().is_some_and(|template| template.mentions(name));
+        let is_read = |name: &str| self.template.as_ref().is_some_and(|template| template.has_name(name));
         let unread = template_arg.iter().filter(|(name, _)| !is_read(name));
         let of_arguments =
             unread.map(|(name, _)| format!("the template has no variable `{name}`, so it had no effect"));
