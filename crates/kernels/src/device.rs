@@ -196,7 +196,7 @@ pub trait Device: Send + Sized + 'static {
     fn clock(&self) -> Box<dyn Clock>;
 }
 
-/// How many nodes a batch should have.
+/// How many nodes a device should be given at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchLimits {
     /// Enough to keep the device busy.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokenmill_kernels::{BatchLimits, Trie};
 
+use crate::parts::Group;
 use crate::{Error, ModelSpec, Result, Sequence, parts};
 
 /// Sequences that are ready for a device. Those of several read-outs can share one.
@@ -32,7 +33,7 @@ impl Part {
 }
 
 impl<'a> Batch<'a> {
-    /// A sweep of several parts has at most `sweep_nodes`.
+    /// A sweep takes one part, and then more until it has `sweep_nodes`.
     pub(crate) fn new(
         sequences: Vec<&'a Sequence>,
         spec: &ModelSpec,
@@ -55,7 +56,7 @@ impl<'a> Batch<'a> {
 
         let mut parts = Vec::new();
         for alike in by_length.into_values() {
-            for group in parts::cut(&sequences, alike, limits) {
+            for Group { indices: group, .. } in parts::cut(&sequences, alike, limits) {
                 let members = Vec::from_iter(group.iter().map(|&index| sequences[index]));
                 let text_length = members[0].tokens.len();
                 let (trie, token_types) = match spec.encoder {
@@ -80,13 +81,11 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn sweeps(parts: Vec<Part>, most_nodes: usize) -> Vec<Vec<Part>> {
+fn sweeps(parts: Vec<Part>, sweep_nodes: usize) -> Vec<Vec<Part>> {
     let mut sweeps: Vec<Vec<Part>> = Vec::new();
     for part in parts {
         match sweeps.last_mut() {
-            Some(sweep) if sweep.iter().chain([&part]).map(Part::node_count).sum::<usize>() <= most_nodes => {
-                sweep.push(part)
-            }
+            Some(sweep) if sweep.iter().map(Part::node_count).sum::<usize>() < sweep_nodes => sweep.push(part),
             _ => sweeps.push(vec![part]),
         }
     }

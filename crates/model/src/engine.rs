@@ -115,10 +115,14 @@ impl Engine {
         if self.is_streaming { self.limits.streaming_nodes } else { self.limits.target_nodes }
     }
 
+    pub fn part_limits(&self) -> BatchLimits {
+        self.limits
+    }
+
     /// Does the part of a batch's work that needs no device, on the calling thread alone. It takes at least one sequence.
     pub fn stage<'a>(&self, sequences: Vec<&'a Sequence>) -> Result<Batch<'a>> {
-        // Only a streamed layer gains from serving several parts. Their cuts add a few nodes to a batch's target.
-        let sweep_nodes = if self.is_streaming { self.limits.streaming_nodes / 4 * 5 } else { 0 };
+        // Only a streamed layer gains from serving several parts.
+        let sweep_nodes = if self.is_streaming { self.limits.streaming_nodes } else { 0 };
         Batch::new(sequences, self.checkpoint.spec(), self.limits, sweep_nodes)
     }
 

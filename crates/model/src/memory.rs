@@ -10,7 +10,7 @@ const F32: usize = size_of::<f32>();
 /// A batch should give each expert about this many rows, or its products wait for their weights.
 const EXPERT_ROWS: usize = 256;
 
-/// The weights that stay on a device. The rest are streamed: loaded for each batch, one layer at a time.
+/// The weights that stay on a device. The rest are streamed: loaded for each sweep, one layer at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Residency {
     /// From the first on.

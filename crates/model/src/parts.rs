@@ -6,26 +6,37 @@ use crate::Sequence;
 
 /// A cut has its prefix computed again. So a part grows until it is this many times that prefix.
 const PREFIX_MULTIPLE: usize = 64;
-/// For that, it may be this many times its target, or twice the prefix.
+/// For that, it may be this many times its target, or this many times a text that is longer.
 const MAX_GROWTH: usize = 4;
 
+/// The indices of a part's sequences, and the nodes of their trie.
+#[derive(Default)]
+pub(crate) struct Group {
+    pub indices: Vec<usize>,
+    nodes: usize,
+}
+
+/// How many nodes the parts of one batch would have in all.
+pub fn computed_nodes(sequences: &[&Sequence], limits: BatchLimits) -> usize {
+    cut(sequences, (0..sequences.len()).collect(), limits).iter().map(|group| group.nodes).sum()
+}
+
 /// Cuts some of the sequences into groups within the limits. Sorting them keeps those together that share the most.
-pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: BatchLimits) -> Vec<Vec<usize>> {
+pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: BatchLimits) -> Vec<Group> {
     indices.sort_by_key(|&index| (sequences[index].computed_tokens(), &sequences[index].token_types));
     let mut groups = Vec::new();
-    let mut group: Vec<usize> = Vec::new();
-    let mut nodes = 0;
+    let mut group = Group::default();
     for index in indices {
         let length = sequences[index].computed_tokens().len();
-        let shared = group.last().map_or(0, |&last| shared_nodes(sequences[last], sequences[index]));
+        let shared = group.indices.last().map_or(0, |&last| shared_nodes(sequences[last], sequences[index]));
         let new_nodes = length - shared;
-        if !group.is_empty() && new_nodes > 0 && nodes + new_nodes > most_nodes(limits, shared) {
+        if group.nodes > 0 && new_nodes > 0 && group.nodes + new_nodes > room(limits, length, shared) {
             groups.push(std::mem::take(&mut group));
-            nodes = length;
+            group.nodes = length;
         } else {
-            nodes += new_nodes;
+            group.nodes += new_nodes;
         }
-        group.push(index);
+        group.indices.push(index);
     }
     groups.push(group);
     groups
@@ -40,9 +51,9 @@ fn shared_nodes(first: &Sequence, second: &Sequence) -> usize {
     common_prefix(first.computed_tokens(), second.computed_tokens())
 }
 
-/// How large a part may be, where a cut would have `shared` nodes computed again.
-fn most_nodes(limits: BatchLimits, shared: usize) -> usize {
-    let largest = (MAX_GROWTH * limits.target_nodes).max(2 * shared);
+/// How large a part may grow for a text of this length, of which a cut would have `shared` nodes computed again.
+fn room(limits: BatchLimits, length: usize, shared: usize) -> usize {
+    let largest = MAX_GROWTH * limits.target_nodes.max(length);
     (PREFIX_MULTIPLE * shared).clamp(limits.target_nodes, largest).min(limits.most_nodes)
 }
 
@@ -61,9 +72,10 @@ mod tests {
         };
         let sequences = Vec::from_iter((0..400).map(sequence));
         let limits = BatchLimits { target_nodes: 2048, most_nodes, streaming_nodes: 0 };
-        let nodes = |group: Vec<usize>| {
-            let texts = Vec::from_iter(group.iter().map(|&index| &sequences[index].tokens[..]));
-            Trie::new(&texts).unwrap().tokens().len()
+        let nodes = |group: Group| {
+            let texts = Vec::from_iter(group.indices.iter().map(|&index| &sequences[index].tokens[..]));
+            assert_eq!(group.nodes, Trie::new(&texts).unwrap().tokens().len());
+            group.nodes
         };
         cut(&Vec::from_iter(&sequences), (0..400).collect(), limits).into_iter().map(nodes).collect()
     }
@@ -77,6 +89,14 @@ mod tests {
     fn a_long_prompt_stays_with_its_texts() {
         assert_eq!(part_nodes(4, 3000, usize::MAX), [3000 + 100 * 20; 4]);
         assert_eq!(part_nodes(1, 20_000, usize::MAX), [20_000 + 400 * 20]);
+    }
+
+    #[test]
+    fn long_responses_share_their_long_prompt() {
+        let sequence = |text| Sequence::new([vec![0; 9000], vec![text; 5000]].concat(), vec![Read::state(13_999)]);
+        let sequences = [1, 2, 3, 4, 5, 6].map(sequence);
+        let limits = BatchLimits { target_nodes: 2048, most_nodes: usize::MAX, streaming_nodes: 0 };
+        assert_eq!(computed_nodes(&sequences.each_ref(), limits), 9000 + 6 * 5000);
     }
 
     #[test]

@@ -39,6 +39,25 @@ impl Row {
         }
     }
 
+    /// About how much memory some of its [`Row::cells`] hold. Those of a table share the whole row.
+    pub fn bytes_held_by(&self, cells: &[(String, Cell)]) -> usize {
+        fn of_value(value: &Value) -> usize {
+            let within = match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(of_value).sum(),
+                Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + of_value(value)).sum(),
+                _ => 0,
+            };
+            size_of::<Value>() + within
+        }
+        let of_cell = |(_, cell): &(String, Cell)| match cell {
+            Cell::Json(value) => of_value(value),
+            Cell::Literal(text) => text.len(),
+            Cell::Arrow { .. } => self.bytes() / cells.len(),
+        };
+        cells.iter().map(of_cell).sum()
+    }
+
     pub(crate) fn schema(&self) -> Option<SchemaRef> {
         if let Content::Table { batch, .. } = &self.content { Some(batch.schema()) } else { None }
     }

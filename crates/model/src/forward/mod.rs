@@ -41,7 +41,7 @@ pub(crate) trait AnyModel: Send {
 pub(crate) struct Model<D: Device> {
     checkpoint: Arc<Checkpoint>,
     device: D,
-    /// The first layers. The others are loaded for each batch.
+    /// The first layers. The others are loaded for each sweep.
     held_layers: Vec<Layer<D>>,
     held_lm_head: Option<D::Matrix>,
     embedding: Embedding<D>,

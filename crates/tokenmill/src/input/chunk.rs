@@ -19,7 +19,7 @@ pub(crate) struct Outcome<T> {
     pub warnings: Warnings,
     /// The values of the source columns that are carried along.
     pub kept: Cells,
-    /// How much of the source those may hold in memory.
+    /// About how much memory those hold.
     pub kept_bytes: usize,
     pub result: Result<T, DroppedRow>,
 }

@@ -245,7 +245,7 @@ fn outcome<T>(
         (Some(is_kept), Ok(fields)) => row.cells(fields, is_kept),
         _ => Vec::new(),
     };
-    let kept_bytes = if kept.is_empty() { 0 } else { row.bytes() };
+    let kept_bytes = row.bytes_held_by(&kept);
     let dropped = |reason: &str, detail| Err(DroppedRow { row: row.index, reason: reason.into(), detail });
     let result = match fields.map_err(Rejection::Malformed).and_then(|fields| work(row.index, fields, &mut warnings)) {
         Ok(value) => Ok(value),

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tokenmill_model::Sequence;
+use tokenmill_model::{BatchLimits, Sequence, computed_nodes};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Prefixes are compared in blocks of this many tokens, so a branch counts up to this many nodes too many.
@@ -23,8 +23,14 @@ const MAX_TOKENS: usize = 1 << 22;
 const MAX_VALUES: usize = 1 << 24;
 const MAX_KEPT_BYTES: usize = 16 << 20;
 
+pub(super) trait Row {
+    fn sequences(&self) -> &[Sequence];
+
+    fn kept_bytes(&self) -> usize;
+}
+
 /// What a row adds to a batch.
-pub(super) struct RowSize {
+struct RowSize {
     /// The nodes of each distinct block. A block is known by the hash of all the tokens up to its end.
     blocks: HashMap<u64, usize>,
     /// An encoder's texts share no prefix.
@@ -35,9 +41,10 @@ pub(super) struct RowSize {
 }
 
 impl RowSize {
-    pub fn new(sequences: &[Sequence], hidden: usize, kept_bytes: usize) -> Self {
+    fn new(row: &impl Row, hidden: usize) -> Self {
+        let kept_bytes = row.kept_bytes();
         let mut size = Self { blocks: HashMap::new(), unshared_nodes: 0, tokens: 0, values: 0, kept_bytes };
-        for sequence in sequences {
+        for sequence in row.sequences() {
             size.tokens += sequence.tokens.len();
             size.values += sequence.value_count(hidden);
             if sequence.token_types.is_some() {
@@ -100,19 +107,29 @@ impl BatchSize {
 /// Gathers rows into batches, in their order.
 pub(super) struct Batcher<T> {
     target_nodes: usize,
+    part_limits: BatchLimits,
+    hidden: usize,
     /// The rows that are in no batch yet, their sizes, and their size as one batch.
     waiting: Vec<T>,
     sizes: Vec<RowSize>,
     together: BatchSize,
 }
 
-impl<T> Batcher<T> {
-    pub fn new(target_nodes: usize) -> Self {
-        Self { target_nodes, waiting: Vec::new(), sizes: Vec::new(), together: BatchSize::default() }
+impl<T: Row> Batcher<T> {
+    pub fn new(target_nodes: usize, part_limits: BatchLimits, hidden: usize) -> Self {
+        Self {
+            target_nodes,
+            part_limits,
+            hidden,
+            waiting: Vec::new(),
+            sizes: Vec::new(),
+            together: BatchSize::default(),
+        }
     }
 
     /// Returns the batches that are now settled.
-    pub fn push(&mut self, row: T, size: RowSize) -> Vec<Vec<T>> {
+    pub fn push(&mut self, row: T) -> Vec<Vec<T>> {
+        let size = RowSize::new(&row, self.hidden);
         let mut batches = Vec::new();
         while !self.together.has_room(&size, self.target_nodes, GROWTHS[GROWTHS.len() - 1]) {
             let mut lengths = self.best_lengths();
@@ -135,27 +152,32 @@ impl<T> Batcher<T> {
 
     /// How many of the waiting rows each batch takes.
     fn best_lengths(&self) -> Vec<usize> {
-        let tolerated_nodes = TOLERATED_COST * self.together.nodes as f64;
-        let mut cuts = GROWTHS.iter().map(|&growth| self.cut(growth));
-        let best = cuts.find(|&(_, nodes)| nodes as f64 <= tolerated_nodes);
-        best.map_or(vec![self.waiting.len()], |(lengths, _)| lengths)
+        let all_in_one = vec![self.waiting.len()];
+        let tolerated_nodes = TOLERATED_COST * self.cost(&all_in_one) as f64;
+        let mut choices = GROWTHS.iter().map(|&growth| self.lengths(growth));
+        choices.find(|lengths| self.cost(lengths) as f64 <= tolerated_nodes).unwrap_or(all_in_one)
     }
 
-    /// The lengths of batches of this growth, and the nodes that they compute in all.
-    fn cut(&self, growth: usize) -> (Vec<usize>, usize) {
+    fn lengths(&self, growth: usize) -> Vec<usize> {
         let mut lengths = Vec::new();
-        let mut nodes = 0;
         let mut batch = BatchSize::default();
         for row in &self.sizes {
             if !batch.has_room(row, self.target_nodes, growth) {
-                lengths.push(batch.rows);
-                nodes += batch.nodes;
-                batch = BatchSize::default();
+                lengths.push(std::mem::take(&mut batch).rows);
             }
             batch.add(row);
         }
         lengths.push(batch.rows);
-        (lengths, nodes + batch.nodes)
+        lengths
+    }
+
+    /// The nodes that batches of these lengths would compute, once they are cut into parts.
+    fn cost(&self, lengths: &[usize]) -> usize {
+        let mut rows = self.waiting.iter();
+        let of_batch = |&length: &usize| {
+            computed_nodes(&Vec::from_iter(rows.by_ref().take(length).flat_map(T::sequences)), self.part_limits)
+        };
+        lengths.iter().map(of_batch).sum()
     }
 
     fn take(&mut self, lengths: Vec<usize>) -> Vec<Vec<T>> {
@@ -176,16 +198,37 @@ mod tests {
 
     const TARGET: usize = 2048;
 
+    struct Text {
+        index: usize,
+        sequence: [Sequence; 1],
+        kept_bytes: usize,
+    }
+
+    impl Row for Text {
+        fn sequences(&self) -> &[Sequence] {
+            &self.sequence
+        }
+
+        fn kept_bytes(&self) -> usize {
+            self.kept_bytes
+        }
+    }
+
     /// The batches of 400 rows, each of which has 32 tokens of its own after one of `prompts` prompts.
     fn batches(prompts: usize, prompt_length: usize, kept_bytes: usize) -> Vec<Vec<usize>> {
-        let mut batcher = Batcher::new(TARGET);
+        batches_within(usize::MAX, prompts, prompt_length, kept_bytes)
+    }
+
+    fn batches_within(most_nodes: usize, prompts: usize, prompt_length: usize, kept_bytes: usize) -> Vec<Vec<usize>> {
+        let mut batcher = Batcher::new(TARGET, BatchLimits { target_nodes: TARGET, most_nodes, streaming_nodes: 0 }, 0);
         let mut batches = Vec::new();
-        for row in 0..400 {
-            let tokens = [vec![(row % prompts) as u32; prompt_length], vec![1000 + row as u32; 32]].concat();
+        for index in 0..400 {
+            let tokens = [vec![(index % prompts) as u32; prompt_length], vec![1000 + index as u32; 32]].concat();
             let reads = vec![Read::state(tokens.len() - 1)];
-            batches.extend(batcher.push(row, RowSize::new(&[Sequence::new(tokens, reads)], 0, kept_bytes)));
+            batches.extend(batcher.push(Text { index, sequence: [Sequence::new(tokens, reads)], kept_bytes }));
         }
         batches.extend(batcher.finish());
+        let batches = Vec::from_iter(batches.iter().map(|batch| Vec::from_iter(batch.iter().map(|text| text.index))));
         assert_eq!(batches.concat(), Vec::from_iter(0..400));
         batches
     }
@@ -201,6 +244,8 @@ mod tests {
         assert_eq!(lengths(batches(400, 3000, 0)), [1; 400]);
         // No prompt comes again within sight.
         assert_eq!(lengths(batches(200, 992, 0)), [2; 200]);
+        // The device has no room to share the prompt.
+        assert_eq!(lengths(batches_within(3040, 1, 3008, 0)), [1; 400]);
     }
 
     #[test]

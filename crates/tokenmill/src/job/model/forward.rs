@@ -4,15 +4,21 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use tokenmill_model::{Engine, ExternalModel, ModelFacts, Profile, Readings, Sequence};
+use tokenmill_model::{BatchLimits, Engine, ExternalModel, ModelFacts, Profile, Readings, Sequence};
 
 use crate::{Error, Result};
+
+/// As the Python package's `packing.py` has it.
+const LONGEST_BRANCHED_ROW: usize = 8192;
 
 pub(super) trait Forward: Sync {
     fn replica_count(&self) -> usize;
 
     /// How many nodes a batch should have.
     fn target_nodes(&self) -> usize;
+
+    /// Those of the parts that it cuts a batch into.
+    fn part_limits(&self) -> BatchLimits;
 
     /// It takes at least one sequence, and waits for a free replica.
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)>;
@@ -36,6 +42,10 @@ impl Forward for Native<'_> {
 
     fn target_nodes(&self) -> usize {
         self.engine.target_nodes()
+    }
+
+    fn part_limits(&self) -> BatchLimits {
+        self.engine.part_limits()
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {
@@ -65,6 +75,10 @@ impl Forward for External<'_> {
     /// Its batches are large, so that it finds texts of like length to run together.
     fn target_nodes(&self) -> usize {
         if self.facts.device.starts_with("cpu") { 8192 } else { 65_536 }
+    }
+
+    fn part_limits(&self) -> BatchLimits {
+        BatchLimits { target_nodes: LONGEST_BRANCHED_ROW, most_nodes: LONGEST_BRANCHED_ROW, streaming_nodes: 0 }
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {

@@ -2,7 +2,7 @@
 
 use tokenmill_model::{Engine, Head, Profile, Readings, Sequence};
 
-use super::batches::{Batcher, RowSize};
+use super::batches::{Batcher, Row};
 use super::columns::{Cell, Column};
 use super::forward::{External, Forward, Native};
 use super::read_out::{Prepared, ReadOut};
@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         // While a replica runs one thread's batch, another thread writes the last and starts the next.
         let threads = 2 * self.forward.replica_count();
         let work = |batch: Batch<'a>| {
-            let sequences: Vec<&Sequence> = batch.iter().flat_map(sequences_of).collect();
+            let sequences: Vec<&Sequence> = batch.iter().flat_map(Row::sequences).collect();
             let (readings, profile) =
                 if sequences.is_empty() { Default::default() } else { self.forward.run(sequences, &context.stop)? };
             self.part(batch, readings, profile)
@@ -140,13 +140,13 @@ impl<'a> Run<'a> {
 
     fn make_batches(&self, skip: u64, feed: Feed<Batch<'a>>) -> Result<()> {
         let input = &self.setup.input;
-        let mut batcher = Batcher::new(self.forward.target_nodes());
+        let mut batcher =
+            Batcher::new(self.forward.target_nodes(), self.forward.part_limits(), self.setup.facts.hidden);
         let pass = Pass { skip, is_kept: Some(&|name| self.table.keeps(name)), ..input.pass("") };
         let prepare = |fields, warnings: &mut _| self.read_outs.prepare(self.setup, fields, warnings);
         input.process(pass, prepare, Ok, |outcomes| {
             for outcome in outcomes {
-                let size = RowSize::new(sequences_of(&outcome), self.setup.facts.hidden, outcome.kept_bytes);
-                batcher.push(outcome, size).into_iter().try_for_each(&mut *feed)?;
+                batcher.push(outcome).into_iter().try_for_each(&mut *feed)?;
             }
             Ok(())
         })?;
@@ -181,7 +181,13 @@ impl<'a> Run<'a> {
     }
 }
 
-/// A dropped row has none.
-fn sequences_of<'a>(outcome: &'a Outcome<Prepared>) -> &'a [Sequence] {
-    outcome.result.as_ref().map_or(&[], |prepared| &prepared.sequences)
+impl Row for Outcome<Prepared<'_>> {
+    /// A dropped row has none.
+    fn sequences(&self) -> &[Sequence] {
+        self.result.as_ref().map_or(&[], |prepared| &prepared.sequences)
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.kept_bytes
+    }
 }
