@@ -208,3 +208,20 @@ def test_preview_and_inspect(model, tokenizer, cli):
         "tokens"
     ]
     assert (lengths["min"], lengths["median"], lengths["q75"], lengths["max"]) == (2, 3.5, 5.75, 11)
+
+
+@pytest.mark.parametrize(
+    ("job", "row", "keywords", "idle_flags"),
+    [
+        ("tokenize", chat("q", "a"), {"overflow": "left", "pad_token": "a"}, ["--overflow", "--pad-token"]),
+        ("tokenize", chat("q", "a"), {"overflow": "left", "pad_token": "a", "max_length": 99, "pad": True}, []),
+        ("tokenize", chat("q", "a"), {"model_revision": "v2"}, ["--model-revision"]),
+        ("pack", chat("q", "a"), {"seq_len": 99, "overflow": "left", "pad_token": "a"}, []),
+        ("pack", chat("q", "a"), {"seq_len": 99, "overflow": "left", "strategy": "wrapped"}, ["--overflow"]),
+        ("pack", {"text": "t"}, {"seq_len": 99, "overflow": "left", "strategy": "bfd"}, ["--overflow"]),
+        ("pack", {"text": "t"}, {"seq_len": 99, "no_pad": True, "pad_token": "a"}, ["--pad-token"]),
+    ],
+)
+def test_a_flag_that_has_no_effect_is_noted(model, job, row, keywords, idle_flags):
+    notes = getattr(tokenmill, job)([row], model, **keywords).summary["notes"]
+    assert re.findall(r"`(\S+)` had no effect", " ".join(notes)) == idle_flags

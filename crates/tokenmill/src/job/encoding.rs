@@ -1,7 +1,7 @@
 //! The tokenizer and template that a job's options name.
 
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
@@ -97,6 +97,10 @@ impl<'a> Encoding<'a> {
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
         plan.notes.extend(plan.layout.into_iter().flat_map(|layout| self.notes_on_template(layout)));
+        let is_folder = self.options.model.as_ref().is_some_and(|model| Path::new(model).is_dir());
+        if is_folder && self.options.model_revision.is_some() {
+            plan.notes.push("`--model-revision` had no effect, since the model is a folder".into());
+        }
         plan.reads.extend(self.options.chat_template.as_ref().map(PathBuf::from));
     }
 

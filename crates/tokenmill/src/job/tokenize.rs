@@ -8,7 +8,7 @@ use arrow_schema::DataType;
 use tokenmill_data::{Fields, InputOptions, Layout};
 use tokenmill_record::{Rejection, Warnings};
 use tokenmill_text::pack::Padding;
-use tokenmill_text::{IGNORE, LabelOptions, TextOptions, Tokens};
+use tokenmill_text::{IGNORE, LabelOptions, Overflow, TextOptions, Tokens};
 
 use super::encoding::{Encoding, require_labels};
 use super::pack::MAX_ROW_TOKENS;
@@ -98,6 +98,12 @@ impl Tokenize {
             })?;
         }
         let mut plan = Plan::new(self.settings(), &input)?;
+        if limit == usize::MAX && self.labels.overflow != Overflow::Drop {
+            plan.notes.push("`--overflow` had no effect, since there is no `--max-length`".into());
+        }
+        if !self.pad && self.pad_token.is_some() {
+            plan.notes.push("`--pad-token` had no effect without `--pad`".into());
+        }
         plan.kept_columns.extend(table.kept_names().cloned());
         encoding.describe(&mut plan);
 

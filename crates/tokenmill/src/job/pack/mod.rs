@@ -10,7 +10,7 @@ use tokenized::Tokenized;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 use tokenmill_record::{Record, Warning, Warnings};
 use tokenmill_text::pack::{Padding, Sequences};
-use tokenmill_text::{LabelOptions, TextOptions, Tokens};
+use tokenmill_text::{LabelOptions, Overflow, TextOptions, Tokens};
 pub(crate) use wrapped::last_row;
 
 use super::encoding::{Encoding, require_labels};
@@ -120,6 +120,13 @@ impl Pack {
         let mut plan = Plan::new(self.settings(&rows, best_only), &input)?;
         plan.settings.seq_len = Some(length);
         plan.settings.strategy = Some(strategy);
+        let splits_every_text = strategy == Strategy::Wrapped || layout == Some(Layout::Text);
+        if splits_every_text && self.labels.overflow != Overflow::Drop {
+            plan.notes.push("`--overflow` had no effect, since long texts are split across rows".into());
+        }
+        if self.no_pad && self.pad_token.is_some() {
+            plan.notes.push("`--pad-token` had no effect with `--no-pad`".into());
+        }
         encoding.describe(&mut plan);
 
         Output::begin(destination, plan, &table, Some(&input))?.fill(|output| {
