@@ -83,7 +83,7 @@ def every(folder):
         model = saved(family, checkpoints.small_encoder(family), checkpoints.word_piece_tokenizer())
         yield Case(family, model, DOCUMENTS, ["score"], partial(documents, LOADERS["score"], label_scores, model))
 
-    # Real head sizes have kernels of their own on Hopper. These texts take several tiles of keys.
+    # Attention is compiled for each head size. These texts take several tiles of keys.
     for family, head_dim in [("gpt_oss", 64), ("qwen3", 128), ("gemma2", 256), ("mistral", 512)]:
         window = {} if family == "qwen3" else {"sliding_window": 150}
         model = saved(f"heads-{head_dim}", small(family, head_dim=head_dim, **window))

@@ -82,9 +82,11 @@ class Peer:
         """Padding on the right needs no mask, which leaves PyTorch free to use flash attention."""
         waiting = sorted((len(text), i, k) for i, texts in enumerate(rows) for k, text in enumerate(texts))
         states = [[None] * len(texts) for texts in rows]
+        # LongRoPE picks its factors by the batch's width, so a long neighbour would change a text's values.
+        most_texts = 1 if "longrope" in self.model.config.to_json_string() else BATCH_TOKENS
         while waiting:
             width = waiting[-1][0]
-            batch = [waiting.pop() for _ in range(min(len(waiting), max(1, BATCH_TOKENS // width)))]
+            batch = [waiting.pop() for _ in range(min(len(waiting), most_texts, max(1, BATCH_TOKENS // width)))]
             ids = torch.tensor([rows[i][k] + [0] * (width - length) for length, i, k in batch]).to(self.device)
             hidden = self.model.base_model(ids, use_cache=False).last_hidden_state
             for (length, i, k), own in zip(batch, hidden, strict=True):

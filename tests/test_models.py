@@ -100,6 +100,15 @@ def test_longropes_texts_lie_on_both_sides_of_its_threshold(small):
     assert any(min(map(len, texts)) <= threshold < max(map(len, texts)) for texts, _ in map(peer.prepare, ROWS))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "phi3"])
+@torch.inference_mode()
+def test_the_peers_batches_for_a_gpu_give_each_text_its_own_values(small, architecture):
+    peer = Peer("embed", small(architecture))
+    pairs = [texts for texts, _ in map(peer.prepare, ROWS)]
+    for texts, batched in zip(pairs, peer.batched(pairs), strict=True):
+        assert relative_error(torch.cat(batched), torch.cat(peer.one_row(texts))) < 1e-5
+
+
 def test_a_model_with_learned_positions_takes_no_longer_text(small):
     model = small("gpt2", max_position_embeddings=40)
     assert reasons(tokenmill.embed([chat("a", "b"), chat("a", "b " * 40)], model, max_length=0)).keys() == {1}
