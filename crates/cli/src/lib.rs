@@ -30,7 +30,7 @@ struct Arguments {
 
 #[derive(clap::Args)]
 struct Running {
-    /// How many threads work [default: one for each core]
+    /// How many threads work, up to 32 for each core [default: one for each core]
     #[arg(long, global = true, value_name = "N", help_heading = "Running", hide_short_help = true, value_parser = threads)]
     threads: Option<NonZeroUsize>,
     /// Print the summary as JSON on standard output

@@ -11,10 +11,13 @@ use tokenmill_model::{Checkpoint, adapter_base};
 use super::Loaded;
 use crate::{Error, Result};
 
+/// Idle threads search each other's queues for work. With hundreds on a core, that search takes nearly all of its time.
+const MOST_THREADS_PER_CORE: usize = 32;
+
 #[derive(Clone, Default)]
 pub struct Context {
     pub hub: Hub,
-    /// By default, one for each core.
+    /// By default, one for each core. No more than 32 for each core are started.
     pub threads: Option<NonZeroUsize>,
     /// Set it, and the job saves its work and ends with [`Error::Interrupted`].
     pub stop: Arc<AtomicBool>,
@@ -37,7 +40,8 @@ pub struct Progress {
 
 impl Context {
     pub fn threads(&self) -> usize {
-        self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or(cores, |threads| threads.get().min(MOST_THREADS_PER_CORE * cores))
     }
 
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {
@@ -88,5 +92,17 @@ impl Context {
             None => weights_repo.clone(),
         };
         self.loaded.checkpoint(&weights_repo, &config_repo, repo.has("adapter_config.json").then_some(&repo))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_number_of_threads_far_beyond_the_cores_is_lowered() {
+        let started = |threads| Context { threads: NonZeroUsize::new(threads), ..Context::default() }.threads();
+        assert_eq!(started(3), 3);
+        assert_eq!(started(usize::MAX), 32 * Context::default().threads());
     }
 }
