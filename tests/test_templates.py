@@ -257,3 +257,12 @@ def test_a_template_or_an_argument_that_has_no_effect_is_noted(model):
     assert "no variable" not in notes(chat("q", "a"), template_arg={"opening": ">"})
     assert "no variable `open`" in notes(chat("q", "a"), template_arg={"open": ">"})
     assert "documents are not templated" in notes({"text": "t"})
+
+
+def test_a_template_that_strings_of_a_completion_pass_by_is_noted(model):
+    strings = [{"prompt": "q", "completion": "a"}]
+    messages = [{"prompt": [{"role": "user", "content": "q"}], "completion": [{"role": "assistant", "content": "a"}]}]
+    note = "so they were joined without"
+    assert note in str(tokenmill.tokenize(strings, model, chat_template="chatml"))
+    for data, template in [(strings, None), (strings, "none"), (messages, "chatml")]:
+        assert note not in str(tokenmill.tokenize(data, model, chat_template=template))

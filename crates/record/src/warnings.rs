@@ -17,9 +17,10 @@ pub enum Warning {
     TurnsAfterAnswer,
     UnknownToken,
     ScoreCount,
+    NotTemplated,
 }
 
-const MESSAGES: [(Warning, &str); 15] = [
+const MESSAGES: [(Warning, &str); 16] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -41,6 +42,7 @@ const MESSAGES: [(Warning, &str); 15] = [
     (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
     (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
     (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it was not used"),
+    (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
 ];
 
 /// The warnings of one row.

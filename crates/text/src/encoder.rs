@@ -77,6 +77,9 @@ impl Encoder {
             Record::Chat(chat) => return self.conversations(&chat, train_on, warnings),
             Record::Document(text) => plain(text, None),
             Record::Completion { prompt, completion } => {
+                if self.options.chat_template.is_some() && self.template.is_some() {
+                    warnings.add(Warning::NotTemplated);
+                }
                 let answer = prompt.len()..prompt.len() + completion.len();
                 plain(prompt + &completion, (train_on != TrainOn::All).then(|| Vec::from_iter([answer])))
             }
