@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from itertools import accumulate
+from pathlib import Path
 
 import checkpoints
 import datasets
@@ -81,6 +82,17 @@ def test_a_chat_is_never_split_and_keeps_its_labels(model):
 def test_tokenized_rows_pack_as_their_source_does(model, pairs):
     tokenized = tokenmill.tokenize(pairs, model, max_length=200, pad=True)
     assert rows(tokenmill.pack(tokenized, model, 256)) == rows(tokenmill.pack(pairs, model, 256))
+
+
+def test_ids_in_a_csv_file_pack_as_they_do_from_parquet(model, pairs):
+    for kind in ("csv", "parquet"):
+        tokenmill.tokenize(pairs, model, out=f"tokens.{kind}")
+        tokenmill.pack(pairs, model, 256, out=f"packed.{kind}")
+    for name in ("tokens", "packed"):
+        assert rows(tokenmill.pack(f"{name}.csv", model, 512)) == rows(tokenmill.pack(f"{name}.parquet", model, 512))
+    Path("staged.csv").write_text('input_ids,dropped\n"[3,4]",\n,too long\n')
+    staged = tokenmill.pack("staged.csv", model, 2)
+    assert rows(staged)[0]["input_ids"] == [3, 4] and reasons(staged) == {1: "dropped by an earlier stage"}
 
 
 @pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.large_list(pa.int32()), pa.list_(pa.int64(), 3)], ids=str)

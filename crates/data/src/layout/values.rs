@@ -67,7 +67,7 @@ pub(super) fn unpack(value: Value) -> Result<Value, Fault> {
 }
 
 /// The structure that a string of JSON holds, or else the value itself.
-pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
+pub fn unpacked(value: &Value) -> Cow<'_, Value> {
     let packed = value.as_str().filter(|text| text.starts_with(['[', '{']));
     packed.and_then(|text| json::parse(text).ok()).map_or(Cow::Borrowed(value), Cow::Owned)
 }

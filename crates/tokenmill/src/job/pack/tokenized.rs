@@ -1,7 +1,7 @@
 //! Rows that have their ids already.
 
 use serde_json::Value;
-use tokenmill_data::{Fields, Layout, column_names};
+use tokenmill_data::{Fields, Layout, column_names, unpacked};
 use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{IGNORE, Tokens, TrainOn};
 
@@ -50,7 +50,7 @@ impl Tokenized {
         let has_masks = LEARNED_MASKS.iter().any(|name| first.contains_key(*name));
         Ok(Self {
             layout,
-            has_responses: first["input_ids"][0].is_array(),
+            has_responses: unpacked(&first["input_ids"])[0].is_array(),
             is_packed: is_packed(first),
             has_masks_for_labels: has_masks && !first.contains_key("labels"),
             learns_all: train_on == TrainOn::All,
@@ -59,7 +59,8 @@ impl Tokenized {
 
     /// Ids carry no ranks, so only of a pair is the best response known.
     pub fn require_best_first(&self, sample: &[Fields]) -> Result<()> {
-        let has_more_than_two = |fields: &Fields| fields.get("input_ids").is_some_and(|ids| ids[2].is_array());
+        let has_more_than_two =
+            |fields: &Fields| fields.get("input_ids").is_some_and(|ids| unpacked(ids)[2].is_array());
         if self.layout == Some(Layout::Ranked) || sample.iter().any(has_more_than_two) {
             let cause =
                 "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
@@ -88,7 +89,7 @@ impl Tokenized {
 }
 
 fn is_packed(fields: &Fields) -> bool {
-    fields.get(SEQ_LENGTHS).is_some_and(Value::is_array)
+    fields.get(SEQ_LENGTHS).is_some_and(|lengths| unpacked(lengths).is_array())
 }
 
 /// No trainer learns a text's first token, so its label says nothing.
@@ -104,7 +105,7 @@ fn note_on_unused_columns(sample: &[Fields]) -> Option<String> {
 
 /// A row's texts, without their padding: one for each response, or for each sequence that was packed into it.
 fn read(fields: &Fields) -> Result<Vec<Tokens>, Rejection> {
-    if fields.get("dropped").is_some_and(Value::is_string) {
+    if fields.get("dropped").and_then(Value::as_str).is_some_and(|reason| !reason.is_empty()) {
         return Err(Rejection::Dropped("dropped by an earlier stage"));
     }
     let ids = lists(fields, "input_ids")?.ok_or_else(|| Fault::new("it is missing").within("input_ids"))?;
@@ -181,6 +182,8 @@ fn for_each_token(fields: &Fields, name: &str, ids: &Lists) -> Result<Option<Lis
 
 fn lists(fields: &Fields, name: &str) -> Result<Option<Lists>, Fault> {
     let Some(value) = fields.get(name).filter(|value| !value.is_null()) else { return Ok(None) };
+    // A CSV file holds a list as JSON.
+    let value = &*unpacked(value);
     let texts = match value {
         Value::Array(texts) if value[0].is_array() => texts,
         text => std::slice::from_ref(text),
