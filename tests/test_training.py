@@ -85,6 +85,15 @@ def test_the_collators_give_the_loss_of_the_texts_alone(model, pairs):
     assert float(network(**packed).loss) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_single_chats_are_stacked_as_transformers_pads_them(model, tokenizer, form):
+    tokenized = tokenmill.tokenize([chat("a", "b"), chat("Why? " * 9, "c")], model).to_dataset()
+    stacked = KWiseCollator(tokenizer.pad_token_id)(list(tokenized.with_format(form)))
+    expected = transformers.DataCollatorForSeq2Seq(tokenizer)(list(tokenized.remove_columns("row")))
+    assert stacked.pop("counts").tolist() == [1, 1]
+    assert stacked.keys() == expected.keys() and all(stacked[name].equal(expected[name]) for name in stacked)
+
+
 def test_packed_rows_tell_a_recurrent_layer_where_sequences_start(model, pairs):
     packed = rows(tokenmill.pack(pairs[:4], model, 256, responses="all", no_pad=True))
     ours = PackedCollator()(packed)

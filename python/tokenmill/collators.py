@@ -12,17 +12,25 @@ IGNORE = -100
 Rows = Sequence[Mapping[str, Any]]
 
 
+def _texts(column: Any) -> Any:
+    is_one_text = torch.as_tensor(column[0]).dim() == 0
+    return [column] if is_one_text else column
+
+
 @dataclass
 class KWiseCollator:
-    """Stacks the K texts of each row, padded on the right. `counts` has each row's K, for `torch.split`."""
+    """Stacks the K texts of each row, padded on the right. `counts` has each row's K, for `torch.split`.
+
+    A row that is one chat or document has a K of 1.
+    """
 
     pad_token_id: int
 
     def __call__(self, rows: Rows) -> dict[str, torch.Tensor]:
-        batch = {"counts": torch.tensor([len(row["input_ids"]) for row in rows])}
+        batch = {"counts": torch.tensor([len(_texts(row["input_ids"])) for row in rows])}
         for name, pad in (("input_ids", self.pad_token_id), ("attention_mask", 0), ("labels", IGNORE)):
             if name in rows[0]:
-                texts = [torch.as_tensor(text, dtype=torch.long) for row in rows for text in row[name]]
+                texts = [torch.as_tensor(text, dtype=torch.long) for row in rows for text in _texts(row[name])]
                 batch[name] = pad_sequence(texts, batch_first=True, padding_value=pad)
         return batch
 
