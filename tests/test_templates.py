@@ -175,6 +175,19 @@ def test_marks_decide_the_labels(bytewise, name):
             assert [int(label != IGNORE) for label in ours(model, name, row)["labels"]] == expected["assistant_masks"]
 
 
+@pytest.mark.parametrize("name", MARKED)
+def test_the_last_answer_alone_keeps_all_of_its_marks(bytewise, name):
+    tokenizer, model = bytewise
+    row = CONVERSATIONS["turns"]
+    expected = theirs(tokenizer, name, row, return_assistant_tokens_mask=True)
+    found = ours(model, name, row, train_on="last")
+    before, after = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]).split(
+        "Thanks"
+    )
+    assert "⟦" not in before
+    assert after == marked(tokenizer, expected["input_ids"], expected["assistant_masks"]).split("Thanks")[1]
+
+
 @pytest.mark.parametrize("name", TWINS)
 def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
     tokenizer, model = bytewise
@@ -203,6 +216,19 @@ def test_a_greeting_does_not_move_the_labels_of_a_later_answer(bytewise, name):
     expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
     labelled = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
     assert labelled.split("Why?")[1] == expected.split("Why?")[1]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6"])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_greeting_is_found_where_the_template_refuses_it_alone(bytewise, name, system):
+    tokenizer, model = bytewise
+    greeted = {"messages": [*system, assistant("Hello!"), user("Why?"), assistant("So.")]}
+    prompt = tokenizer.apply_chat_template(
+        greeted["messages"][:-1], chat_template=TEMPLATES[name].read_text(), add_generation_prompt=True, tokenize=False
+    )
+    answer = theirs(tokenizer, name, greeted, tokenize=False).removeprefix(prompt).rstrip()
+    labels = ours(model, name, greeted)["labels"]
+    assert tokenizer.decode([label for label in labels if label != IGNORE]) == "Hello!<|im_end|>" + answer
 
 
 def written_as(answer, other="<|user|>{{ m.content }}<|end|>"):

@@ -79,14 +79,27 @@ impl Conversation<'_> {
         let answers: Vec<usize> =
             (0..self.messages.len()).filter(|&index| self.messages[index].is_assistant()).collect();
         let mut ranges = Vec::new();
+        let last_in_loop = marked.iter().rposition(|(message, _)| message.is_some());
         for (position, (message, range)) in marked.iter().enumerate() {
-            let is_wanted = match message.or_else(|| (marked.len() == answers.len()).then(|| answers[position])) {
+            let message = match message {
+                Some(_) => *message,
+                None if marked.len() == answers.len() => Some(answers[position]),
+                // After the loop, a template closes the conversation's last turn.
+                None if last_in_loop.is_some_and(|last| position > last) => Some(self.messages.len() - 1),
+                None => None,
+            };
+            let is_wanted = match message {
                 _ if wanted == answers => true,
                 // A mark in another role's turn closes the answer before it.
                 Some(index) => answers[..answers.partition_point(|&answer| answer <= index)]
                     .last()
                     .is_some_and(|answer| wanted.binary_search(answer).is_ok()),
-                None => return Err(self.not_found(wanted.first().copied().unwrap_or(0))),
+                None => {
+                    return Err(Fault::new(format!(
+                        "only some answers are to be learned, and the marks of {} do not show which is which",
+                        self.template.name
+                    )));
+                }
             };
             if is_wanted {
                 ranges.push(range.clone());
@@ -107,7 +120,9 @@ impl Conversation<'_> {
     fn header(&self, index: usize) -> Result<String, Fault> {
         let start = self.rendered.turns[index].start;
         if !self.has_generation_prompt(index) {
-            let probed = self.render_with(index, PROBE.into(), index + 1)?;
+            let probe = |count| self.render_with(index, PROBE.into(), count);
+            // A template may refuse a chat's first messages alone, as Qwen3.5's does before a user has spoken.
+            let probed = probe(index + 1).or_else(|_| probe(self.messages.len()))?;
             let header = probed.text[probed.turns[index].clone()].split_once(PROBE).map(|(header, _)| header);
             // A lone space, as in Llama 2, is the model's to write.
             return Ok(header.filter(|header| !header.trim().is_empty()).unwrap_or_default().into());
@@ -117,7 +132,10 @@ impl Conversation<'_> {
         {
             return Ok(header.into());
         }
-        let prompt = self.render(index, true)?;
+        let Ok(prompt) = self.render(index, true) else {
+            let prompt = self.render(self.messages.len(), true)?;
+            return Ok(prompt[common_prefix(&prompt, &self.rendered.text)..].into());
+        };
         match prompt.strip_prefix(&self.rendered.text[..start]) {
             Some(header) => Ok(header.into()),
             None => Ok(prompt[common_prefix(&prompt, &self.render(index, false)?)..].into()),
