@@ -6,9 +6,10 @@ use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Rejection, USER, shell_w
 use super::Reader;
 use super::columns::Columns;
 use super::messages::looks_like_messages;
-use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Verdict};
+use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Shape, Verdict};
 use super::turns::{Turns, exchange, of_conversations};
 use super::values::{number, same_name};
+use crate::Fields;
 
 impl Reader {
     pub(super) fn pair(&self, row: &mut Columns) -> Result<Chat, Fault> {
@@ -71,14 +72,28 @@ impl Reader {
         let prompt = self.prompt(row, self.required[0])?;
         let first = row.require(self.required[1], |value| self.turns(value))?;
         let second = row.require(self.required[2], |value| self.turns(value))?;
-        let responses = match (verdict, row.require(self.required[3], number)?) {
-            (Verdict::CountedFrom(start), better) if better == start => vec![first, second],
-            (Verdict::CountedFrom(start), better) if better == start + 1.0 => vec![second, first],
-            (Verdict::Sign, preference) if preference < 0.0 => vec![first, second],
-            (Verdict::Sign, preference) if preference > 0.0 => vec![second, first],
-            _ => return Err(Rejection::Dropped("a tie")),
-        };
+        let responses = if self.prefers_second(row, verdict)? { vec![second, first] } else { vec![first, second] };
         Ok(self.after_history(row, exchange(prompt, responses, false))?)
+    }
+
+    fn prefers_second(&self, row: &mut Columns, verdict: Verdict) -> Result<bool, Rejection> {
+        match (verdict, row.require(self.required[3], number)?) {
+            (Verdict::CountedFrom(start), better) if better == start => Ok(false),
+            (Verdict::CountedFrom(start), better) if better == start + 1.0 => Ok(true),
+            (Verdict::Sign, preference) if preference != 0.0 => Ok(preference > 0.0),
+            _ => Err(Rejection::Dropped("a tie")),
+        }
+    }
+
+    /// Whether a column says which of two responses is the chosen one.
+    pub fn has_verdict(&self) -> bool {
+        matches!(self.shape, Shape::Judged(_))
+    }
+
+    /// Whether the row's record has its responses in the other order than the row has.
+    pub fn reverses_responses(&self, fields: Fields) -> bool {
+        let Shape::Judged(verdict) = self.shape else { return false };
+        self.prefers_second(&mut Columns::new(fields, &self.renames, &self.settled), verdict).unwrap_or(false)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 pub(super) const QUANTILE: &str = "quantile";
 const WHOLE_COLUMN: &str = "__column";
 const NO_VALUE: &str = "a value that the expression needs is null";
+const DICT_METHODS: [&str; 4] = ["get", "items", "keys", "values"];
 
 enum Binding {
     Row,
@@ -187,12 +188,7 @@ impl Formula {
         quantile: &Value,
         mut part: impl FnMut(&Json) -> &Json,
     ) -> Result<Value, Rejection> {
-        let mut has_null = false;
-        let mut convert = |json: Option<&Json>| {
-            let value = json.map(&mut part).map_or(Value::from(()), jinja_value);
-            has_null |= value.is_none();
-            value
-        };
+        let mut convert = |json: Option<&Json>| json.map(&mut part).map_or(Value::from(()), jinja_value);
         let mut variables = BTreeMap::new();
         for (name, binding) in &self.bindings {
             let value = match binding {
@@ -213,11 +209,30 @@ impl Formula {
             };
             variables.insert(name.as_str(), value);
         }
-        match self.expression.evaluate(variables.into()) {
-            Err(_) if has_null => Err(Rejection::Dropped(NO_VALUE)),
+        let variables = Value::from(variables);
+        match self.expression.evaluate(variables.clone()) {
+            Err(_) if self.reads_null(&variables) => Err(Rejection::Dropped(NO_VALUE)),
             Err(cause) => Err(Fault::new(format!("{}: {cause}", self.title)).into()),
             Ok(value) => Ok(value),
         }
+    }
+
+    fn reads_null(&self, variables: &Value) -> bool {
+        let mut paths = self.expression.variables.iter().filter(|path| self.bindings.contains_key(root(path)));
+        paths.any(|path| holds_null(&at_path(variables, path)))
+    }
+
+    /// Jinja takes a field that is missing for undefined, so a misspelled one would pass unnoticed.
+    pub fn notes_on_missing_fields(&self, sample: &[Fields]) -> Vec<String> {
+        let is_missing = |path: &&String| {
+            let Some(Binding::Source { column, .. }) = self.bindings.get(root(path)) else { return false };
+            let Some((_, fields)) = path.split_once('.') else { return false };
+            let objects =
+                Vec::from_iter(sample.iter().filter_map(|row| row.get(column)).filter(|cell| cell.is_object()));
+            !objects.is_empty() && objects.into_iter().all(|cell| at_path(&jinja_value(cell), fields).is_undefined())
+        };
+        let missing = self.expression.variables.iter().filter(is_missing);
+        missing.map(|path| format!("{}: none of the first rows has `{path}`", self.title)).collect()
     }
 
     /// Jinja cannot subtract lists, and joins those that are added. So plain arithmetic is done for each response.
@@ -255,6 +270,36 @@ impl Formula {
             Fault::new(format!("{}: {:.80} is neither a number nor a list of them", self.title, format!("{value:?}")))
         };
         Ok(numbers.ok_or_else(fault)?)
+    }
+}
+
+fn root(path: &str) -> &str {
+    path.split_once('.').map_or(path, |(name, _)| name)
+}
+
+/// Follows a path such as `meta.quality` through objects. What is left of it after them is a method.
+fn at_path(object: &Value, path: &str) -> Value {
+    let mut value = object.clone();
+    for name in path.split('.') {
+        if value.kind() != ValueKind::Map {
+            break;
+        }
+        let field = value.get_attr(name).unwrap_or_default();
+        if field.is_undefined() && DICT_METHODS.contains(&name) {
+            break;
+        }
+        value = field;
+    }
+    value
+}
+
+fn holds_null(value: &Value) -> bool {
+    let mut items = value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::None | ValueKind::Undefined => true,
+        ValueKind::Seq => items.any(|item| holds_null(&item)),
+        ValueKind::Map => items.any(|key| holds_null(&value.get_item(&key).unwrap_or_default())),
+        _ => false,
     }
 }
 

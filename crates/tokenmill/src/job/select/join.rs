@@ -53,6 +53,7 @@ impl<'a> Join<'a> {
         let condition = condition.map(|source| scope.compile("--if", source)).transpose()?;
         let by = by.map(|source| scope.compile("--by", source)).transpose()?;
         let formulas = || condition.iter().chain(&by).chain(quantiled.values());
+        input.notes.extend(formulas().flat_map(|formula| formula.notes_on_missing_fields(&input.dataset.sample)));
 
         let mut tables = Vec::new();
         let mut whole_tables = Vec::new();

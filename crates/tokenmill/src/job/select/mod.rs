@@ -8,6 +8,8 @@ mod rows;
 mod score_table;
 mod verdicts;
 
+use std::cmp::Ordering;
+
 pub use choice::{Choice, Rank, Scores};
 use join::Join;
 use rows::OwnColumns;
@@ -60,6 +62,9 @@ impl Select {
                 if self.with_scores || join.by.as_ref().is_some_and(|by| !by.result_columns(result).is_empty()) {
                     origin::check_responses(file, &options, reader.layout)?;
                 }
+            }
+            if reader.has_verdict() && origin::goes_by_source_order(&join, &input)? {
+                verdicts.put_chosen_first(reader, &input)?;
             }
         }
         verdicts.narrow(choice, by, &mut input)?;
@@ -114,10 +119,11 @@ impl Select {
                 |row, fields, warnings| {
                     let chat = read_chat(reader.as_ref(), fields, warnings)?;
                     let scored = verdicts.scored(row);
-                    if chat.as_ref().is_some_and(|chat| scored.count > chat.responses.len()) {
-                        return Err(Rejection::Dropped("more scores than responses"));
+                    match chat.as_ref().map(|chat| scored.count.cmp(&chat.responses.len())) {
+                        Some(Ordering::Greater) => Err(Rejection::Dropped("more scores than responses")),
+                        Some(Ordering::Less) => Err(Rejection::Dropped("fewer scores than responses")),
+                        _ => own.of(row, chat, scored),
                     }
-                    own.of(row, chat, scored)
                 },
                 |outcomes| table.converted_part(Chunk::from_iter(outcomes)),
                 |part| output.write(part),

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use tokenmill_data::{Fields, InputOptions, Layout};
+use tokenmill_data::{Fields, InputOptions, Layout, unpacked};
 
+use super::join::Join;
 use super::score_table::{ScoreFile, ScoreTable};
 use crate::input::{Input, Outcome, Pass};
 use crate::output::META;
@@ -64,6 +65,27 @@ pub(super) fn check_responses(file: &ScoreFile, options: &InputOptions, layout: 
         return Ok(());
     };
     Err(Error::at(&file.scores.path, cause))
+}
+
+/// Where a column names the better response, the source has its values in its own order, and a result has the chosen
+/// response's first. `--by` must not join the two.
+pub(super) fn goes_by_source_order(join: &Join, input: &Input) -> Result<bool> {
+    let Some(by) = &join.by else { return Ok(false) };
+    if (0..join.files.len()).all(|result| by.result_columns(result).is_empty()) {
+        return Ok(true);
+    }
+    let is_list = |name: &&String| {
+        let mut cells = input.dataset.sample.iter().filter_map(|fields| fields.get(*name));
+        cells.any(|cell| unpacked(cell).is_array())
+    };
+    match by.source_columns().find(is_list) {
+        Some(name) => Err(Error::Usage(format!(
+            "{}: `{name}` is in the order of the source's columns, and a result has the chosen response first. \
+             Go by one of them, and test the other with `--if`",
+            by.title
+        ))),
+        None => Ok(false),
+    }
 }
 
 fn response_mappings(options: &InputOptions) -> HashSet<(String, String)> {
