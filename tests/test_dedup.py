@@ -108,3 +108,31 @@ def test_shards_drop_the_copies_of_other_shards_and_bad_rows_are_listed():
         tokenmill.dedup("data.jsonl", shard=shard, skip_bad_rows=True, out="out.jsonl")
     merged = tokenmill.merge("out.jsonl", out="merged.jsonl")
     assert [row["row"] for row in read_rows("merged.jsonl")] == [0, 1, 2] and list(details(merged)) == list(range(3, 9))
+
+
+def test_an_overlap_is_found_where_the_layout_cuts_a_text_in_two():
+    words = text(random.Random(1), 16).split()
+    opening, rest = " ".join(words[:8]), " " + " ".join(words[8:])
+    against = [{"question": opening + rest}]
+    for cut, clean in [
+        ({"prompt": opening, "completion": rest}, {"prompt": opening, "completion": " no"}),
+        (
+            {"chosen": opening + " no", "rejected": opening + rest},
+            {"chosen": opening + " a", "rejected": opening + " b"},
+        ),
+    ]:
+        assert list(details(tokenmill.dedup([clean, cut], against=against))) == [1]
+    apart = {"prompt": opening, "chosen": rest, "rejected": "no"}
+    assert not tokenmill.dedup([apart], against=against).dropped
+
+
+def test_a_short_turn_of_a_test_set_counts_however_its_chat_is_written():
+    question = text(random.Random(2), 9)
+    messages = chat(question, "Something else entirely.")["messages"]
+    for spelled in (messages, json.dumps(messages), f"\n\nHuman: {question}\n\nAssistant: Something else entirely."):
+        assert list(details(tokenmill.dedup([chat("a", "b"), chat(question, "c")], against=[{"x": spelled}]))) == [1]
+
+
+def test_the_columns_that_are_not_compared_are_named():
+    data = [{"question": "Which is true?", "choices": choices, "answer": "B"} for choices in (["a", "b"], ["c", "d"])]
+    assert "compared without `choices`" in str(tokenmill.dedup(data))

@@ -18,7 +18,9 @@ pub use cell::Cell;
 pub use dataset::Dataset;
 pub use error::{Error, Place, Result};
 pub use fields::{Fields, as_number, column, column_key, column_names, digest};
-pub use layout::{ColumnUse, Labelled, Layout, Mapping, Reader, columns_beside_prompt, is_layout_column, unpacked};
+pub use layout::{
+    ColumnUse, Labelled, Layout, Mapping, Reader, columns_beside_prompt, is_layout_column, transcript, unpacked,
+};
 pub use options::{InputOptions, InputSettings, Shard, Split};
 pub use selection::Selection;
 pub use source::{Memory, Row, Rows, Source, Unread};

@@ -20,6 +20,8 @@ pub enum Record {
 pub struct Chat {
     pub prompt: Vec<Message>,
     pub prompt_form: PromptForm,
+    /// Whether the row has no prompt, and this one is the words that its two strings open with.
+    pub is_prompt_implicit: bool,
     /// What follows the prompt in each conversation. Mostly that is one answer.
     pub responses: Vec<Vec<Message>>,
     /// Each response's rank, where the data gives one. The lowest is the best.

@@ -10,7 +10,7 @@ mod pair;
 mod ranked;
 mod read;
 mod spellings;
-mod transcript;
+pub mod transcript;
 mod turns;
 mod values;
 

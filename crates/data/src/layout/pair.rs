@@ -128,5 +128,6 @@ fn with_shared_opening(mut chosen: Turns, mut rejected: Turns) -> Chat {
             prompt = Turns::Text(chosen.drain(..shared).collect());
         }
     }
-    exchange(prompt, vec![chosen, rejected], false)
+    let is_prompt_implicit = matches!(prompt, Turns::Text(_));
+    Chat { is_prompt_implicit, ..exchange(prompt, vec![chosen, rejected], false) }
 }

@@ -9,7 +9,7 @@ use tokenmill_record::{ASSISTANT, Message, SYSTEM, USER};
 static MARKER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:\n\n|^\s*)(Human|Assistant): ?").expect("the pattern is valid"));
 
-pub(super) fn is_transcript(text: &str) -> bool {
+pub fn is_transcript(text: &str) -> bool {
     text.starts_with("\n\nHuman:") || text.trim_start().starts_with("Human:") && text.contains("\n\nAssistant:")
 }
 
@@ -19,7 +19,7 @@ pub(super) fn is_transcript_prompt(text: &str) -> bool {
 }
 
 /// No character is lost: text before the first marker is a turn too.
-pub(super) fn turns(text: &str) -> Vec<Message> {
+pub fn turns(text: &str) -> Vec<Message> {
     let mut turns = Vec::new();
     let mut role = None;
     let mut start = 0;

@@ -6,7 +6,8 @@ mod search;
 mod words;
 
 use overlap::TestSets;
-use tokenmill_data::{Fields, InputOptions, Layout, Selection};
+use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
+use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
@@ -51,6 +52,7 @@ impl Dedup {
         let test_sets = TestSets::read(&self.against, context)?;
         // The reader's notes are about what it leaves out, and here nothing is.
         input.notes = [source_notes, test_sets.notes.clone()].concat();
+        input.notes.extend(note_on_uncompared_columns(&reader));
         let all_rows = search::repeats(&input, &reader, self.near, &test_sets, destination.spill()?)?;
         let kept = SurveyedColumns::kept_or_all(&input, &self.keep)?;
         let table = ResultTable::of_converted(destination.format, SurveyedColumns::default(), kept)?;
@@ -88,4 +90,9 @@ impl Dedup {
         let Self { input: _, output: _, against: _, near, keep } = self;
         JobSettings::Dedup { near: *near, against: test_sets.settings.clone(), keep: keep.into() }
     }
+}
+
+fn note_on_uncompared_columns(reader: &Reader) -> Option<String> {
+    let unused = Vec::from_iter(reader.uses.iter().filter(|each| each.meaning.is_none()).map(|each| &each.column));
+    (!unused.is_empty()).then(|| format!("the rows are compared without {}", quoted(unused)))
 }

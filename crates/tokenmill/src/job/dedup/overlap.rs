@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use serde_json::Value;
-use tokenmill_data::{Fields, InputOptions, InputSettings};
+use tokenmill_data::{Fields, InputOptions, InputSettings, transcript};
 
-use super::words::{add_words, hash_of_run, unescaped};
+use super::words::{hash_of_run, unescaped, words_of};
 use crate::account::wording::counted;
 use crate::input::Input;
 use crate::{Context, Error, Result};
@@ -94,16 +94,23 @@ fn long_texts(value: &Value) -> Vec<Vec<u64>> {
         Value::Array(items) => items.iter().flat_map(long_texts).collect(),
         Value::Object(fields) => fields.values().flat_map(long_texts).collect(),
         Value::String(text) => {
+            let mut texts = Vec::from_iter(long_text(text));
             // A tool's JSON is searched without its escapes, and any other message with them.
-            let of_json = serde_json::from_str(text).ok().map(|json| unescaped(&json));
-            [text].into_iter().chain(&of_json).filter_map(|text| long_text(text)).collect()
+            if let Ok(json) = serde_json::from_str(text) {
+                texts.extend(long_text(&unescaped(&json)));
+                texts.extend(long_texts(&json));
+            }
+            // A short turn counts only as a text of its own.
+            if transcript::is_transcript(text) {
+                texts.extend(transcript::turns(text).iter().filter_map(|turn| long_text(&turn.content)));
+            }
+            texts
         }
         _ => Vec::new(),
     }
 }
 
 fn long_text(text: &str) -> Option<Vec<u64>> {
-    let mut words = Vec::new();
-    add_words(text, &mut words);
+    let words = words_of(text);
     (words.len() >= LEAST_WORDS).then_some(words)
 }

@@ -8,7 +8,7 @@ use tokenmill_record::{Arguments, Record, TOOL};
 
 use super::near::{MinHash, Sketch, Sketches};
 use super::overlap::{TestRow, TestSets};
-use super::words::{add_words, unescaped};
+use super::words::{add_words, unescaped, words_of};
 use crate::input::Input;
 use crate::job::trl_rows::trl_fields;
 use crate::{DroppedRow, Result};
@@ -102,6 +102,9 @@ impl Traits {
                 }
             }
         }
+        if overlap.is_none() && !test_sets.names.is_empty() {
+            overlap = texts_across_the_prompt(&record).iter().find_map(|text| test_sets.overlap(&words_of(text)));
+        }
         if let Record::Chat(chat) = &mut record {
             chat.ranks.clear();
         }
@@ -128,4 +131,16 @@ fn texts(record: &Record) -> Vec<(Cow<'_, str>, bool)> {
         texts.extend(calls.iter().map(|call| (unescaped(&call["function"]).into(), false)));
     }
     texts
+}
+
+/// The texts that are one string to the model or in the row, though the record has their prompt apart.
+fn texts_across_the_prompt(record: &Record) -> Vec<String> {
+    match record {
+        Record::Completion { prompt, completion } => vec![format!("{prompt}{completion}")],
+        Record::Chat(chat) if chat.is_prompt_implicit => {
+            let opening = chat.prompt.last().map_or("", |message| &message.content);
+            chat.responses.iter().flatten().map(|rest| format!("{opening}{}", rest.content)).collect()
+        }
+        _ => Vec::new(),
+    }
 }

@@ -26,6 +26,12 @@ pub(super) fn add_words(text: &str, words: &mut Vec<u64>) {
     add(&text[start..]);
 }
 
+pub(super) fn words_of(text: &str) -> Vec<u64> {
+    let mut words = Vec::new();
+    add_words(text, &mut words);
+    words
+}
+
 /// A value's keys and texts, apart by spaces. In JSON, an escape such as `\n` would fuse with the next word.
 pub(super) fn unescaped(value: &Value) -> String {
     match value {
