@@ -161,3 +161,17 @@ def test_a_mix_never_lies_beside_another_mixs_held_out_part():
 def test_large_rows_are_written_a_few_at_a_time():
     result = tokenmill.mix([[{"text": "a" * (3 << 20)}]], rows=9)
     assert len(result.table) == 9 and max(map(len, result.table.to_batches())) == 2
+
+
+@pytest.mark.parametrize("answer", ["completion", "response"])
+def test_templated_strings_do_not_become_messages(answer):
+    templated = {"prompt": "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n", answer: "hello<|im_end|>"}
+    [dropped] = tokenmill.mix([[{"prompt": "q", answer: "a"}, templated], CHATS[:1]]).dropped
+    assert dropped.row == 1 and "in a chat template already" in dropped.reason
+
+
+@pytest.mark.parametrize("row", [{"text": "t"}, {"prompt": "p", "completion": "c"}])
+def test_a_system_prompt_that_has_no_place_is_noted(row):
+    assert "has no place for" in str(tokenmill.convert([row], system="Be brief."))
+    assert "has no place for" in str(tokenmill.mix([[row]], system="Be brief."))
+    assert "has no place for" not in str(tokenmill.convert(CHATS, system="Be brief."))

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Message, SYSTEM};
+use crate::{Message, SYSTEM, Warning, Warnings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
@@ -72,6 +72,13 @@ impl Chat {
 }
 
 impl Record {
+    pub fn default_system(&mut self, system: &str, warnings: &mut Warnings) {
+        match self {
+            Self::Chat(chat) => chat.default_system(system),
+            _ => warnings.add(Warning::NotAChat),
+        }
+    }
+
     /// K: how many texts the row stands for.
     pub fn responses(&self) -> usize {
         if let Self::Chat(chat) = self { chat.responses.len() } else { 1 }

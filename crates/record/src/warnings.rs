@@ -18,9 +18,10 @@ pub enum Warning {
     UnknownToken,
     ScoreCount,
     NotTemplated,
+    NotAChat,
 }
 
-const MESSAGES: [(Warning, &str); 16] = [
+const MESSAGES: [(Warning, &str); 17] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -43,19 +44,20 @@ const MESSAGES: [(Warning, &str); 16] = [
     (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
     (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it was not used"),
     (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
+    (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
 ];
 
 /// The warnings of one row.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Warnings(u16);
+pub struct Warnings(u32);
 
 impl Warnings {
     pub fn add(&mut self, warning: Warning) {
-        self.0 |= 1 << warning as u16;
+        self.0 |= 1 << warning as u32;
     }
 
     pub fn has(self, warning: Warning) -> bool {
-        self.0 & 1 << warning as u16 != 0
+        self.0 & 1 << warning as u32 != 0
     }
 
     pub fn messages(self) -> impl Iterator<Item = &'static str> {

@@ -1,7 +1,7 @@
 //! `convert`: the rows in TRL's layouts.
 
 use tokenmill_data::{InputOptions, Labelled, Layout};
-use tokenmill_record::{Record, Warnings};
+use tokenmill_record::Warnings;
 
 use super::trl_rows::trl_fields;
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
@@ -34,8 +34,8 @@ impl Convert {
         let keeps_label = kept.has("label");
         let convert = |fields, warnings: &mut Warnings| {
             let Labelled { mut record, label } = reader.read_labelled(fields, warnings)?;
-            if let (Record::Chat(chat), Some(system)) = (&mut record, &self.system) {
-                chat.default_system(system);
+            if let Some(system) = &self.system {
+                record.default_system(system, warnings);
             }
             let mut fields = trl_fields(record, reader.layout);
             if let Some(label) = label

@@ -1,7 +1,7 @@
 //! The one layout that a mix is written in.
 
 use tokenmill_data::{Labelled, Layout, Reader};
-use tokenmill_record::{ASSISTANT, Chat, Message, Record, Rejection, USER, Warning, Warnings};
+use tokenmill_record::{ASSISTANT, Chat, Message, PromptForm, Record, Rejection, USER, Warning, Warnings};
 
 use crate::input::Input;
 use crate::job::trl_rows::one_conversation;
@@ -70,11 +70,15 @@ impl Form {
                 let best = chat.best().unwrap_or(0);
                 Record::Chat(one_conversation(chat, best)?)
             }
-            Record::Completion { prompt, completion } => Record::Chat(Chat {
-                prompt: vec![Message::new(USER, prompt)],
-                responses: vec![vec![Message::new(ASSISTANT, completion)]],
-                ..Chat::default()
-            }),
+            Record::Completion { prompt, completion } => {
+                let chat = Chat {
+                    prompt: vec![Message::new(USER, prompt)],
+                    prompt_form: PromptForm::String,
+                    responses: vec![vec![Message::new(ASSISTANT, completion)]],
+                    ..Chat::default()
+                };
+                Record::Chat(one_conversation(chat, 0)?)
+            }
             document => document,
         })
     }

@@ -134,8 +134,8 @@ impl Converter<'_> {
             require_good_label(label)?;
         }
         let mut record = self.form.convert(record, warnings)?;
-        if let (Record::Chat(chat), Some(system)) = (&mut record, &self.mix.text.system) {
-            chat.default_system(system);
+        if let Some(system) = &self.mix.text.system {
+            record.default_system(system, warnings);
         }
         let mut size = 1;
         if let Some(encoding) = self.encoding {
