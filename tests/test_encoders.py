@@ -110,6 +110,8 @@ def test_what_an_encoder_cannot_do_is_said(bert):
         with pytest.raises(tokenmill.UsageError, match="is an encoder"):
             job(PAIRS, bert)
     assert reasons(tokenmill.score(DOCUMENTS, bert, overflow="drop")) == {6: "over the length limit"}
+    for framing in ({"chat_template": "chatml"}, {"bos": "none"}, {"no_eos": True}, {}):
+        assert ("frames its own texts" in str(tokenmill.score(DOCUMENTS, bert, **framing))) == bool(framing)
     called = chat("q", "a")
     called["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
     assert reasons(tokenmill.score([chat("q", "a"), called], bert)).keys() == {1}

@@ -299,3 +299,14 @@ def test_nothing_from_the_data_acts_on_a_terminal(cli, model):
     ]:
         assert not set("\x1b\x9b\u202e\u2066") & set(done.stdout + done.stderr)
     assert json.loads(shown.stdout)["rows"][0]["texts"][0]["text"] == evil
+
+
+def test_a_filter_finds_a_number_in_a_column_of_f32():
+    table = pa.table({"text": ["a", "b"], "share": pa.array([0.5, 0.7], pa.float32())})
+    expected = table.to_pandas().query("share == 0.7").index.tolist()
+    assert tokenmill.convert(table, where={"share": 0.7}).table["row"].to_pylist() == expected == [1]
+
+
+def test_a_split_of_rows_in_memory_is_noted():
+    for split, is_noted in [("test", True), ("train[:1]", False), (None, False)]:
+        assert ("no split" in str(tokenmill.convert([{"text": "t"}], split=split))) == is_noted

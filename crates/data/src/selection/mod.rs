@@ -225,7 +225,11 @@ fn holds(value: &Value, wanted: &str) -> bool {
         }
         Value::String(text) => text == wanted,
         Value::Array(items) => items.iter().any(|item| holds(item, wanted)),
-        Value::Number(number) if number.is_f64() || wanted.contains('.') => wanted.parse().ok() == number.as_f64(),
+        Value::Number(number) if number.is_f64() || wanted.contains('.') => {
+            // A column of f32 holds only the nearest that it has to the number.
+            let spellings = [wanted.parse().ok(), wanted.parse::<f32>().ok().map(f64::from)];
+            spellings.contains(&number.as_f64())
+        }
         other => json::compact(other).eq_ignore_ascii_case(wanted),
     }
 }

@@ -32,7 +32,7 @@ pub use unread::Unread;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::layout::path_root;
-use crate::{Error, InputOptions, Place, Result};
+use crate::{Error, InputOptions, Place, Result, Split};
 
 pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + Send + 'a>;
 type FileRows = Box<dyn Iterator<Item = Result<(Place, Content)>> + Send>;
@@ -124,6 +124,10 @@ impl Source {
         let mut notes = Vec::new();
         let parts = match memory {
             Some(memory) => {
+                let names_split = options.split.as_ref().and_then(Split::name).is_some_and(|split| split != "train");
+                if names_split || options.config.is_some() || options.revision.is_some() {
+                    notes.push("the rows are in memory, so no split, config or revision was chosen among them".into());
+                }
                 let format = if matches!(memory, Memory::Table(_)) { Format::Arrow } else { Format::Json };
                 vec![Part::new(&name, Origin::Memory(memory), format)]
             }

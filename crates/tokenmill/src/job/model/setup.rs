@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokenmill_data::{InputOptions, Layout, Reader};
 use tokenmill_model::{Checkpoint, Dtype, ExternalModel, ExternalRequest, Kernel, ModelFacts, Placement};
-use tokenmill_text::TextOptions;
+use tokenmill_text::{Bos, TextOptions};
 
 use super::read_out::length_limit;
 use crate::input::Input;
@@ -87,6 +87,9 @@ impl<'a> Setup<'a> {
         let encoding = Encoding::load_with(text, without_template, context)?;
         if !facts.is_encoder {
             encoding.require_template(reader.layout)?;
+        } else if text.chat_template.is_some() || text.bos != Bos::Auto || text.no_eos {
+            let note = "an encoder frames its own texts, so `--chat-template`, `--bos` and `--no-eos` had no effect";
+            input.notes.push(note.into());
         }
         let lacks_rows = encoding.tokenizer.added.iter().any(|&token| token as usize >= facts.vocabulary);
         if lacks_rows && options.engine == EngineChoice::Transformers {
