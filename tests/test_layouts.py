@@ -159,3 +159,9 @@ def test_selections_apply_in_their_order():
     assert picked(split="train[10:]", where={"tags": "even"}, indices=[3, 0, 3, 1, 2], limit=4, shard="2/2") == [16, 12]
     with pytest.raises(tokenmill.Error, match="no rows"):
         picked(where={"id": 999})
+
+
+def test_a_number_in_a_csv_file_is_not_taken_for_a_pairs_prompt():
+    pair = {"chosen": "The sky is blue", "rejected": "The sky is green"}
+    tokenmill.dedup([pair], out="pairs.csv")
+    assert tokenmill.convert("pairs.csv").table == tokenmill.convert([pair]).table
