@@ -88,29 +88,31 @@ impl TestSets {
     }
 }
 
-/// The words of every string at any depth that has enough of them. A test set needs no layout.
-fn long_texts(value: &Value) -> Vec<Vec<u64>> {
-    match value {
-        Value::Array(items) => items.iter().flat_map(long_texts).collect(),
-        Value::Object(fields) => fields.values().flat_map(long_texts).collect(),
-        Value::String(text) => {
-            let mut texts = Vec::from_iter(long_text(text));
-            // A tool's JSON is searched without its escapes, and any other message with them.
-            if let Ok(json) = serde_json::from_str(text) {
-                texts.extend(long_text(&unescaped(&json)));
-                texts.extend(long_texts(&json));
-            }
-            // A short turn counts only as a text of its own.
-            if transcript::is_transcript(text) {
-                texts.extend(transcript::turns(text).iter().filter_map(|turn| long_text(&turn.content)));
-            }
-            texts
+/// The words of each text in a row that has enough of them. A test set needs no layout.
+fn long_texts(row: &Value) -> Vec<Vec<u64>> {
+    let mut texts = Vec::new();
+    for text in strings(row) {
+        texts.push(words_of(text));
+        // A tool's JSON is searched without its escapes, and any other message with them.
+        if let Ok(json) = serde_json::from_str(text) {
+            texts.push(words_of(&unescaped(&json)));
+            texts.extend(strings(&json).into_iter().map(words_of));
         }
-        _ => Vec::new(),
+        // A short turn counts only as a text of its own.
+        if transcript::is_transcript(text) {
+            texts.extend(transcript::turns(text).iter().map(|turn| words_of(&turn.content)));
+        }
     }
+    texts.retain(|words| words.len() >= LEAST_WORDS);
+    texts
 }
 
-fn long_text(text: &str) -> Option<Vec<u64>> {
-    let words = words_of(text);
-    (words.len() >= LEAST_WORDS).then_some(words)
+/// At any depth.
+fn strings(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(strings).collect(),
+        Value::Object(fields) => fields.values().flat_map(strings).collect(),
+        Value::String(text) => vec![text],
+        _ => Vec::new(),
+    }
 }
