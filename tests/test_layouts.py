@@ -161,7 +161,12 @@ def test_selections_apply_in_their_order():
         picked(where={"id": 999})
 
 
-def test_a_number_in_a_csv_file_is_not_taken_for_a_pairs_prompt():
-    pair = {"chosen": "The sky is blue", "rejected": "The sky is green"}
-    tokenmill.dedup([pair], out="pairs.csv")
-    assert tokenmill.convert("pairs.csv").table == tokenmill.convert([pair]).table
+@pytest.mark.parametrize("row", [{"chosen": "The sky is blue", "rejected": "The sky is green"}, {"body": "A text"}])
+def test_the_row_index_in_a_csv_file_is_not_taken_for_text(row):
+    tokenmill.dedup([row], out="rows.csv")
+    assert tokenmill.convert("rows.csv").table == tokenmill.convert([row]).table
+
+
+def test_a_number_may_be_a_pairs_prompt():
+    with pytest.raises(tokenmill.Error, match="If `number` holds it"):
+        tokenmill.convert([{"number": "91", "chosen": "It is composite", "rejected": "It is prime"}])

@@ -90,7 +90,7 @@ def test_ids_in_a_csv_file_pack_as_they_do_from_parquet(model, pairs):
         tokenmill.pack(pairs, model, 256, out=f"packed.{kind}")
     for name in ("tokens", "packed"):
         assert rows(tokenmill.pack(f"{name}.csv", model, 512)) == rows(tokenmill.pack(f"{name}.parquet", model, 512))
-    Path("staged.csv").write_text('input_ids,dropped\n"[3,4]",\n,too long\n')
+    Path("staged.csv").write_text('input_ids,labels,dropped\n"[3,4]",,\n,,too long\n')
     staged = tokenmill.pack("staged.csv", model, 2)
     assert rows(staged)[0]["input_ids"] == [3, 4] and reasons(staged) == {1: "dropped by an earlier stage"}
 

@@ -305,6 +305,8 @@ def test_a_filter_finds_a_number_in_a_column_of_f32():
     table = pa.table({"text": ["a", "b"], "share": pa.array([0.5, 0.7], pa.float32())})
     expected = table.to_pandas().query("share == 0.7").index.tolist()
     assert tokenmill.convert(table, where={"share": 0.7}).table["row"].to_pylist() == expected == [1]
+    wide = pa.table({"text": ["a", "b"], "id": [123456789.0, 123456792.0]})
+    assert tokenmill.convert(wide, where={"id": 123456789}).table["row"].to_pylist() == [0]
 
 
 def test_a_split_of_rows_in_memory_is_noted():

@@ -10,7 +10,7 @@ use super::messages::{Dialect, MESSAGE_FIELDS, looks_like_messages, unknown_fiel
 use super::spellings::{
     self, AMBIGUOUS, LABEL, Precedence, SPELLINGS, Shape, Spelling, is_layout_column, media_tag, standard_names,
 };
-use super::values::{is_blank, same_name, unpacked};
+use super::values::{is_blank, is_text, same_name, unpacked};
 use super::{Layout, Mapping, Reader, advice};
 use crate::fields::column_names;
 use crate::{Error, Fields, Result, as_number};
@@ -305,8 +305,9 @@ impl<'a> Detector<'a> {
     /// A dataset's only string column is its documents, unless it just goes with the text of another.
     fn only_string(&self) -> Result<Reader, Miss> {
         let values = |name: &str| self.sample.iter().filter_map(|row| row.get(name)).collect::<Vec<_>>();
-        let (strings, others): (Vec<_>, Vec<_>) =
-            column_names(self.sample).into_iter().partition(|name| values(name).into_iter().any(Value::is_string));
+        let (strings, others): (Vec<_>, Vec<_>) = column_names(self.sample)
+            .into_iter()
+            .partition(|name| values(name).into_iter().any(|value| is_text(name, value)));
         let [only] = strings[..] else { return Err(Miss::NoneFits) };
 
         let amount = |name: &str| values(name).into_iter().map(text_bytes).sum::<usize>();

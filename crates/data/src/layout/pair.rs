@@ -8,8 +8,7 @@ use super::columns::Columns;
 use super::messages::looks_like_messages;
 use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Shape, Verdict};
 use super::turns::{Turns, exchange, of_conversations};
-use super::values::{number, same_name};
-use crate::{Fields, as_number};
+use super::values::{is_text, number, same_name};
 
 impl Reader {
     pub(super) fn pair(&self, row: &mut Columns) -> Result<Chat, Fault> {
@@ -104,9 +103,7 @@ fn refuse_unnamed_prompt(row: &Columns) -> Result<(), Fault> {
     }
     let could_be_prompt = |(key, value): &(&String, &Value)| {
         let is_system = SYSTEM.names.iter().any(|name| same_name(name, key));
-        // In a CSV file, a number such as `row` is a string too.
-        let is_text = value.is_string() && as_number(value).is_none();
-        is_text && !is_system || looks_like_messages(value)
+        is_text(key, value) && !is_system || looks_like_messages(value)
     };
     let length = |(_, value): &(&String, &Value)| value.as_str().map_or(usize::MAX, str::len);
     let cause = match row.untouched().filter(could_be_prompt).max_by_key(length) {

@@ -72,6 +72,12 @@ pub fn unpacked(value: &Value) -> Cow<'_, Value> {
     packed.and_then(|text| json::parse(text).ok()).map_or(Cow::Borrowed(value), Cow::Owned)
 }
 
+/// A CSV file makes a string of a result's `row` too.
+pub(super) fn is_text(column: &str, value: &Value) -> bool {
+    let is_row_index = column == "row" && as_number(value).is_some();
+    value.is_string() && !is_row_index
+}
+
 pub(super) fn string(value: Value) -> Result<String, Fault> {
     if let Value::String(text) = value { Ok(text) } else { Err(Fault::expected("a string", &value)) }
 }

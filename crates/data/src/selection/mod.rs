@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use arrow_schema::Schema;
+use arrow_schema::{DataType, Schema};
 use reorder::Spool;
 use serde_json::Value;
 use tokenmill_record::{json, quoted};
@@ -161,7 +161,7 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
-        let filters = with_class_indices(filters, source.schema.as_deref());
+        let filters = as_stored(filters, source.schema.as_deref());
         let mut rows = Vec::new();
         // Whether some row has each filter's column, and whether some row has its value.
         let mut found = vec![(false, false); filters.len()];
@@ -202,16 +202,22 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
     }))
 }
 
-/// A `ClassLabel` column holds indices, and a filter may give a class by its name. A number is always an index.
-fn with_class_indices(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(String, String)> {
+/// The filters, with each value as its column would hold it.
+fn as_stored(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(String, String)> {
     let mut filters = filters.to_vec();
     let Some(schema) = schema else { return filters };
     for (name, wanted) in &mut filters {
-        if wanted.parse::<f64>().is_err()
-            && let Some(key) = column_key(schema.fields().iter().map(|field| field.name()), name)
-            && let Some(index) = class_names(schema, key).iter().position(|class| class == wanted)
-        {
-            *wanted = index.to_string();
+        let Some(key) = column_key(schema.fields().iter().map(|field| field.name()), name) else { continue };
+        let holds_f32 = schema.field_with_name(key).is_ok_and(|field| *field.data_type() == DataType::Float32);
+        match wanted.parse::<f32>() {
+            Ok(nearest) if holds_f32 => *wanted = f64::from(nearest).to_string(),
+            // In a `ClassLabel` column, a number is always an index.
+            Ok(_) => {}
+            Err(_) => {
+                if let Some(index) = class_names(schema, key).iter().position(|class| class == wanted) {
+                    *wanted = index.to_string();
+                }
+            }
         }
     }
     filters
@@ -225,11 +231,7 @@ fn holds(value: &Value, wanted: &str) -> bool {
         }
         Value::String(text) => text == wanted,
         Value::Array(items) => items.iter().any(|item| holds(item, wanted)),
-        Value::Number(number) if number.is_f64() || wanted.contains('.') => {
-            // A column of f32 holds only the nearest that it has to the number.
-            let spellings = [wanted.parse().ok(), wanted.parse::<f32>().ok().map(f64::from)];
-            spellings.contains(&number.as_f64())
-        }
+        Value::Number(number) if number.is_f64() || wanted.contains('.') => wanted.parse().ok() == number.as_f64(),
         other => json::compact(other).eq_ignore_ascii_case(wanted),
     }
 }

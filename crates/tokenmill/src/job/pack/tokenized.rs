@@ -180,9 +180,9 @@ fn for_each_token(fields: &Fields, name: &str, ids: &Lists) -> Result<Option<Lis
     }
 }
 
+/// A CSV file holds a list as JSON, and a null as an empty cell.
 fn lists(fields: &Fields, name: &str) -> Result<Option<Lists>, Fault> {
-    let Some(value) = fields.get(name).filter(|value| !value.is_null()) else { return Ok(None) };
-    // A CSV file holds a list as JSON.
+    let Some(value) = fields.get(name).filter(|value| !value.is_null() && *value != "") else { return Ok(None) };
     let value = &*unpacked(value);
     let texts = match value {
         Value::Array(texts) if value[0].is_array() => texts,
