@@ -5,6 +5,7 @@ import json
 
 import jinja2
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from binary import read_rows, write_rows
@@ -249,41 +250,47 @@ def test_a_ray_stages_ids_are_not_taken_for_positions():
         select(with_gap, with_gap)
 
 
-def test_a_row_with_fewer_scores_than_responses_is_listed():
+def test_responses_that_have_no_value_are_not_passed_over_unsaid():
     data = [{"prompt": "?", "responses": ["a", "b", "c"], "reward": reward} for reward in ([1, 9, 5], [1, 9])]
-    for responses in ("pair", "best"):
-        assert reasons(tokenmill.select(data, by="reward", responses=responses)) == {1: "fewer scores than responses"}
+    [(warning, count)] = tokenmill.select(data, by="reward").summary["warnings"].items()
+    assert "fewer values than the row has responses" in warning and count == 1
 
 
 JUDGED = [
-    [{"prompt": "?", "response_0": "a", "response_1": "b", "better_response_id": verdict} for verdict in (0, 1)],
-    [{"instruction": "?", "output_1": "a", "output_2": "b", "preference": verdict} for verdict in (1, 2)],
-    [{"context": "?", "response1": "a", "response2": "b", "overall_preference": verdict} for verdict in (-1, 2)],
+    {"prompt": "?", "response_0": "a", "response_1": "b", "better_response_id": 1},
+    {"instruction": "?", "output_1": "a", "output_2": "b", "preference": 2},
+    {"context": "?", "response1": "a", "response2": "b", "overall_preference": 2},
 ]
 
 
-@pytest.mark.parametrize("data", JUDGED)
-@pytest.mark.parametrize("by", ["[first, second]", "both", "both - second"])
-def test_the_sources_values_go_with_its_own_order_of_responses(data, by):
-    data = [row | {"first": 9, "second": 1, "both": [9, 1]} for row in data]
-    found = rows(tokenmill.select(data, by=by))
-    assert [(row["chosen"], row["swapped"]) for row in found] == [([assistant("a")], False), ([assistant("a")], True)]
-    assert [row["messages"][-1] for row in rows(tokenmill.select(data, by=by, responses="best"))] == [
-        assistant("a")
-    ] * 2
-    assert picked(tokenmill.select(data, by=by, drop_swapped=True)) == [0]
+@pytest.mark.parametrize("row", JUDGED)
+@pytest.mark.parametrize("by", ["[first, second]", "both"])
+def test_a_verdict_leaves_the_order_of_the_sources_values_in_doubt(row, by):
+    data = [row | {"first": 9, "second": 1, "both": [9, 1]}]
+    with pytest.raises(tokenmill.UsageError, match="may have another order"):
+        tokenmill.select(data, by=by)
+    _, first, second, _ = row
+    [found] = rows(tokenmill.select(data, by=by, column={"chosen": first, "rejected": second}))
+    assert found["chosen"] == [assistant("a")]
 
 
-def test_a_results_values_have_the_chosen_response_first(model):
-    data = [row | {"both": [9, 1], "weight": 2} for row in JUDGED[0]]
-    scores = tokenmill.logprobs(data, model)
-    best = ["ab"[np.argmax(scores.table["logprobs"][0].as_py())]] * 2
-    assert [row["chosen"][0]["content"] for row in rows(tokenmill.select(data, scores, by="logprobs * weight"))] == best
-    with pytest.raises(tokenmill.UsageError, match="`both` is in the order of the source's columns"):
+def test_a_results_own_values_follow_a_verdict_and_those_that_it_kept_do_not(model):
+    data = [JUDGED[0] | {"better_response_id": verdict, "both": [9, 1]} for verdict in (0, 1)]
+    scores = tokenmill.logprobs(data, model, keep="both")
+    best = assistant("ab"[np.argmax(scores.table["logprobs"][0].as_py())])
+    assert [row["chosen"] for row in rows(tokenmill.select(data, scores, by="logprobs"))] == [[best]] * 2
+    with pytest.raises(tokenmill.UsageError, match="`both` may have another order"):
         tokenmill.select(data, scores, by="logprobs + both")
 
 
-@pytest.mark.parametrize("condition", ["meta.quality > 2", "meta['quality'] > 2", "meta.votes[0] > 2"])
+def test_a_number_that_is_not_finite_counts_as_null():
+    data = [{"text": "t", "x": value} for value in (1.0, float("nan"), float("inf"))]
+    pd.DataFrame(data).to_csv("x.csv", index=False, na_rep="NaN")
+    for source in (data, "x.csv"):
+        assert reasons(tokenmill.select(source, if_="x > 0")).keys() == {1, 2}
+
+
+@pytest.mark.parametrize("condition", ["meta.quality > 2", "meta['quality'] > 2", "2 < meta.votes[0]"])
 def test_a_null_within_a_column_lists_its_row(condition):
     data = [{"text": "t", "meta": {"quality": value, "votes": [value]}} for value in (1, None, 3)]
     for table in (data, pa.Table.from_pylist(data)):
@@ -296,5 +303,9 @@ def test_a_field_that_no_row_has_is_named():
     assert "none of the first rows has `meta.qualty`" in str(tokenmill.select(data, if_="meta.qualty != 1"))
     for condition in ("meta.quality != 1", "meta.get('x') != 1", "text.startswith('t')"):
         assert "none of the first rows" not in str(tokenmill.select(data, if_=condition))
+
+
+@pytest.mark.parametrize("condition", ["meta.quality > 2", "meta['quality'] > 2"])
+def test_a_null_in_another_field_hides_no_error(condition):
     with pytest.raises(tokenmill.Error, match="need a number"):
-        tokenmill.select([{"text": "t", "meta": {"quality": "high", "other": None}}], if_="meta.quality > 2")
+        tokenmill.select([{"text": "t", "meta": {"quality": "high", "other": None}}], if_=condition)

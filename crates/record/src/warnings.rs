@@ -19,9 +19,10 @@ pub enum Warning {
     ScoreCount,
     NotTemplated,
     NotAChat,
+    FewerValues,
 }
 
-const MESSAGES: [(Warning, &str); 17] = [
+const MESSAGES: [(Warning, &str); 18] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -42,9 +43,10 @@ const MESSAGES: [(Warning, &str); 17] = [
     ),
     (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
     (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
-    (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it was not used"),
+    (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it gave no ranks"),
     (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
     (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
+    (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),
 ];
 
 /// The warnings of one row.

@@ -71,28 +71,19 @@ impl Reader {
         let prompt = self.prompt(row, self.required[0])?;
         let first = row.require(self.required[1], |value| self.turns(value))?;
         let second = row.require(self.required[2], |value| self.turns(value))?;
-        let responses = if self.prefers_second(row, verdict)? { vec![second, first] } else { vec![first, second] };
+        let responses = match (verdict, row.require(self.required[3], number)?) {
+            (Verdict::CountedFrom(start), better) if better == start => vec![first, second],
+            (Verdict::CountedFrom(start), better) if better == start + 1.0 => vec![second, first],
+            (Verdict::Sign, preference) if preference < 0.0 => vec![first, second],
+            (Verdict::Sign, preference) if preference > 0.0 => vec![second, first],
+            _ => return Err(Rejection::Dropped("a tie")),
+        };
         Ok(self.after_history(row, exchange(prompt, responses, false))?)
     }
 
-    fn prefers_second(&self, row: &mut Columns, verdict: Verdict) -> Result<bool, Rejection> {
-        match (verdict, row.require(self.required[3], number)?) {
-            (Verdict::CountedFrom(start), better) if better == start => Ok(false),
-            (Verdict::CountedFrom(start), better) if better == start + 1.0 => Ok(true),
-            (Verdict::Sign, preference) if preference != 0.0 => Ok(preference > 0.0),
-            _ => Err(Rejection::Dropped("a tie")),
-        }
-    }
-
-    /// Whether a column says which of two responses is the chosen one.
-    pub fn has_verdict(&self) -> bool {
-        matches!(self.shape, Shape::Judged(_))
-    }
-
-    /// Whether the row's record has its responses in the other order than the row has.
-    pub fn reverses_responses(&self, fields: Fields) -> bool {
-        let Shape::Judged(verdict) = self.shape else { return false };
-        self.prefers_second(&mut Columns::new(fields, &self.renames, &self.settled), verdict).unwrap_or(false)
+    /// The columns of two responses, if a third says which of them is the chosen one.
+    pub fn judged_columns(&self) -> Option<[&'static str; 2]> {
+        matches!(self.shape, Shape::Judged(_)).then(|| [self.required[1].name, self.required[2].name])
     }
 }
 

@@ -59,6 +59,11 @@ impl Expression {
         ENVIRONMENT.globals().any(|(own, _)| own == name)
     }
 
+    /// Whether a cause from [`Expression::evaluate`] is a null or a missing field. minijinja names the operands' kinds.
+    pub fn failed_on_null(cause: &str) -> bool {
+        cause.split_whitespace().any(|word| word == "none" || word == "undefined")
+    }
+
     pub fn evaluate(&self, variables: Value) -> Result<Value, String> {
         self.compiled.eval(variables).map_err(|error| explain(&error))
     }

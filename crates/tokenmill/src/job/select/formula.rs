@@ -188,7 +188,12 @@ impl Formula {
         quantile: &Value,
         mut part: impl FnMut(&Json) -> &Json,
     ) -> Result<Value, Rejection> {
-        let mut convert = |json: Option<&Json>| json.map(&mut part).map_or(Value::from(()), jinja_value);
+        let mut has_null = false;
+        let mut convert = |json: Option<&Json>| {
+            let value = json.map(&mut part).map_or(Value::from(()), jinja_value);
+            has_null |= value.is_none();
+            value
+        };
         let mut variables = BTreeMap::new();
         for (name, binding) in &self.bindings {
             let value = match binding {
@@ -209,27 +214,21 @@ impl Formula {
             };
             variables.insert(name.as_str(), value);
         }
-        let variables = Value::from(variables);
-        match self.expression.evaluate(variables.clone()) {
-            Err(_) if self.reads_null(&variables) => Err(Rejection::Dropped(NO_VALUE)),
+        match self.expression.evaluate(variables.into()) {
+            Err(cause) if has_null || Expression::failed_on_null(&cause) => Err(Rejection::Dropped(NO_VALUE)),
             Err(cause) => Err(Fault::new(format!("{}: {cause}", self.title)).into()),
             Ok(value) => Ok(value),
         }
     }
 
-    fn reads_null(&self, variables: &Value) -> bool {
-        let mut paths = self.expression.variables.iter().filter(|path| self.bindings.contains_key(root(path)));
-        paths.any(|path| holds_null(&at_path(variables, path)))
-    }
-
     /// Jinja takes a field that is missing for undefined, so a misspelled one would pass unnoticed.
     pub fn notes_on_missing_fields(&self, sample: &[Fields]) -> Vec<String> {
         let is_missing = |path: &&String| {
-            let Some(Binding::Source { column, .. }) = self.bindings.get(root(path)) else { return false };
-            let Some((_, fields)) = path.split_once('.') else { return false };
-            let objects =
-                Vec::from_iter(sample.iter().filter_map(|row| row.get(column)).filter(|cell| cell.is_object()));
-            !objects.is_empty() && objects.into_iter().all(|cell| at_path(&jinja_value(cell), fields).is_undefined())
+            let Some((name, fields)) = path.split_once('.') else { return false };
+            let Some(Binding::Source { column, .. }) = self.bindings.get(name) else { return false };
+            let cells = sample.iter().filter_map(|row| row.get(column));
+            let objects = Vec::from_iter(cells.filter(|cell| cell.is_object()));
+            !objects.is_empty() && objects.into_iter().all(|object| lacks(object, fields))
         };
         let missing = self.expression.variables.iter().filter(is_missing);
         missing.map(|path| format!("{}: none of the first rows has `{path}`", self.title)).collect()
@@ -273,34 +272,15 @@ impl Formula {
     }
 }
 
-fn root(path: &str) -> &str {
-    path.split_once('.').map_or(path, |(name, _)| name)
-}
-
-/// Follows a path such as `meta.quality` through objects. What is left of it after them is a method.
-fn at_path(object: &Value, path: &str) -> Value {
-    let mut value = object.clone();
+/// Whether a path such as `review.quality` names a field that is not there. It may end in a method.
+fn lacks(mut value: &Json, path: &str) -> bool {
     for name in path.split('.') {
-        if value.kind() != ValueKind::Map {
-            break;
+        match value.get(name) {
+            Some(field) => value = field,
+            None => return value.is_object() && !DICT_METHODS.contains(&name),
         }
-        let field = value.get_attr(name).unwrap_or_default();
-        if field.is_undefined() && DICT_METHODS.contains(&name) {
-            break;
-        }
-        value = field;
     }
-    value
-}
-
-fn holds_null(value: &Value) -> bool {
-    let mut items = value.try_iter().into_iter().flatten();
-    match value.kind() {
-        ValueKind::None | ValueKind::Undefined => true,
-        ValueKind::Seq => items.any(|item| holds_null(&item)),
-        ValueKind::Map => items.any(|key| holds_null(&value.get_item(&key).unwrap_or_default())),
-        _ => false,
-    }
+    false
 }
 
 /// What JSON has no number for, such as an infinity or an integer over 64 bits, becomes its text.

@@ -8,14 +8,12 @@ mod rows;
 mod score_table;
 mod verdicts;
 
-use std::cmp::Ordering;
-
 pub use choice::{Choice, Rank, Scores};
 use join::Join;
 use rows::OwnColumns;
 use score_table::ScoreFile;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
-use tokenmill_record::{Chat, Record, Rejection, Warnings};
+use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
 use verdicts::Verdicts;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -63,9 +61,7 @@ impl Select {
                     origin::check_responses(file, &options, reader.layout)?;
                 }
             }
-            if reader.has_verdict() && origin::goes_by_source_order(&join, &input)? {
-                verdicts.put_chosen_first(reader, &input)?;
-            }
+            origin::check_order(&join, reader)?;
         }
         verdicts.narrow(choice, by, &mut input)?;
 
@@ -119,11 +115,13 @@ impl Select {
                 |row, fields, warnings| {
                     let chat = read_chat(reader.as_ref(), fields, warnings)?;
                     let scored = verdicts.scored(row);
-                    match chat.as_ref().map(|chat| scored.count.cmp(&chat.responses.len())) {
-                        Some(Ordering::Greater) => Err(Rejection::Dropped("more scores than responses")),
-                        Some(Ordering::Less) => Err(Rejection::Dropped("fewer scores than responses")),
-                        _ => own.of(row, chat, scored),
+                    if chat.as_ref().is_some_and(|chat| scored.count > chat.responses.len()) {
+                        return Err(Rejection::Dropped("more scores than responses"));
                     }
+                    if chat.as_ref().is_some_and(|chat| scored.count < chat.responses.len()) {
+                        warnings.add(Warning::FewerValues);
+                    }
+                    own.of(row, chat, scored)
                 },
                 |outcomes| table.converted_part(Chunk::from_iter(outcomes)),
                 |part| output.write(part),

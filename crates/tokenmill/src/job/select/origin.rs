@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tokenmill_data::{Fields, InputOptions, Layout, unpacked};
+use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 
 use super::join::Join;
 use super::score_table::{ScoreFile, ScoreTable};
@@ -67,25 +67,19 @@ pub(super) fn check_responses(file: &ScoreFile, options: &InputOptions, layout: 
     Err(Error::at(&file.scores.path, cause))
 }
 
-/// Where a column names the better response, the source has its values in its own order, and a result has the chosen
-/// response's first. `--by` must not join the two.
-pub(super) fn goes_by_source_order(join: &Join, input: &Input) -> Result<bool> {
-    let Some(by) = &join.by else { return Ok(false) };
-    if (0..join.files.len()).all(|result| by.result_columns(result).is_empty()) {
-        return Ok(true);
-    }
-    let is_list = |name: &&String| {
-        let mut cells = input.dataset.sample.iter().filter_map(|fields| fields.get(*name));
-        cells.any(|cell| unpacked(cell).is_array())
-    };
-    match by.source_columns().find(is_list) {
-        Some(name) => Err(Error::Usage(format!(
-            "{}: `{name}` is in the order of the source's columns, and a result has the chosen response first. \
-             Go by one of them, and test the other with `--if`",
-            by.title
-        ))),
-        None => Ok(false),
-    }
+/// Where a verdict names the better response, that one is read first. The source's values may be in either order.
+pub(super) fn check_order(join: &Join, reader: &Reader) -> Result<()> {
+    let (Some(by), Some([first, second])) = (&join.by, reader.judged_columns()) else { return Ok(()) };
+    let kept_columns = join.files.iter().enumerate().flat_map(|(result, file)| {
+        by.result_columns(result).into_iter().filter(|name| file.meta.as_ref().is_some_and(|meta| meta.has_kept(name)))
+    });
+    let Some(name) = by.source_columns().cloned().chain(kept_columns).next() else { return Ok(()) };
+    Err(Error::Usage(format!(
+        "{}: the better response is read first, and the source's `{name}` may have another order. \
+         To take them as the source has them, pass `--column chosen={first} --column rejected={second}`. \
+         For a model's values, pass its source as the data and its result as `--scores`",
+        by.title
+    )))
 }
 
 fn response_mappings(options: &InputOptions) -> HashSet<(String, String)> {

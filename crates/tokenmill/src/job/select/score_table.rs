@@ -145,6 +145,7 @@ impl ScoreTable {
 pub(super) fn csv_value(cell: &Value) -> Option<Value> {
     match cell.as_str()?.trim() {
         "" => Some(Value::Null),
+        text if text.parse().is_ok_and(|number: f64| !number.is_finite()) => Some(Value::Null),
         text if text.eq_ignore_ascii_case("true") => Some(true.into()),
         text if text.eq_ignore_ascii_case("false") => Some(false.into()),
         text => serde_json::from_str(text).ok().filter(|value: &Value| !value.is_string()),

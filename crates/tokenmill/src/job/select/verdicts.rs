@@ -1,15 +1,13 @@
 //! Whether each row is picked, and why not.
 
-use std::collections::HashSet;
-
-use tokenmill_data::{Layout, Reader};
+use tokenmill_data::Layout;
 use tokenmill_record::Rejection;
 
 use super::formula::JoinedRow;
 use super::join::Join;
 use super::{Choice, Rank};
 use crate::account::wording::{counted, short};
-use crate::input::{Input, Outcome, Pass};
+use crate::input::{Input, Pass};
 use crate::options::{Amount, SelectedResponses};
 use crate::{DroppedRow, Error, Result};
 
@@ -84,27 +82,6 @@ impl Verdicts {
         let is_per_response = verdicts.picked().any(|(_, scored)| scored.count > 1);
         verdicts.is_per_response = is_per_response;
         Ok(verdicts)
-    }
-
-    /// For values that were in the order of each row's own columns, where the reader puts the chosen response first.
-    pub fn put_chosen_first(&mut self, reader: &Reader, input: &Input) -> Result<()> {
-        let mut reversed = HashSet::new();
-        let pass = Pass { lists_bad_rows: true, ..input.pass("ordering") };
-        let is_reversed = |fields, _: &mut _| Ok(reader.reverses_responses(fields));
-        input.process(pass, is_reversed, Ok, |outcomes: Vec<Outcome<bool>>| {
-            reversed.extend(outcomes.iter().filter(|each| matches!(each.result, Ok(true))).map(|each| each.row));
-            Ok(())
-        })?;
-        for (row, verdict) in &mut self.rows {
-            // Of two equals, the chosen one stays the best.
-            if let Verdict::Picked(scored) = verdict
-                && scored.margin > 0.0
-                && reversed.contains(row)
-            {
-                std::mem::swap(&mut scored.best, &mut scored.worst);
-            }
-        }
-        Ok(())
     }
 
     /// Applies the bounds and the rank, and says in the input's notes what is left.
