@@ -1,5 +1,6 @@
 """What can be read from a pass, in both engines, against transformers."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import random_pairs
-from helpers import IGNORE, altered, assert_close, chat, rows, user
+from helpers import IGNORE, altered, assert_close, chat, reasons, rows, user
 from peer import Peer, relative_error
 from tokenizers.processors import TemplateProcessing
 
@@ -263,3 +264,30 @@ def test_a_trainer_distils_and_another_tokenizer_is_refused(small, model, tokeni
         assert trainer.train().training_loss == pytest.approx(0, abs=1e-6)
     with pytest.raises(tokenmill.UsageError, match="not the teacher's"):
         DistillationCollator(teacher, transformers.TokenizersBackend.from_pretrained(llama2))
+
+
+def test_a_prompt_that_is_counted_in_part_is_warned_of(model):
+    template = "{% for m in messages %}{{ m.content }}{% if not loop.last %};{% endif %}{% endfor %}"
+    Path("even.jinja").write_text(template + "{% if add_generation_prompt %};{% endif %}")
+    Path("parting.jinja").write_text(template + "{% if add_generation_prompt %}!{% endif %}")
+    for name, is_warned in [("even", False), ("parting", True)]:
+        result = tokenmill.logprobs([chat("1", "2")], model, chat_template=f"{name}.jinja")
+        assert ("parts from its prompt's tokens" in str(result)) == is_warned
+
+
+def test_a_judge_is_not_read_without_its_generation_prompt(model):
+    data = [chat("q", "a"), chat("Why? " * 60, "a")]
+    judge = functools.partial(tokenmill.score, data, model, tokens=["a", "b"], max_length=80)
+    assert reasons(judge(overflow="right")) == {1: "the generation prompt is cut off"}
+    assert not judge(overflow="left").dropped
+
+
+def test_flags_that_a_score_has_no_use_for_are_noted(model):
+    said = str(tokenmill.score([chat("q", "a") | {"g": 1}], model, tokens=["a"], group_by="g", read_at="non-pad"))
+    assert "needs responses to compare" in said and "no effect on a judge" in said
+
+
+def test_an_added_job_is_named_where_its_limit_may_have_dropped_a_row(small):
+    model = small(labels=1, max_position_embeddings=64)
+    result = tokenmill.score([chat("Why? " * 5000, "a")], model, overflow="left", also="embed")
+    assert len(result.dropped) == 1 and "has its default limit and overflow" in str(result)

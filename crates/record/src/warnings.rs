@@ -20,9 +20,10 @@ pub enum Warning {
     NotTemplated,
     NotAChat,
     FewerValues,
+    PromptCounted,
 }
 
-const MESSAGES: [(Warning, &str); 18] = [
+const MESSAGES: [(Warning, &str); 19] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -47,6 +48,7 @@ const MESSAGES: [(Warning, &str); 18] = [
     (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
     (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
     (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),
+    (Warning::PromptCounted, "a whole text parts from its prompt's tokens, so each response is counted from there"),
 ];
 
 /// The warnings of one row.

@@ -161,6 +161,11 @@ impl Plan {
             let limit = if self.settings.seq_len.is_some() { "`--seq-len`" } else { "`--max-length`" };
             let remedy = "`--overflow right` cuts a longer text instead, if any of it fits";
             summary.notes.push(format!("{limit} is the length limit, unless the model's own is lower. {remedy}"));
+            if !self.settings.also.is_empty() {
+                summary
+                    .notes
+                    .push("a job of `--also` has its default limit and overflow, whatever those flags say".into());
+            }
         }
         if summary.rows_written == 0 {
             summary.notes.push("every row was dropped, so the result is empty".into());

@@ -235,6 +235,9 @@ pub(super) fn scored_texts(
     let prompt = encoding.encode(&prompt, warnings)?.ids;
     let mut texts = encoding.tokens(record, TrainOn::All, warnings)?;
     let response_start = texts.iter().map(|tokens| common_prefix(&prompt, &tokens.ids)).min().unwrap_or(0);
+    if response_start < prompt.len() {
+        warnings.add(Warning::PromptCounted);
+    }
     for tokens in &mut texts {
         // As labels, the response's positions follow any cut.
         let response = response_start..tokens.ids.len();

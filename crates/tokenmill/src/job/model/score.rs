@@ -79,7 +79,13 @@ impl Score {
             let note = "`--group-by` has no effect, since accuracy needs one score for each response";
             setup.input.notes.push(note.into());
         }
+        if self.group_by.is_some() && !setup.reader.layout.has_responses() {
+            setup.input.notes.push("`--group-by` has no effect, since accuracy needs responses to compare".into());
+        }
         let has_head = self.tokens.is_empty() && !setup.facts.is_encoder;
+        if !has_head && self.read_at == ReadAt::NonPad {
+            setup.input.notes.push("`--read-at` has no effect on a judge or an encoder".into());
+        }
         if has_head && setup.reader.layout == Layout::Text && setup.encoding.appends_eos() {
             let note =
                 "each document is scored at an EOS after it. Pass `--no-eos` if the head was trained without one";

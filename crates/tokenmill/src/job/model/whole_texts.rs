@@ -48,6 +48,7 @@ impl WholeTexts {
         record: Record,
         warnings: &mut Warnings,
     ) -> Result<Vec<WholeText>, Rejection> {
+        let is_chat = matches!(record, Record::Chat(_));
         let texts = match record {
             Record::Chat(chat) => {
                 let prompt = |messages: Vec<&Message>| {
@@ -61,6 +62,9 @@ impl WholeTexts {
         };
         let whole_text = |text: Text| {
             let mut tokens = encoding.encode(&Text { ends_with_eos: false, ..text }, warnings)?;
+            if is_chat && self.overflow == Overflow::Right && tokens.ids.len() > self.limit {
+                return Err(Rejection::Dropped("the generation prompt is cut off"));
+            }
             tokens.fit(self.limit, self.overflow, encoding.tokenizer.bos, warnings)?;
             WholeText::read_at_its_end(tokens.ids, None)
         };
