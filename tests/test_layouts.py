@@ -170,3 +170,10 @@ def test_the_row_index_in_a_csv_file_is_not_taken_for_text(row):
 def test_a_number_may_be_a_pairs_prompt():
     with pytest.raises(tokenmill.Error, match="If `number` holds it"):
         tokenmill.convert([{"number": "91", "chosen": "It is composite", "rejected": "It is prime"}])
+
+
+def test_a_second_list_of_scores_is_named():
+    data = [{"instruction": "q", "generations": ["a", "b"], "ratings": [1, 5], "scores": [0.9, 0.1]}]
+    assert "ranks come from `scores`. To go by `ratings`" in str(tokenmill.convert(data))
+    by_ratings = tokenmill.convert(data, column={"scores": "ratings"})
+    assert by_ratings.table["ranks"][0].as_py() == [2, 1] and "ranks come from" not in str(by_ratings)

@@ -8,7 +8,7 @@ use tokenmill_record::{KNOWN_ROLES, Record, Warnings, json, quoted, shell_word};
 use super::columns::{Bound, Renames, at_path};
 use super::messages::{Dialect, MESSAGE_FIELDS, looks_like_messages, unknown_fields};
 use super::spellings::{
-    self, AMBIGUOUS, LABEL, Precedence, SPELLINGS, Shape, Spelling, is_layout_column, media_tag, standard_names,
+    self, AMBIGUOUS, LABEL, Precedence, SCORES, SPELLINGS, Shape, Spelling, is_layout_column, media_tag, standard_names,
 };
 use super::values::{is_blank, is_text, same_name, unpacked};
 use super::{Layout, Mapping, Reader, advice};
@@ -133,6 +133,7 @@ impl Reader {
         if !unused.is_empty() {
             self.notes.push(format!("the layout does not use {}", quoted(&unused)));
         }
+        self.notes.extend(self.note_on_rival_scores());
         let is_zero_or_one = |value: Option<&Value>| matches!(value.and_then(as_number), Some(0.0 | 1.0));
         if self.takes_label()
             && !self.renames.is_waived(LABEL.names[0])
@@ -158,6 +159,18 @@ impl Reader {
                 quoted(KNOWN_ROLES)
             ));
         }
+    }
+
+    /// A model's `scores` may have come to lie beside a dataset's own `ratings`.
+    fn note_on_rival_scores(&self) -> Option<String> {
+        if self.renames.is_mapped(SCORES.names[0]) {
+            return None;
+        }
+        let of_scores = self.uses.iter().filter(|each| SCORES.names.iter().any(|name| same_name(name, &each.column)));
+        let read = &of_scores.clone().find(|each| each.meaning.is_some())?.column;
+        let other = &of_scores.clone().find(|each| each.meaning.is_none())?.column;
+        let flag = shell_word(&format!("scores={other}"));
+        Some(format!("the responses' ranks come from `{read}`. To go by `{other}`, pass `--column {flag}`"))
     }
 }
 
