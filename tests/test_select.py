@@ -309,3 +309,27 @@ def test_a_field_that_no_row_has_is_named():
 def test_a_null_in_another_field_hides_no_error(condition):
     with pytest.raises(tokenmill.Error, match="need a number"):
         tokenmill.select([{"text": "t", "meta": {"quality": "high", "other": None}}], if_=condition)
+
+
+def test_kept_columns_of_a_side_are_named_where_sides_are_swapped():
+    pair = {"prompt": "?", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.0, "ref_rejected_logps": -9.0}
+    note = "`ref_chosen_logps`, `ref_rejected_logps` along as they are"
+    assert note in str(tokenmill.select([pair | {"reward": [1, 9]}], by="reward", keep="all"))
+    assert note not in str(tokenmill.select([pair | {"reward": [9, 1]}], by="reward", keep="all"))
+
+
+def test_a_position_in_labelled_scores_is_not_taken_for_a_label(small, pairs):
+    scores = tokenmill.score(pairs[:2], small(labels=2))
+    with pytest.raises(tokenmill.UsageError, match="a value for each label"):
+        tokenmill.select(pairs[:2], scores, by="scores[1]")
+    assert picked(tokenmill.select(pairs[:2], scores, by="scores[0][1]")) == [0, 1]
+
+
+def test_a_result_for_the_prompt_does_not_follow_swapped_responses(model):
+    data = [{"prompt": "?", "chosen": "a", "rejected": "b", "reward": [1, 9], "x": 2, "y": 3}]
+    states = tokenmill.embed(data, model, layout="text", column={"text": "prompt"}, labels=["x", "y"])
+    assert "are read with the" in str(tokenmill.select(data, states, if_="x"))
+    [row] = rows(tokenmill.select(data, states, layout="pair", by="reward", with_scores=True))
+    assert row["swapped"] and row["labels"] == [2, 3]
+    results = {"states": states, "policy": tokenmill.logprobs(data, model)}
+    assert rows(tokenmill.select(data, results, by="reward"))[0]["swapped"]

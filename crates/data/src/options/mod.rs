@@ -77,12 +77,13 @@ impl InputOptions {
 
     /// Where these options are silent, the data is read as `other` reads it. Its selection is not taken over.
     pub fn read_like(self, other: &Self) -> Self {
+        let is_other_layout = self.layout.zip(other.layout).is_some_and(|(own, theirs)| own != theirs);
         Self {
             config: self.config.or(other.config.clone()),
             revision: self.revision.or(other.revision.clone()),
             split: self.split.or(other.split.as_ref().and_then(|split| split.name()?.parse().ok())),
             layout: self.layout.or(other.layout),
-            column: if self.column.is_empty() { other.column.clone() } else { self.column },
+            column: if self.column.is_empty() && !is_other_layout { other.column.clone() } else { self.column },
             role: if self.role.is_empty() { other.role.clone() } else { self.role },
             max_row_bytes: self.max_row_bytes.max(other.max_row_bytes),
             ..self

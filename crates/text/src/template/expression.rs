@@ -32,11 +32,16 @@ static ARITHMETIC: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"^{operand}(?:[-+*/]+{operand})*$")).expect("the pattern is valid")
 });
 
+static ITEM: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^\s*[\w.]+\[\s*-?\d+\s*\]\s*$").expect("the pattern is valid"));
+
 pub struct Expression {
     compiled: minijinja::Expression<'static, 'static>,
     /// The variables that it reads, each with the attributes that follow it: `policy.logprobs`.
     pub variables: BTreeSet<String>,
     pub is_only_arithmetic: bool,
+    /// Whether it is only a variable and a position: `scores[1]`.
+    pub is_item: bool,
 }
 
 impl Expression {
@@ -51,7 +56,12 @@ impl Expression {
             None => found[0].to_owned(),
         };
         let strict = STRING_OR_COMPARISON.replace_all(&python::with_python_operators(source), of_numbers).into_owned();
-        Ok(Self { compiled: compile(strict)?, variables, is_only_arithmetic: ARITHMETIC.is_match(source) })
+        Ok(Self {
+            compiled: compile(strict)?,
+            variables,
+            is_only_arithmetic: ARITHMETIC.is_match(source),
+            is_item: ITEM.is_match(source),
+        })
     }
 
     /// Whether Jinja has a function of this name.

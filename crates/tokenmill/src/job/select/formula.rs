@@ -155,6 +155,10 @@ impl Formula {
         self.bindings.contains_key(WHOLE_COLUMN)
     }
 
+    pub fn is_item(&self) -> bool {
+        self.expression.is_item
+    }
+
     pub fn source_columns(&self) -> impl Iterator<Item = &String> {
         self.bindings.values().filter_map(|binding| match binding {
             Binding::Source { column, .. } => Some(column),

@@ -156,7 +156,7 @@ fn values(tables: &[ScoreTable], row: u64) -> Result<Vec<Fields>, Fault> {
 
 fn refuse_labelled(by: &Formula, file: &ScoreFile, result: usize) -> Result<()> {
     match by.result_columns(result).first().map(|column| file.labels_of(column)) {
-        Some(labels) if by.is_column() && !labels.is_empty() => Err(Error::Usage(format!(
+        Some(labels) if (by.is_column() || by.is_item()) && !labels.is_empty() => Err(Error::Usage(format!(
             "{}: it has a value for each label. Go by one of {}",
             by.title,
             tokenmill_record::quoted(labels)

@@ -13,7 +13,7 @@ use join::Join;
 use rows::OwnColumns;
 use score_table::ScoreFile;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
-use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
+use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings, quoted};
 use verdicts::Verdicts;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -50,6 +50,7 @@ impl Select {
         let files: Vec<ScoreFile> = choice.scores.iter().map(ScoreFile::open).collect::<Result<_>>()?;
         let options = self.input_options(&files);
         let mut input = Input::open(&options, context)?;
+        input.notes.extend(self.note_on_inherited_options(&options, &files));
         let by =
             choice.goes_by(self.with_scores && files.iter().all(|file| file.key(Choice::DEFAULT_COLUMN).is_none()));
         let join = Join::new(&mut input, files, choice.condition.as_deref(), by, self.with_scores, &destination)?;
@@ -89,6 +90,9 @@ impl Select {
         let table = ResultTable::of_converted(destination.format, own_types, kept)?;
         if reader.is_some() {
             input.notes.extend(table.note_on_kept_layout_columns());
+        }
+        if has_own_pairs && verdicts.picked().any(|(_, scored)| scored.is_swapped()) {
+            input.notes.extend(note_on_kept_sides(&table));
         }
 
         let mut plan = Plan::new(self.settings(lists_all), &input)?;
@@ -132,12 +136,20 @@ impl Select {
     /// The input is read as it was for the scores.
     fn input_options(&self, files: &[ScoreFile]) -> InputOptions {
         let mut options = self.input.clone();
-        if let Some(theirs) = files.iter().find_map(|file| file.meta.as_ref()?.plan.input.as_ref()) {
+        if let Some(theirs) = leading_result(files).and_then(ScoreFile::input_options) {
             options = options.read_like(theirs);
         }
         // Ranks are over all the rows, so a shard is cut from those that are picked.
         options.shard = None;
         options
+    }
+
+    fn note_on_inherited_options(&self, options: &InputOptions, files: &[ScoreFile]) -> Option<String> {
+        let file = leading_result(files)?;
+        let own = &self.input;
+        let differs = options.layout != own.layout || options.column != own.column || options.role != own.role;
+        let path = file.scores.path.display();
+        differs.then(|| format!("the rows are read with the `--layout`, `--column` and `--role` that made {path}"))
     }
 
     /// `None` where each row has one value, and is written as it is.
@@ -180,6 +192,21 @@ impl Select {
         let Self { input: _, output: _, choice, keep, with_scores } = self;
         JobSettings::Select { choice: choice.settings(), keep: keep.into(), lists_all, with_scores: *with_scores }
     }
+}
+
+/// The one whose way of reading the source is taken over. One for the prompt alone would hide the responses.
+fn leading_result<'a>(files: &'a [ScoreFile]) -> Option<&'a ScoreFile<'a>> {
+    let mut recorded = files.iter().filter(|file| file.input_options().is_some());
+    let for_responses = recorded.clone().find(|file| file.layout().is_some_and(|layout| layout.has_responses()));
+    for_responses.or_else(|| recorded.next())
+}
+
+/// TRL reads `ref_chosen_logps` by its name. `source_chosen` says whose it is.
+fn note_on_kept_sides(table: &ResultTable) -> Option<String> {
+    let names_a_side = |name: &&String| name.contains("chosen") || name.contains("rejected");
+    let names = Vec::from_iter(table.kept_names().filter(names_a_side).filter(|name| !name.starts_with("source_")));
+    let harm = "so in a swapped pair they describe the other side";
+    (!names.is_empty()).then(|| format!("`--keep` carries {} along as they are, {harm}", quoted(names)))
 }
 
 fn read_chat(reader: Option<&Reader>, fields: Fields, warnings: &mut Warnings) -> Result<Option<Chat>, Rejection> {

@@ -53,8 +53,10 @@ impl<'a> OwnColumns<'a> {
         if self.scores.is_empty() {
             return Ok(fields);
         }
-        for (mut values, names) in self.join.whole_results(row)?.into_iter().zip(&self.scores) {
-            if is_reordered {
+        let results = self.join.whole_results(row)?.into_iter().zip(&self.join.files);
+        for ((mut values, file), names) in results.zip(&self.scores) {
+            // A result for the prompt alone may have a list that is as long by chance.
+            if is_reordered && file.layout().is_none_or(|layout| layout.has_responses()) {
                 self.follow_responses(&mut values, scored);
             }
             for (column, name) in names {

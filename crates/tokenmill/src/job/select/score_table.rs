@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use arrow_schema::SchemaRef;
 use serde_json::Value;
 use tokenmill_data::sink::{Format, first_row, first_schema, reread_rows};
-use tokenmill_data::{self as data, Fields, Spill, SpillWriter, Unread, column_key};
+use tokenmill_data::{self as data, Fields, InputOptions, Layout, Spill, SpillWriter, Unread, column_key};
 use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -64,6 +64,15 @@ impl<'a> ScoreFile<'a> {
         Ok(Self { scores, meta, columns, schema, labels })
     }
 
+    /// How its source was read.
+    pub fn input_options(&self) -> Option<&InputOptions> {
+        self.meta.as_ref()?.plan.input.as_ref()
+    }
+
+    pub fn layout(&self) -> Option<Layout> {
+        self.meta.as_ref()?.plan.layout
+    }
+
     /// Without those that it has kept, which are the source's.
     pub fn own_columns(&self) -> impl Iterator<Item = &String> {
         self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.has_kept(name)))
@@ -86,8 +95,7 @@ impl<'a> ScoreFile<'a> {
     pub fn read(&self, wanted: &BTreeSet<String>, mut values: SpillWriter) -> Result<ScoreTable> {
         let path = &self.scores.path;
         let format = Format::of(path)?;
-        let layout = self.meta.as_ref().and_then(|meta| meta.plan.layout);
-        let has_responses = layout.is_some_and(|layout| layout.has_responses());
+        let has_responses = self.layout().is_some_and(|layout| layout.has_responses());
         let mut rows = Vec::new();
         let mut hash = Xxh3::new();
         let mut bytes = 0;
