@@ -13,8 +13,9 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def _texts(column: Any) -> Any:
-    is_one_text = torch.as_tensor(column[0]).dim() == 0
-    return [column] if is_one_text else column
+    first = column[0]
+    is_nested = isinstance(first, Sequence) or getattr(first, "ndim", 0) > 0
+    return column if is_nested else [column]
 
 
 @dataclass

@@ -127,9 +127,8 @@ impl Reader {
             }
         }
 
-        let unused: Vec<&String> =
-            self.uses.iter().filter(|each| each.meaning.is_none()).map(|each| &each.column).collect();
-        self.unused_columns = unused.iter().copied().cloned().collect();
+        let unused = self.unused_in_order();
+        self.unused_columns = unused.iter().cloned().collect();
         if !unused.is_empty() {
             self.notes.push(format!("the layout does not use {}", quoted(&unused)));
         }
@@ -138,7 +137,7 @@ impl Reader {
         if self.takes_label()
             && !self.renames.is_waived(LABEL.names[0])
             && let Some(name) = unused.iter().find(|name| LABEL.names.iter().any(|label| same_name(label, name)))
-            && sample.iter().all(|row| is_zero_or_one(row.get(*name)))
+            && sample.iter().all(|row| is_zero_or_one(row.get(name)))
         {
             self.notes.push(format!(
                 "`{name}` holds 0 and 1, which may be classes. If 0 marks a bad answer, pass `--column {}`",
@@ -159,6 +158,11 @@ impl Reader {
                 quoted(KNOWN_ROLES)
             ));
         }
+    }
+
+    /// The columns that none of the first rows has used.
+    pub fn unused_in_order(&self) -> Vec<String> {
+        self.uses.iter().filter(|each| each.meaning.is_none()).map(|each| each.column.clone()).collect()
     }
 
     /// A model's `scores` may have come to lie beside a dataset's own `ratings`.

@@ -212,12 +212,10 @@ fn as_stored(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(Stri
         match wanted.parse::<f32>() {
             Ok(nearest) if holds_f32 => *wanted = f64::from(nearest).to_string(),
             // In a `ClassLabel` column, a number is always an index.
-            Ok(_) => {}
-            Err(_) => {
-                if let Some(index) = class_names(schema, key).iter().position(|class| class == wanted) {
-                    *wanted = index.to_string();
-                }
+            Err(_) if let Some(index) = class_names(schema, key).iter().position(|class| class == wanted) => {
+                *wanted = index.to_string();
             }
+            _ => {}
         }
     }
     filters

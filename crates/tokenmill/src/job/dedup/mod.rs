@@ -93,6 +93,6 @@ impl Dedup {
 }
 
 fn note_on_uncompared_columns(reader: &Reader) -> Option<String> {
-    let unused = Vec::from_iter(reader.uses.iter().filter(|each| each.meaning.is_none()).map(|each| &each.column));
+    let unused = reader.unused_in_order();
     (!unused.is_empty()).then(|| format!("the rows are compared without {}", quoted(unused)))
 }

@@ -62,24 +62,20 @@ impl Form {
         if self.layout != Layout::Chat {
             return Ok(record);
         }
-        Ok(match record {
-            Record::Chat(chat) => {
-                if chat.responses.len() > 1 && chat.best().is_none() {
-                    warnings.add(Warning::Unranked);
-                }
-                let best = chat.best().unwrap_or(0);
-                Record::Chat(one_conversation(chat, best)?)
-            }
-            Record::Completion { prompt, completion } => {
-                let chat = Chat {
-                    prompt: vec![Message::new(USER, prompt)],
-                    prompt_form: PromptForm::String,
-                    responses: vec![vec![Message::new(ASSISTANT, completion)]],
-                    ..Chat::default()
-                };
-                Record::Chat(one_conversation(chat, 0)?)
-            }
-            document => document,
-        })
+        let chat = match record {
+            Record::Chat(chat) => chat,
+            Record::Completion { prompt, completion } => Chat {
+                prompt: vec![Message::new(USER, prompt)],
+                prompt_form: PromptForm::String,
+                responses: vec![vec![Message::new(ASSISTANT, completion)]],
+                ..Chat::default()
+            },
+            document => return Ok(document),
+        };
+        if chat.responses.len() > 1 && chat.best().is_none() {
+            warnings.add(Warning::Unranked);
+        }
+        let best = chat.best().unwrap_or(0);
+        Ok(Record::Chat(one_conversation(chat, best)?))
     }
 }

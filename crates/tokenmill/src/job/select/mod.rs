@@ -197,7 +197,7 @@ impl Select {
 /// The one whose way of reading the source is taken over. One for the prompt alone would hide the responses.
 fn leading_result<'a>(files: &'a [ScoreFile]) -> Option<&'a ScoreFile<'a>> {
     let mut recorded = files.iter().filter(|file| file.input_options().is_some());
-    let for_responses = recorded.clone().find(|file| file.layout().is_some_and(|layout| layout.has_responses()));
+    let for_responses = recorded.clone().find(|file| file.has_responses());
     for_responses.or_else(|| recorded.next())
 }
 

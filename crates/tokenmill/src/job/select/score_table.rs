@@ -73,6 +73,10 @@ impl<'a> ScoreFile<'a> {
         self.meta.as_ref()?.plan.layout
     }
 
+    pub fn has_responses(&self) -> bool {
+        self.layout().is_some_and(|layout| layout.has_responses())
+    }
+
     /// Without those that it has kept, which are the source's.
     pub fn own_columns(&self) -> impl Iterator<Item = &String> {
         self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.has_kept(name)))
@@ -95,7 +99,7 @@ impl<'a> ScoreFile<'a> {
     pub fn read(&self, wanted: &BTreeSet<String>, mut values: SpillWriter) -> Result<ScoreTable> {
         let path = &self.scores.path;
         let format = Format::of(path)?;
-        let has_responses = self.layout().is_some_and(|layout| layout.has_responses());
+        let has_responses = self.has_responses();
         let mut rows = Vec::new();
         let mut hash = Xxh3::new();
         let mut bytes = 0;
