@@ -100,6 +100,20 @@ def test_longropes_texts_lie_on_both_sides_of_its_threshold(small):
     assert any(min(map(len, texts)) <= threshold < max(map(len, texts)) for texts, _ in map(peer.prepare, ROWS))
 
 
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+@torch.inference_mode()
+def test_dynamic_rope_gives_each_text_the_frequencies_of_its_own_length(engine):
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model = checkpoints.save(checkpoints.small("qwen2", max_position_embeddings=30, rope_parameters=rope), "model")
+    chats = [chat("Say it again.", "so " * count) for count in (40, 1, *range(30, 3, -2))]
+    texts = tokenmill.tokenize(chats, model).table["input_ids"].to_pylist()
+    assert min(map(len, texts)) < 30 and sum(len(text) > 30 for text in texts) > 10
+    # A model keeps the frequencies of the longest text that it has met.
+    fresh = lambda: transformers.AutoModel.from_pretrained(model)  # noqa: E731
+    expected = [[fresh()(torch.tensor([text])).last_hidden_state[0, -1].tolist()] for text in texts]
+    assert_close(tokenmill.embed(chats, tokenmill.Model(model, engine=engine)), {"embeddings": expected})
+
+
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
 @torch.inference_mode()
 def test_the_peers_batches_for_a_gpu_give_each_text_its_own_values(small, architecture):
@@ -280,7 +294,7 @@ def test_an_lm_heads_bias_counts(model):
     ("change", "message"),
     [
         ({"config": lambda c: c | {"model_type": "mamba"}}, "`mamba` is not supported"),
-        ({"config": lambda c: c | {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}}, "dynamic"),
+        ({"config": lambda c: c | {"rope_parameters": {"rope_type": "spiral", "factor": 2}}}, "spiral"),
         ({"config": lambda c: c | {"hidden_act": "mish"}}, "`hidden_act` is `mish`"),
         ({"config": lambda c: c | {"quantization_config": {"quant_method": "gptq"}}}, "is for `gptq`"),
         ({"config": lambda c: c | {"per_layer_config": {"1": {"head_dim": 8}}}}, "per_layer_config"),

@@ -1,6 +1,6 @@
 //! Sequences, arranged into tries.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use tokenmill_kernels::{BatchLimits, Trie};
@@ -46,12 +46,12 @@ impl<'a> Batch<'a> {
                 return Err(Error::Token { token, vocabulary });
             }
         }
-        // Texts on the two sides of a threshold have different states even where their tokens are the same.
-        let thresholds: BTreeSet<usize> =
-            spec.attentions().filter_map(|attention| attention.rope.as_ref()?.threshold()).collect();
-        let mut by_length: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        // Texts with different frequencies have different states even where their tokens are the same.
+        let ropes = Vec::from_iter(spec.attentions().filter_map(|attention| attention.rope.as_ref()));
+        let mut by_length: BTreeMap<Option<usize>, Vec<usize>> = BTreeMap::new();
         for (index, sequence) in sequences.iter().enumerate() {
-            by_length.entry(thresholds.range(..sequence.tokens.len()).count()).or_default().push(index);
+            let shortest_alike = ropes.iter().map(|rope| rope.shortest_alike(sequence.tokens.len())).max();
+            by_length.entry(shortest_alike).or_default().push(index);
         }
 
         let mut parts = Vec::new();

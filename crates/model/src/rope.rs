@@ -6,18 +6,28 @@ use std::sync::Arc;
 use crate::config::{Config, Result};
 
 const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
-const KINDS: &str = "default, linear, llama3, yarn, longrope, proportional";
+const KINDS: &str = "default, linear, dynamic, llama3, yarn, longrope, proportional";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     frequencies: Arc<[f32]>,
     /// The frequencies of a text that has more than this many tokens, at all its positions.
-    long: Option<(usize, Arc<[f32]>)>,
+    long: Option<(usize, LongFrequencies)>,
     /// It multiplies the values that are turned.
     amplitude: f32,
     /// `beta` and `period`, where queries grow by `1 + beta * ln(1 + position / period)`, rounding the quotient down.
     query_growth: Option<(f32, usize)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum LongFrequencies {
+    Fixed(Arc<[f32]>),
+    /// Dynamic NTK scaling, where the base grows with the text's length.
+    Growing {
+        theta: f32,
+        factor: f32,
+    },
 }
 
 /// The config's keys for one RoPE, in transformers 5's spelling.
@@ -83,8 +93,7 @@ impl RopeParameters {
         if width == 0 || width > head_dim || width % 2 == 1 {
             return Err(unsupported_width(width, head_dim));
         }
-        let periods: Vec<f32> =
-            (0..width).step_by(2).map(|index| self.theta.powf(index as f32 / width as f32)).collect();
+        let periods = Vec::from_iter(periods(self.theta, width));
         let plain = periods.iter().map(|period| period.recip());
         let rope = |frequencies| Rope { frequencies, long: None, amplitude: 1.0, query_growth: None };
         Ok(match self.kind.as_str() {
@@ -92,6 +101,10 @@ impl RopeParameters {
             "linear" => {
                 let factor: f32 = self.own.require("factor")?;
                 rope(plain.map(|frequency| frequency / factor).collect())
+            }
+            "dynamic" => {
+                let long = LongFrequencies::Growing { theta: self.theta, factor: self.own.require("factor")? };
+                Rope { long: Some((self.context as usize, long)), ..rope(plain.collect()) }
             }
             "proportional" => {
                 let factor: f32 = self.own.get("factor")?.unwrap_or(1.0);
@@ -117,8 +130,9 @@ impl RopeParameters {
             "yarn" => Rope { amplitude: self.yarn_amplitude()?, ..rope(self.yarn_frequencies(&periods)?) },
             "longrope" => {
                 let growth = self.factor()?.max(1.0).ln() / self.original_context.ln();
+                let long = LongFrequencies::Fixed(self.stretched(&periods, "long_factor")?);
                 Rope {
-                    long: Some((self.original_context as usize, self.stretched(&periods, "long_factor")?)),
+                    long: Some((self.original_context as usize, long)),
                     amplitude: self.own.get("attention_factor")?.unwrap_or((1.0 + growth).sqrt() as f32),
                     ..rope(self.stretched(&periods, "short_factor")?)
                 }
@@ -201,16 +215,26 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// The length past which a text has other frequencies.
-    pub fn threshold(&self) -> Option<usize> {
-        self.long.as_ref().map(|&(threshold, _)| threshold)
+    /// The length of the shortest text that has the frequencies of one of this length.
+    pub fn shortest_alike(&self, length: usize) -> usize {
+        match self.long {
+            Some((threshold, LongFrequencies::Fixed(_))) if length > threshold => threshold + 1,
+            Some((threshold, LongFrequencies::Growing { .. })) if length > threshold => length,
+            _ => 0,
+        }
     }
 
     /// Those of the queries and of the keys, in a text of this length.
     pub fn for_text(&self, length: usize) -> [Self; 2] {
-        let frequencies = match &self.long {
-            Some((threshold, long)) if length > *threshold => long,
-            _ => &self.frequencies,
+        let frequencies = match self.long {
+            Some((threshold, LongFrequencies::Fixed(ref long))) if length > threshold => long.clone(),
+            Some((threshold, LongFrequencies::Growing { theta, factor })) if length > threshold => {
+                let width = self.width();
+                let stretch = factor * length as f32 / threshold as f32 - (factor - 1.0);
+                let grown_theta = theta * stretch.powf(width as f32 / (width as f32 - 2.0));
+                periods(grown_theta, width).map(f32::recip).collect()
+            }
+            _ => self.frequencies.clone(),
         };
         [self.query_growth, None].map(|query_growth| Self {
             frequencies: frequencies.clone(),
@@ -232,6 +256,11 @@ impl Rope {
         }
         table
     }
+}
+
+/// The positions in which each pair turns by one radian.
+fn periods(theta: f32, width: usize) -> impl Iterator<Item = f32> {
+    (0..width).step_by(2).map(move |index| theta.powf(index as f32 / width as f32))
 }
 
 fn unsupported_width(width: usize, head_dim: usize) -> String {

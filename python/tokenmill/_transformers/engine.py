@@ -117,6 +117,7 @@ class Engine:
         readings: dict[int, list[Any]] = {}
         with self.running():
             for batch in batches(rows, most_tokens):
+                network.reset_rope()
                 readings |= self.read_batch(batch, sequences)
         # Only now does it wait for the device.
         values = [[own.cpu().double().numpy().tobytes() for own in readings[index]] for index in range(len(sequences))]

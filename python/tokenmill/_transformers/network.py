@@ -29,9 +29,9 @@ class Network:
         self.config = model.config.get_text_config()
         self.vocabulary: int = len(model.get_input_embeddings().weight)
         self.takes_types = "token_type_ids" in inspect.signature(self.body.forward).parameters
-        self.runs_texts_alone = any(
-            kind in str(getattr(self.config, "rope_parameters", "")) for kind in ROPES_BY_LENGTH
-        )
+        rope = str(getattr(self.config, "rope_parameters", ""))
+        self.runs_texts_alone = any(kind in rope for kind in ROPES_BY_LENGTH)
+        self.has_dynamic_rope = "dynamic" in rope
         self.is_encoder = False
         self.skips_masked = False
 
@@ -107,6 +107,11 @@ class Network:
     def run_body(self, inputs: dict[str, Any], with_layers: bool = False) -> Any:
         no_cache = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
         return self.body(**inputs, **no_cache, output_hidden_states=with_layers)
+
+    def reset_rope(self) -> None:
+        """Dynamic scaling keeps the frequencies of the longest text so far, until it meets a short one."""
+        if self.has_dynamic_rope:
+            self.forward(separate_rows(self.trial[:1]))
 
     def run_model(self, **inputs: Any) -> Any:
         """The class's own forward pass. A trainer may have wrapped the model's in autocast, but not the body's."""
