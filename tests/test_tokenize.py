@@ -211,8 +211,23 @@ def test_preview_and_inspect(model, tokenizer, cli):
 
 
 @pytest.mark.parametrize(
+    ("row", "reason"),
+    [(chat("Why"), "nothing to learn"), (chat("Why", "Light") | {"label": False}, "its label is false")],
+)
+def test_preview_shows_a_row_that_only_model_jobs_read(model, cli, row, reason):
+    shown = cli("preview", write_rows("a.jsonl", [row]), "--model", model).stdout
+    assert f"row 0 is dropped by `tokenize` and `pack`: {reason}" in shown
+    assert f"Why{END}‹gate" in shown.replace("│", "") and "1 dropped" in shown
+    assert f'"{reason}" keeps a row out of `tokenize`' in str(tokenmill.inspect([row], model))
+    assert len(tokenmill.embed([row], model).table) == 1
+
+
+@pytest.mark.parametrize(
     ("job", "row", "keywords", "idle_flags"),
     [
+        ("tokenize", chat("q", "a"), {"no_eos": True}, ["--no-eos"]),
+        ("tokenize", chat("q", "a"), {"no_eos": True, "chat_template": "none"}, []),
+        ("tokenize", {"prompt": "q", "completion": "a"}, {"no_eos": True}, []),
         ("tokenize", chat("q", "a"), {"overflow": "left", "pad_token": "a"}, ["--overflow", "--pad-token"]),
         ("tokenize", chat("q", "a"), {"overflow": "left", "pad_token": "a", "max_length": 99, "pad": True}, []),
         ("tokenize", chat("q", "a"), {"model_revision": "v2"}, ["--model-revision"]),

@@ -13,6 +13,10 @@ use tokenmill_text::{Bos, Encoder, PROMPTER_TOKENS, Template, TextOptions, Token
 use crate::output::{Output, Plan};
 use crate::{Context, Error, Result};
 
+/// Why a row is not trained on.
+pub(crate) const FALSE_LABEL: &str = "its label is false";
+pub(crate) const NOTHING_TO_LEARN: &str = "nothing to learn";
+
 pub(crate) struct Encoding<'a> {
     encoder: Encoder,
     options: &'a TextOptions,
@@ -65,7 +69,7 @@ impl<'a> Encoding<'a> {
     }
 
     pub fn notes_on_template(&self, layout: Layout) -> Vec<String> {
-        let TextOptions { chat_template, template_arg, .. } = self.options;
+        let TextOptions { chat_template, template_arg, no_eos, .. } = self.options;
         if layout == Layout::Text {
             let is_unused = chat_template.as_ref().is_some_and(|name| name != "none") || !template_arg.is_empty();
             return Vec::from_iter(is_unused.then(|| "documents are not templated, so no template was used".into()));
@@ -75,7 +79,11 @@ impl<'a> Encoding<'a> {
         let of_arguments =
             unread.map(|(name, _)| format!("the template has no variable `{name}`, so it had no effect"));
         let of_template = if needs_template(layout) { self.note_on_foreign_template() } else { None };
-        of_template.into_iter().chain(of_arguments).collect()
+        let mut notes = Vec::from_iter(of_template.into_iter().chain(of_arguments));
+        if *no_eos && needs_template(layout) && self.template.is_some() {
+            notes.push("`--no-eos` had no effect, since only the template says how a chat ends".into());
+        }
+        notes
     }
 
     /// The most tokens in a text, if the tokenizer is an encoder's and the options ask for no other framing.
@@ -153,9 +161,9 @@ pub(crate) fn needs_template(layout: Layout) -> bool {
 }
 
 pub(crate) fn require_good_label(label: Option<bool>) -> Result<(), Rejection> {
-    if label == Some(false) { Err(Rejection::Dropped("its label is false")) } else { Ok(()) }
+    if label == Some(false) { Err(Rejection::Dropped(FALSE_LABEL)) } else { Ok(()) }
 }
 
 pub(crate) fn require_labels(tokens: &Tokens) -> Result<(), Rejection> {
-    if tokens.learned_count() == 0 { Err(Rejection::Dropped("nothing to learn")) } else { Ok(()) }
+    if tokens.learned_count() == 0 { Err(Rejection::Dropped(NOTHING_TO_LEARN)) } else { Ok(()) }
 }

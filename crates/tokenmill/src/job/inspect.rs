@@ -8,7 +8,7 @@ use tokenmill_record::{Record, Warnings, quoted};
 use tokenmill_text::{Overflow, TextOptions, TrainOn};
 
 use super::encoder_texts::EncoderTexts;
-use super::encoding::{Encoding, require_good_label, require_labels};
+use super::encoding::{Encoding, FALSE_LABEL, NOTHING_TO_LEARN, require_good_label, require_labels};
 use super::trl_rows::trl_fields;
 use crate::account::Tally;
 use crate::account::wording::printable;
@@ -90,6 +90,11 @@ impl Inspect {
             },
         )?;
 
+        for reason in [FALSE_LABEL, NOTHING_TO_LEARN].into_iter().filter(|reason| tally.dropped.contains_key(*reason)) {
+            input.notes.push(format!(
+                "\"{reason}\" keeps a row out of `tokenize` and `pack`, and not out of `score` or `embed`"
+            ));
+        }
         let columns = column_names(&input.dataset.sample);
         let mut summary = Summary::new("inspect", input.layout, &tally, input.notes.clone());
         let listed: String = bad_rows.iter().map(|row| format!("bad row   {}\n", row.detail)).collect();

@@ -5,15 +5,15 @@ use std::fmt::Write;
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 use serde_json::json;
-use tokenmill_data::{Fields, InputOptions, Layout};
+use tokenmill_data::{Fields, InputOptions, Labelled, Layout};
 use tokenmill_record::{Record, Rejection, Warnings};
 use tokenmill_text::{LabelOptions, Offsets, Overflow, TextOptions, Tokens};
 
 use super::encoder_texts::EncoderTexts;
-use super::encoding::{Encoding, require_labels};
+use super::encoding::{Encoding, FALSE_LABEL, NOTHING_TO_LEARN};
 use crate::account::Tally;
 use crate::account::wording::printable;
-use crate::input::{Chunk, Input};
+use crate::input::{Chunk, Input, Outcome};
 use crate::{Context, Finished, Result, Summary};
 
 const DEFAULT_ROWS: u64 = 3;
@@ -32,6 +32,12 @@ pub struct Preview {
     pub labels: LabelOptions,
     /// The most tokens in a text. By default there is no limit.
     pub max_length: Option<usize>,
+}
+
+struct ShownRow {
+    texts: Vec<Shown>,
+    /// Why it is not trained on. A model job would still read it.
+    unlearned: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -72,28 +78,42 @@ impl Preview {
         );
         let mut tally = Tally::default();
         let mut rows = Vec::new();
-        let row = |fields: Fields, warnings: &mut Warnings| match &encoder {
-            Some((encoder, length)) => {
-                let record = encoding.record(&reader, fields, warnings)?;
-                self.show_for_encoder(&encoding, encoder, *length, record, warnings)
+        let row = |fields: Fields, warnings: &mut Warnings| {
+            let Labelled { record, label } = reader.read_labelled(fields, warnings)?;
+            let record = encoding.complete(record);
+            if let Some((encoder, length)) = &encoder {
+                let texts = self.show_for_encoder(&encoding, encoder, *length, record, warnings)?;
+                return Ok(ShownRow { texts, unlearned: None });
             }
-            None => self.show(&encoding, encoding.record_to_learn(&reader, fields, warnings)?, warnings),
+            let texts = self.show(&encoding, record, warnings)?;
+            let unlearned = match label {
+                Some(false) => Some(FALSE_LABEL),
+                _ if texts.iter().any(|shown| shown.learned_count() == 0) => Some(NOTHING_TO_LEARN),
+                _ => None,
+            };
+            Ok(ShownRow { texts, unlearned })
         };
         input.process(input.pass(""), row, Ok, |outcomes| {
-            for outcome in &outcomes {
-                match &outcome.result {
-                    Ok(texts) => {
-                        for (index, shown) in texts.iter().enumerate() {
-                            shown.write(outcome.row, index, texts.len(), &mut text);
-                        }
-                        rows.push(json!({"row": outcome.row, "texts": texts}));
-                    }
+            for Outcome { row, result, .. } in &outcomes {
+                let heading = format!("\n{HEADING}row {row}{HEADING:#}");
+                let ShownRow { texts, unlearned } = match result {
+                    Ok(shown) => shown,
                     Err(dropped) => {
-                        text += &format!("\n{HEADING}row {}{HEADING:#} is dropped: {}\n", outcome.row, dropped.reason)
+                        _ = writeln!(text, "{heading} is dropped: {}", dropped.reason);
+                        continue;
                     }
+                };
+                match unlearned {
+                    Some(reason) => _ = writeln!(text, "{heading} is dropped by `tokenize` and `pack`: {reason}"),
+                    None => rows.push(json!({"row": row, "texts": texts})),
+                }
+                for (index, shown) in texts.iter().enumerate() {
+                    shown.write(*row, index, texts.len(), &mut text);
                 }
             }
-            tally.add(Chunk::from_iter(outcomes).ledger.tally);
+            let if_learned = |shown: ShownRow| shown.unlearned.map_or(Ok(()), Err);
+            let trained_on = outcomes.into_iter().map(|outcome| outcome.and_then(if_learned));
+            tally.add(Chunk::from_iter(trained_on).ledger.tally);
             Ok(())
         })?;
         let mut summary = Summary::new("preview", input.layout, &tally, input.notes);
@@ -119,7 +139,6 @@ impl Preview {
                 }
             }
             listed.drain(tokens.fit(self.limit(), self.labels.overflow, encoding.tokenizer.bos, warnings)?);
-            require_labels(&tokens)?;
             if let Some(token) = listed.last_mut() {
                 token.read_outs.push("last");
             }
@@ -176,10 +195,14 @@ fn list_tokens(encoding: &Encoding, text: &str, tokens: &Tokens, offsets: &Offse
 }
 
 impl Shown {
+    fn learned_count(&self) -> usize {
+        self.tokens.iter().filter(|token| token.learned).count()
+    }
+
     fn write(&self, row: u64, index: usize, count: usize, out: &mut String) {
         let tokens = &self.tokens;
         let which = if count > 1 { format!(", text {} of {count}", index + 1) } else { String::new() };
-        let learned = tokens.iter().filter(|token| token.learned).count();
+        let learned = self.learned_count();
         _ = writeln!(out, "\n{HEADING}row {row}{which}{HEADING:#}: {} tokens, {learned} learned", tokens.len());
         if !self.text.is_empty() {
             _ = writeln!(out, "{FAINT}── text{FAINT:#}\n{}", printable(&self.text));
