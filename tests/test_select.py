@@ -210,6 +210,13 @@ def test_the_shards_list_every_row_once(pairs):
     assert sorted([row["row"] for row in read_rows("merged.jsonl")] + list(reasons(merged))) == list(range(20))
 
 
+def test_shards_as_scores_are_sent_to_merge(model):
+    first, second = (tokenmill.logprobs(PAIRS, model, shard=f"{index}/2", out="s.parquet") for index in (1, 2))
+    with pytest.raises(tokenmill.UsageError, match="different shards.*merge"):
+        tokenmill.select(PAIRS, scores=[first, second], by="logprobs")
+    assert len(tokenmill.select(PAIRS, scores={"a": first, "b": first}, by="a.logprobs").table) == 10
+
+
 def test_a_sample_of_more_rows_than_there_are_says_so(pairs):
     assert "more rows than the 20" in str(tokenmill.convert(pairs, sample=21))
     assert "more rows" not in str(tokenmill.convert(pairs, sample=20))

@@ -43,7 +43,7 @@ impl ScoredPairs {
             (&meta.plan.settings.job, &meta.plan.input)
         else {
             return Err(Error::Usage(format!(
-                "the reference values must come from `logprobs`, not `{}`",
+                "the reference values must come from `logprobs`, not `{0}`. `logprobs --also {0}` gives both",
                 meta.plan.command
             )));
         };

@@ -48,6 +48,7 @@ impl Select {
         // Work that the first release began is finished with the rows and columns that it has.
         let lists_all = destination.earlier_settings().is_none_or(|earlier| earlier.job != self.settings(false));
         let files: Vec<ScoreFile> = choice.scores.iter().map(ScoreFile::open).collect::<Result<_>>()?;
+        origin::check_shards(&files)?;
         let options = self.input_options(&files);
         let mut input = Input::open(&options, context)?;
         input.notes.extend(self.note_on_inherited_options(&options, &files));

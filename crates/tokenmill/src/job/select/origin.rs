@@ -14,6 +14,20 @@ use crate::{Error, Result};
 /// Mapping these changes neither which responses a row has nor their order.
 const PROMPT_COLUMNS: [&str; 8] = ["prompt", "instruction", "query", "input", "context", "history", "system", "tools"];
 
+/// Results are joined side by side, and two shards of one cut have no row in common.
+pub(super) fn check_shards(files: &[ScoreFile]) -> Result<()> {
+    let mut shards = files.iter().filter_map(|file| Some((&file.scores.path, file.meta.as_ref()?.plan.shard()?)));
+    let Some((first_path, first)) = shards.next() else { return Ok(()) };
+    match shards.find(|(_, other)| other.count == first.count && other.index != first.index) {
+        Some((path, _)) => Err(Error::Usage(format!(
+            "{} and {} are different shards. Join each result's shards with `tokenmill merge` first",
+            first_path.display(),
+            path.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub(super) fn check_rows(input: &mut Input, file: &ScoreFile, table: &ScoreTable) -> Result<()> {
     let path = &file.scores.path;
     if let Some(meta) = &file.meta {
