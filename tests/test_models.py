@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 import checkpoints
+import datasets
 import pytest
 import torch
 import transformers
@@ -210,6 +211,19 @@ def test_accuracy_is_counted_by_group(small, pairs):
     ).summary
     assert summary["agreement"] == {"agreeing": sum(wins), "pairs": 21}
     assert summary["agreement_by_group"]["maths"] == {"agreeing": sum(wins[4:8]), "pairs": 4}
+
+
+def test_a_group_has_the_name_of_its_class(small, pairs):
+    topics = {pair["topic"] for pair in pairs}
+    classes = datasets.Dataset.from_list(pairs).class_encode_column("topic")
+    assert tokenmill.score(classes, small(labels=1), group_by="topic").summary["agreement_by_group"].keys() == topics
+    assert tokenmill.logprobs(classes, small(), group_by="topic").summary["perplexity_by_group"].keys() == topics
+
+
+def test_grouping_responses_that_have_no_ranks_is_warned_of(small):
+    row = {"prompt": "q", "responses": ["a", "b"], "topic": "maths"}
+    assert "counts in no accuracy" in str(tokenmill.score([row], small(labels=1), group_by="topic"))
+    assert "no accuracy" not in str(tokenmill.score([row | {"ranks": [2, 1]}], small(labels=1), group_by="topic"))
 
 
 @torch.no_grad()

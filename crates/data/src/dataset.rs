@@ -4,7 +4,7 @@ use arrow_schema::SchemaRef;
 use tokenmill_hub::Hub;
 use tokenmill_record::quoted;
 
-use crate::source::declared::check_readable;
+use crate::source::declared::{check_readable, class_names};
 use crate::{Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Source, Unread};
 
 /// The columns are those of this many first rows, within this many bytes.
@@ -52,6 +52,11 @@ impl Dataset {
             }
         }
         Ok(reader)
+    }
+
+    /// What the indices in a `ClassLabel` column stand for. Any other column has none.
+    pub fn class_names(&self, column: &str) -> Vec<String> {
+        self.source.schema.as_ref().map_or(Vec::new(), |schema| class_names(schema, column))
     }
 
     pub fn no_rows(source: &Source) -> Error {

@@ -21,9 +21,10 @@ pub enum Warning {
     NotAChat,
     FewerValues,
     PromptCounted,
+    NoAccuracy,
 }
 
-const MESSAGES: [(Warning, &str); 19] = [
+const MESSAGES: [(Warning, &str); 20] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -49,6 +50,7 @@ const MESSAGES: [(Warning, &str); 19] = [
     (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
     (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),
     (Warning::PromptCounted, "a whole text parts from its prompt's tokens, so each response is counted from there"),
+    (Warning::NoAccuracy, "no response has a rank or score, so the row counts in no accuracy of `--group-by`"),
 ];
 
 /// The warnings of one row.

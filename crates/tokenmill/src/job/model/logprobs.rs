@@ -3,6 +3,7 @@
 use tokenmill_data::{InputOptions, Layout};
 use tokenmill_text::{Overflow, TextOptions, TrainOn};
 
+use super::groups::Groups;
 use super::logprobs_read_out::Likelihoods;
 use super::read_out::ReadOut;
 use super::run::run;
@@ -84,7 +85,7 @@ impl Logprobs {
             per_token: self.per_token,
             top_k: self.top_k,
             ifd_opening: self.ifd.then(|| tokenizer.bos.or(tokenizer.eos).ok_or_else(no_opening)).transpose()?,
-            group_by: self.group_by.as_ref().map(|name| setup.input.column_key("--group-by", name)).transpose()?,
+            groups: self.group_by.as_ref().map(|name| Groups::by(name, &setup.input)).transpose()?,
         }))
     }
 

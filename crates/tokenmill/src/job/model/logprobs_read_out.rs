@@ -8,7 +8,8 @@ use tokenmill_record::{Record, Rejection, Warning, Warnings};
 use tokenmill_text::{Overflow, Text, Tokens, TrainOn};
 
 use super::columns::{Cell, Column, Stored};
-use super::read_out::{Prepared, ReadOut, group_of};
+use super::groups::Groups;
+use super::read_out::{Prepared, ReadOut};
 use super::setup::Setup;
 use crate::account::{Likelihood, Tally};
 use crate::job::encoding::Encoding;
@@ -24,7 +25,7 @@ pub(super) struct Likelihoods {
     pub top_k: Option<usize>,
     /// The one token after which `--ifd` scores the counted tokens again.
     pub ifd_opening: Option<u32>,
-    pub group_by: Option<String>,
+    pub groups: Option<Groups>,
 }
 
 /// What the model has given for one text's counted tokens.
@@ -187,7 +188,7 @@ impl ReadOut for Likelihoods {
     }
 
     fn prepare(&self, setup: &Setup, fields: Fields, warnings: &mut Warnings) -> Result<Prepared<'_>, Rejection> {
-        let group = group_of(&fields, self.group_by.as_ref());
+        let group = self.groups.as_ref().map(|groups| groups.of(&fields));
         let record = setup.encoding.record(&setup.reader, fields, warnings)?;
         let texts = self.texts(&setup.encoding, record, warnings)?;
         let sequence = |tokens: &Tokens| {

@@ -4,6 +4,7 @@ mod batches;
 mod columns;
 mod embed;
 mod forward;
+mod groups;
 mod logprobs;
 mod logprobs_read_out;
 mod read_out;

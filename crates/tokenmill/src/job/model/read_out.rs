@@ -1,6 +1,5 @@
 //! What a model job is to the pipeline.
 
-use serde_json::Value;
 use tokenmill_data::Fields;
 use tokenmill_model::{Head, Readings, Sequence};
 use tokenmill_record::{Rejection, Warnings};
@@ -57,12 +56,4 @@ impl<'a> Prepared<'a> {
 /// `max_length`, where 0 is no limit.
 pub(super) fn length_limit(max_length: usize) -> usize {
     if max_length == 0 { usize::MAX } else { max_length }
-}
-
-/// A row's value in the column of `--group-by`.
-pub(super) fn group_of(fields: &Fields, column: Option<&String>) -> Option<String> {
-    column.map(|name| match fields.get(name).unwrap_or_default() {
-        Value::String(text) => text.clone(),
-        other => tokenmill_record::json::compact(other),
-    })
 }

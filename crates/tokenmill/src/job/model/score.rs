@@ -4,6 +4,7 @@ use tokenmill_data::{InputOptions, Layout};
 use tokenmill_model::{RewardHead, RewardKind};
 use tokenmill_text::{Overflow, TextOptions};
 
+use super::groups::Groups;
 use super::run::run;
 use super::score_read_out::{Rewards, Scorer};
 use super::setup::{Model, Needs, Setup};
@@ -101,7 +102,7 @@ impl Score {
             texts,
             read_at: self.read_at,
             scored_depths: if self.layers == Layers::All { setup.facts.layers + 1 } else { 0 },
-            group_by: self.group_by.as_ref().map(|name| setup.input.column_key("--group-by", name)).transpose()?,
+            groups: self.group_by.as_ref().map(|name| Groups::by(name, &setup.input)).transpose()?,
         })
     }
 

@@ -1,11 +1,12 @@
 //! What `score` reads, and the columns that it makes of that.
 
-use tokenmill_data::Fields;
+use tokenmill_data::{Fields, Layout};
 use tokenmill_model::{Head, Read, Readings, RewardHead, RewardKind, Sequence};
 use tokenmill_record::{Record, Rejection, Warning, Warnings};
 
 use super::columns::{Cell, Column, Stored};
-use super::read_out::{Prepared, ReadOut, group_of};
+use super::groups::Groups;
+use super::read_out::{Prepared, ReadOut};
 use super::setup::Setup;
 use super::whole_texts::{WholeText, WholeTexts};
 use crate::Agreement;
@@ -30,7 +31,7 @@ pub(super) struct Rewards {
     pub read_at: ReadAt,
     /// How many entries a text has in `layer_scores`: none, or one for the embeddings and one for each layer.
     pub scored_depths: usize,
-    pub group_by: Option<String>,
+    pub groups: Option<Groups>,
 }
 
 impl Rewards {
@@ -105,9 +106,12 @@ impl ReadOut for Rewards {
     }
 
     fn prepare(&self, setup: &Setup, fields: Fields, warnings: &mut Warnings) -> Result<Prepared<'_>, Rejection> {
-        let group = group_of(&fields, self.group_by.as_ref());
+        let group = self.groups.as_ref().map(|groups| groups.of(&fields));
         let record = setup.encoding.record(&setup.reader, fields, warnings)?;
         let ranks = if let Record::Chat(chat) = &record { chat.ranks.clone() } else { Vec::new() };
+        if group.is_some() && setup.reader.layout == Layout::Ranked && ranks.iter().all(Option::is_none) {
+            warnings.add(Warning::NoAccuracy);
+        }
         let texts = match self.scorer {
             Scorer::Judge(_) => self.texts.prompts(&setup.encoding, record, warnings)?,
             _ => self.texts.texts(&setup.encoding, record, warnings)?,
