@@ -50,6 +50,9 @@ def test_a_folder_gives_the_files_that_datasets_takes(names):
         ([f"v1/{SHARD}", f"v2/{SHARD}"], None),
         (["train_sets/train.jsonl", "train_sets/test.jsonl"], "{config_name: default, data_dir: train_sets}"),
         (["eval/a.jsonl", "eval/b.jsonl"], "{config_name: default, data_dir: ./eval}"),
+        (["train.jsonl", "extra_train.jsonl", "a.training.jsonl", "training.jsonl", "z/train_2.jsonl"], None),
+        (["en/train/a.jsonl", "de/train-x/a.jsonl", "a_train/a.jsonl", "a_train_b/a.jsonl", "training/a.jsonl"], None),
+        (["a.jsonl", "__b.jsonl", "__MACOSX/c.jsonl", ".d.jsonl"], None),
         (["a.jsonl"], "{config_name: default, data_dir: .}"),
         (["a.jsonl", "b.jsonl"], "{config_name: x, data_files: a.jsonl}, {config_name: x, data_files: b.jsonl}"),
     ],
@@ -57,6 +60,17 @@ def test_a_folder_gives_the_files_that_datasets_takes(names):
 def test_the_train_split_is_that_of_datasets(names, configs):
     folder = folder_of(names, configs)
     assert ours(folder, split="train") == theirs(folder)
+
+
+def test_a_glob_that_ends_in_two_stars_takes_every_file_below():
+    folder_of(["a.jsonl", "en/b.jsonl", "en/web/c.jsonl"])
+    assert ours("repo/**") == theirs("json", data_files="repo/**")
+
+
+def test_another_programs_state_does_not_make_a_saved_dataset():
+    folder = folder_of(["a.jsonl"])
+    Path(folder, "state.json").write_text('{"cursor": 5}')
+    assert ours(folder) == ["a.jsonl"]
 
 
 def test_without_a_card_a_config_is_a_folder_or_a_file():

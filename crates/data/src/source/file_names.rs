@@ -9,6 +9,15 @@ use tokenmill_record::quoted;
 
 use super::format::{Format, is_archive, is_data_file};
 
+const KEYWORDS: [(&str, &[&str]); 3] = [
+    ("train", &["train", "training"]),
+    ("validation", &["validation", "valid", "dev", "val"]),
+    ("test", &["test", "testing", "eval", "evaluation"]),
+];
+const IN_FOLDER_NAME: [&str; 4] =
+    ["(^|/){keyword}/", "(^|/){keyword}{gap}[^/]*/", "{gap}{keyword}/", "{gap}{keyword}{gap}[^/]*/"];
+const IN_FILE_NAME: [&str; 2] = ["(^|/){keyword}{gap}[^/]*$", "{gap}{keyword}{gap}[^/]*$"];
+
 /// Each split's name and files.
 pub(super) type Splits = Vec<(String, Vec<String>)>;
 
@@ -69,14 +78,7 @@ pub(super) fn of_one_format(files: Vec<String>, notes: &mut Vec<String>) -> Vec<
 /// Splits by `data/NAME-00000-of-00001`, else by a keyword in a folder's name, else by one in a file's name. Only
 /// what follows `folder` in a path counts.
 fn by_file_names(files: &[String], folder: &str) -> Splits {
-    const KEYWORDS: [(&str, &str); 3] = [
-        ("train", "train|training"),
-        ("validation", "validation|valid|dev|val"),
-        ("test", "test|testing|eval|evaluation"),
-    ];
-    let pattern = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
-
-    let sharded = pattern(r"^data/([\w.]+)-\d{5}-of-\d{5}[^/]*$");
+    let sharded = Regex::new(r"^data/([\w.]+)-\d{5}-of-\d{5}[^/]*$").expect("the pattern is valid");
     let mut splits = Splits::new();
     for file in files {
         let Some(name) = sharded.captures(&file[folder.len()..]).map(|found| found[1].to_owned()) else { continue };
@@ -85,17 +87,27 @@ fn by_file_names(files: &[String], folder: &str) -> Splits {
             None => splits.push((name, vec![file.clone()])),
         }
     }
-    for after_keyword in ["(?:[-._ 0-9][^/]*)?/", "[-._ 0-9][^/]*$"] {
+    for patterns in [&IN_FOLDER_NAME[..], &IN_FILE_NAME[..]] {
         if splits.is_empty() {
-            for (name, keywords) in KEYWORDS {
-                let keyword = pattern(&format!("(?:^|[-._ 0-9/])(?:{keywords}){after_keyword}"));
-                let has_keyword = |file: &&String| keyword.is_match(&file[folder.len()..]);
-                splits.push((name.into(), files.iter().filter(has_keyword).cloned().collect()));
-            }
+            splits.extend(KEYWORDS.map(|(name, keywords)| (name.into(), matching(files, folder, keywords, patterns))));
             splits.retain(|(_, files)| !files.is_empty());
         }
     }
     if splits.is_empty() { vec![("train".into(), files.to_vec())] } else { splits }
+}
+
+/// A split has the files of one keyword and pattern after those of another, and that order numbers its rows.
+fn matching(files: &[String], folder: &str, keywords: &[&str], patterns: &[&str]) -> Vec<String> {
+    let mut left = files.to_vec();
+    let mut found = Vec::new();
+    for keyword in keywords {
+        for pattern in patterns {
+            let pattern = pattern.replace("{keyword}", keyword).replace("{gap}", "[-._ 0-9]");
+            let pattern = Regex::new(&pattern).expect("the pattern is valid");
+            found.extend(left.extract_if(.., |file| pattern.is_match(&file[folder.len()..])));
+        }
+    }
+    found
 }
 
 /// The keys of the folders named `key=value`, where the files differ in the value.

@@ -62,7 +62,7 @@ pub(super) fn is_data_file(path: &str) -> bool {
     ];
     let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
     let is_ours = name.ends_with(".meta.json") || name.ends_with(".dropped.csv") || path.contains(".partial/");
-    let is_hidden =
-        path.split('/').any(|part| part.starts_with("__") || part.starts_with('.') && !matches!(part, "." | ".."));
-    Format::of(&name).is_some() && !NOT_DATA.contains(&name.as_str()) && !is_ours && !is_hidden
+    let is_hidden = path.split('/').any(|part| part.starts_with('.') && !matches!(part, "." | ".."));
+    let is_in_special_folder = path.rsplit('/').skip(1).any(|folder| folder.starts_with("__"));
+    Format::of(&name).is_some() && !NOT_DATA.contains(&name.as_str()) && !is_ours && !is_hidden && !is_in_special_folder
 }

@@ -32,8 +32,11 @@ pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) 
             parts.extend(repo_parts(&repo, options.config.as_deref(), split, notes)?);
             continue;
         }
-        if options.config.is_some() || split.is_some_and(|split| split != "train") {
-            return Err(Error::Usage(format!("{name} has no configs, and its one split is `train`")));
+        if options.config.is_some() {
+            return Err(Error::Usage(format!("{name} has no configs, since it is not a folder or a Hub dataset")));
+        }
+        if let Some(split) = split.filter(|&split| split != "train") {
+            return Err(Error::Usage(format!("{name} has no split `{split}`. Its one split is `train`")));
         }
         if name == "-" {
             parts.push(spool("standard input", io::stdin().lock())?);
@@ -81,7 +84,9 @@ fn matches(pattern: &str) -> Result<Vec<Part>> {
         return Err(Error::input(pattern, "there is no such file or folder"));
     }
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-    let paths = glob::glob_with(pattern, options).map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
+    // To the library, a last `**` stands for folders alone.
+    let of_files = if pattern.ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
+    let paths = glob::glob_with(&of_files, options).map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
     let mut parts = Vec::new();
     for path in paths {
         let path = path.map_err(|error| Error::input(pattern, error))?;

@@ -18,7 +18,7 @@ pub(super) fn files(
 ) -> Result<Vec<String>> {
     let mut splits = match saved_to_disk(repo)? {
         // A lone `Dataset` answers to any name, since it was saved from a split that it need not record.
-        Some(splits) if repo.has("state.json") => {
+        Some(splits) if is_saved_dataset(repo) => {
             return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect());
         }
         Some(splits) => splits,
@@ -53,6 +53,12 @@ fn non_empty(repo: &Repo, files: Vec<String>) -> Result<Vec<String>> {
     Err(Error::input(repo.name(), format!("it has no data files: {EXTENSIONS}{archives}{script}")))
 }
 
+/// Other programs have a `state.json` too.
+fn is_saved_dataset(repo: &Repo) -> bool {
+    repo.has("state.json")
+        && (repo.has("dataset_info.json") || repo.files().iter().any(|file| file.ends_with(".arrow")))
+}
+
 fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {
     #[derive(Deserialize)]
     struct Dict {
@@ -72,7 +78,7 @@ fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {
 
     let folders = if repo.has("dataset_dict.json") {
         read::<Dict>(repo, "dataset_dict.json")?.splits.into_iter().map(|name| (format!("{name}/"), name)).collect()
-    } else if repo.has("state.json") {
+    } else if is_saved_dataset(repo) {
         vec![(String::new(), "train".into())]
     } else {
         return Ok(None);
