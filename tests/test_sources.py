@@ -104,6 +104,19 @@ def test_a_table_within_a_cell_is_not_the_header_under_a_title():
     assert tokenmill.convert("a.csv").table["text"].to_pylist() == [text]
 
 
+@pytest.mark.parametrize(
+    ("table", "names", "column"),
+    [
+        ("word\napple\ntext\ncherry\n", "`word`", {"text": "word"}),
+        ("en,de\ncat,Katze\ninput,output\nx,y\n", "`en`, `de`", {"prompt": "en", "response": "de"}),
+    ],
+)
+def test_a_title_that_may_be_the_tables_own_rows_is_named_with_a_remedy(table, names, column):
+    Path("a.csv").write_text(table)
+    assert f"If the header is {names}, rows were left out" in str(tokenmill.convert("a.csv"))
+    assert len(tokenmill.convert("a.csv", column=column).table) == 3
+
+
 def test_bytes_are_not_taken_for_text():
     for columns in [{"text": [b"a"]}, {"image": [b"a"]}, {"prompt": ["a"], "responses": [[b"b", b"c"]]}]:
         with pytest.raises(tokenmill.Error, match=f"`{list(columns)[-1]}` holds bytes"):

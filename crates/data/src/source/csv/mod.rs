@@ -7,30 +7,28 @@ use std::sync::Arc;
 
 use header::{HEADER_BYTES, Header, column_names, find_header};
 use records::{Cells, Separator, next_record};
-use tokenmill_record::Fault;
+use tokenmill_record::{Fault, quoted};
 
 use super::decode::Text;
 use super::row::Content;
 use super::{FileRows, lines};
-use crate::{Error, Result};
+use crate::{Error, Place, Result};
 
 /// `usual` is the separator that the file's extension suggests, and `mapped` has the columns that the user has named.
 pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec<String>) -> Result<FileRows> {
     let head = text.read_ahead(HEADER_BYTES)?;
     let Header { mut separator, title_records } = find_header(&text, &head, usual, mapped);
     let mut text = text.unread(head);
+    let mut title = Vec::new();
     for _ in 0..title_records {
-        next_record(&mut text, separator)?;
+        title.extend(next_record(&mut text, separator)?.and_then(|record| record.cells.ok()));
     }
     let Some(header) = next_record(&mut text, separator)? else { return Ok(Box::new(std::iter::empty())) };
     let place = header.place;
-    if title_records > 0 {
-        notes.push(format!(
-            "took line {} of {} for the header, and what is above it for a title",
-            place.number, place.file
-        ));
-    }
     let header = header.cells.map_err(|fault| Error::input(&place, fault))?;
+    if title_records > 0 {
+        notes.push(note_on_title(&title, &header, &place));
+    }
     // A header typed as `a, b, c` shows that the space is the separator's, and not the text's.
     separator.takes_a_space = header.len() > 1 && header[1..].iter().all(|name| name.starts_with(b" "));
     let names = column_names(header.clone(), &place)?;
@@ -43,6 +41,19 @@ pub(super) fn rows(mut text: Text, usual: u8, mapped: &[String], notes: &mut Vec
         });
         Ok(Some((record.place, content.unwrap_or_else(Content::Broken))))
     }))
+}
+
+/// Full rows above the header may instead be the table's own, where a later row happens to spell known names.
+fn note_on_title(title: &[Cells], header: &Cells, place: &Place) -> String {
+    let note = format!("took line {} of {} for the header, and what is above it for a title", place.number, place.file);
+    let is_full = |cells: &Cells| cells.len() == header.len() && cells.iter().all(|cell| !cell.is_empty());
+    match title.first() {
+        Some(first) if title.iter().all(is_full) => {
+            let names = quoted(first.iter().map(|cell| format!("{:.40}", String::from_utf8_lossy(cell))));
+            format!("{note}. If the header is {names}, rows were left out: name its columns with `--column`")
+        }
+        _ => note,
+    }
 }
 
 /// A spreadsheet may save empty cells past the last column.
