@@ -365,6 +365,7 @@ def test_an_empty_rejected_response_makes_no_pair():
         ({"Bad answer": "b", "Good answer": "a", "$(ask) q": "x", "my question": "q"}, pair([user("q")])),
         ({"bad": chat("q", "b")["messages"], "good": QA}, pair([user("q")])),
         ({"title": "t", "body": "b"}, {"text": "b"}),
+        ({"query": "q", "passage": "a"}, chat("q", "a")),
     ],
 )
 def test_the_flags_that_an_error_suggests_read_the_file(cli, row, expected):

@@ -92,7 +92,7 @@ pub(super) fn working_flags(sample: &[Fields], mapping: Mapping, layouts: &[Layo
     let objects = places.iter().filter(|place| place.value.is_object()).map(|place| nested_guess(place, sample));
     let flat =
         hinted(column_names(sample).into_iter().filter(|name| !is_layout_column(name) && !is_id(name)), COLUMN_HINTS);
-    let guesses = objects.chain(conversations).chain([flat]);
+    let guesses = objects.chain(conversations).chain([document_as_response(&flat), flat]);
     let mut flags =
         guesses.filter(|guess| !guess.is_empty()).filter_map(|guess| try_out(guess, sample, mapping, layouts));
     flags.next().map(|flags| format!("These flags would probably read it: `{flags}`"))
@@ -232,6 +232,15 @@ fn conversation_guess(place: &Place, sample: &[Fields]) -> Option<Assignments> {
         guess.extend(fields.iter().filter(|(ours, theirs)| wanted.contains(&ours.as_str()) && ours != theirs).cloned());
     }
     Some(guess)
+}
+
+/// Beside a query, a passage is its response. As a document it would leave the query out.
+fn document_as_response(guess: &Assignments) -> Assignments {
+    if guess.iter().any(|(ours, _)| ours == "response") {
+        return Assignments::new();
+    }
+    let renamed = |ours: &String| if ours == "text" { "response".into() } else { ours.clone() };
+    guess.iter().map(|(ours, theirs)| (renamed(ours), theirs.clone())).collect()
 }
 
 /// An object whose own keys are a layout's columns.
