@@ -105,7 +105,7 @@ impl Architecture {
             let mut known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
             known.extend(MULTIMODAL.iter().map(|multimodal| multimodal.model_type));
             return Err(format!(
-                "the architecture `{model_type}` is not supported. `--engine transformers`, in the Python package, runs any. \
+                "the architecture `{model_type}` is not supported. `--engine transformers`, in the Python package, runs others, but no encoder-decoder. \
                  The native engine runs: {}",
                 known.join(", ")
             ));
