@@ -57,7 +57,8 @@ def test_two_armorm_shards_hold_every_kept_row_once(model, pairs, cli):
             "--shard_idx",
             index,
         ]
-        cli("compat", "armorm", *flags, env={"HOME": str(Path.cwd())})
+        done = cli("compat", "armorm", *flags, env={"HOME": str(Path.cwd())})
+        assert "its shards hold other rows" in done.stderr
         found = load_file(f"data/ArmoRM/embeddings/{Path(model).name}/prefs-a-train-0000{index}-of-00002.safetensors")
         order = list(shuffled.shard(2, index - 1)["row"])
         assert found["row"].tolist() == order and found["prompt_embeddings"].dtype == torch.bfloat16

@@ -32,6 +32,9 @@ pub(super) fn note_native_command(job: &Job, finished: &mut Finished) {
         _ => unreachable!("no script becomes another job"),
     };
     finished.summary.notes.push(format!("the native command is: {}", line.0));
+    if matches!(job, Job::Embed(job) if job.input.shuffle) {
+        finished.summary.notes.push("that command does not shuffle first, so its shards hold other rows".into());
+    }
 }
 
 struct Line(String);
