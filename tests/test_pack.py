@@ -149,11 +149,20 @@ def test_a_tokenized_chat_is_not_split_even_if_all_of_it_is_learned(model):
     assert reasons(tokenmill.pack("tokens.parquet", model, LENGTH)) == {1: "over the length limit"}
 
 
-def test_what_rows_were_tokenized_from_is_known_through_a_glob_and_a_selection(model, llama2):
-    tokenmill.tokenize([{"prompt": "q", "responses": ["a", "b"], "ranks": [2, 1]}], model, out="tokens.parquet")
+def test_what_rows_were_tokenized_from_is_known_through_a_glob_a_selection_and_memory(model, llama2):
+    ranked = [{"prompt": "q", "responses": ["a", "b"], "ranks": [2, 1]}]
+    tokenmill.tokenize(ranked, model, out="tokens.parquet")
+    held = tokenmill.tokenize(ranked, model)
+    in_memory = [held, held.to_dataset().select([0]), tokenmill.select(held, if_="row >= 0")]
     tokenmill.select("tokens.parquet", if_="row >= 0", out="picked")
-    for data in ("tok*.parquet", "picked"):
+    for data in ("tok*.parquet", "picked", *in_memory):
         with pytest.raises(tokenmill.UsageError, match="which response is the best"):
             tokenmill.pack(data, model, LENGTH)
         with pytest.raises(tokenmill.Error, match="it was tokenized for"):
             tokenmill.pack(data, llama2, LENGTH)
+
+
+def test_documents_that_were_tokenized_in_memory_are_packed_as_documents(model):
+    documents = [{"text": "word " * count} for count in (LENGTH // 2 + 3, LENGTH // 2 + 5, 4)]
+    packed = tokenmill.pack(tokenmill.tokenize(documents, model), model, LENGTH)
+    assert packed.table == tokenmill.pack(documents, model, LENGTH).table

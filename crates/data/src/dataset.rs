@@ -59,6 +59,11 @@ impl Dataset {
         self.source.schema.as_ref().map_or(Vec::new(), |schema| class_names(schema, column))
     }
 
+    /// What a table's schema says of a column under `key`.
+    pub fn column_metadata(&self, column: &str, key: &str) -> Option<&String> {
+        self.source.schema.as_ref()?.field_with_name(column).ok()?.metadata().get(key)
+    }
+
     pub fn no_rows(source: &Source) -> Error {
         Error::input(&source.name, "the selection has no rows")
     }

@@ -10,6 +10,7 @@ mod sidecars;
 mod state;
 pub(crate) mod stored;
 mod table;
+mod token_origin;
 
 use std::io::{BufReader, Read};
 use std::time::{Duration, Instant};
@@ -20,10 +21,11 @@ pub(crate) use destination::{Destination, RESUMED_NOTE, refuse_inputs, shard_pat
 use measures::measure_title;
 pub(crate) use measures::{measure_name, read_measures};
 pub(crate) use meta::{Meta, read_dropped};
-pub(crate) use plan::{Plan, TokenOrigin};
+pub(crate) use plan::Plan;
 pub(crate) use sidecars::{DROPPED, META, beside};
 use state::State;
 pub(crate) use table::{Part, ResponseCounts, ResultTable, kept_name};
+pub(crate) use token_origin::TokenOrigin;
 use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Piece, Sink, Staging, Table, spreadsheet_text};
 use tokenmill_text::pack::Sequences;
 
@@ -161,6 +163,10 @@ impl Output {
         let mut batches = std::mem::take(&mut *self.collected.lock().expect("no writer has panicked"));
         if batches.is_empty() {
             batches.push(RecordBatch::new_empty(self.table.schema.clone()));
+        }
+        let has_own_ids = !self.plan.kept_columns.iter().any(|name| name == "input_ids");
+        if let Some(origin) = self.plan.origin_of_ids().filter(|_| has_own_ids) {
+            origin.mark(&mut batches);
         }
         let listing = BufReader::new(self.staging.read(DROPPED)?);
         let dropped = meta::dropped_rows(listing, &self.staging.path(DROPPED)).collect::<Result<_>>()?;

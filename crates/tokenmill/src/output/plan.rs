@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokenmill_data::{InputOptions, Layout, Shard, Unread};
 use tokenmill_text::OVER_THE_LIMIT;
 
+use super::TokenOrigin;
 use crate::account::Tally;
 use crate::input::Input;
 use crate::options::{JobSettings, Settings};
@@ -68,14 +69,6 @@ pub(crate) struct ModelNames {
     pub vocabulary: Option<(u32, u64)>,
 }
 
-/// What a result's ids were made from, and with.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct TokenOrigin {
-    pub layout: Option<Layout>,
-    pub tokenizer: String,
-    pub tokenizer_fingerprint: u64,
-}
-
 impl Plan {
     pub fn new(job: JobSettings, input: &Input) -> Result<Self> {
         let source = &input.dataset.source;
@@ -110,11 +103,11 @@ impl Plan {
         })
     }
 
-    pub fn into_token_origin(self) -> Option<TokenOrigin> {
-        let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin };
+    pub fn origin_of_ids(&self) -> Option<TokenOrigin> {
+        let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin.clone() };
         Some(TokenOrigin {
             layout: self.layout,
-            tokenizer: self.model.tokenizer.unwrap_or_default(),
+            tokenizer: self.model.tokenizer.clone().unwrap_or_default(),
             tokenizer_fingerprint,
         })
     }

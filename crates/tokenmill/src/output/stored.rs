@@ -1,11 +1,10 @@
 //! Reading a stored result's rows, and tying them to their source.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::Value;
 use tokenmill_data::{Fields, Selection, as_number};
 
-use super::TokenOrigin;
 use super::meta::Meta;
 use crate::input::Input;
 use crate::{Error, Result};
@@ -44,20 +43,6 @@ pub(crate) fn scores(value: Option<&Value>, label: Option<usize>) -> Vec<f64> {
         Some(label) => lists(value).iter().filter_map(|scores| scores.get(label).copied()).collect(),
         None => value.and_then(numbers).unwrap_or_default(),
     }
-}
-
-/// That of each of the input's files or folders that a job has written ids to.
-pub(crate) fn token_origins(input: &Input) -> Result<Vec<(PathBuf, TokenOrigin)>> {
-    let mut origins = Vec::new();
-    if !input.dataset.sample[0].contains_key("input_ids") {
-        return Ok(origins);
-    }
-    let named = input.options.data.iter().map(PathBuf::from).filter(|path| path.is_dir());
-    for path in named.chain(input.dataset.source.local_paths()) {
-        let origin = Meta::read(&path)?.and_then(|meta| meta.plan.into_token_origin());
-        origins.extend(origin.map(|origin| (path, origin)));
-    }
-    Ok(origins)
 }
 
 /// Fails unless the input's `rows` are, value for value, those that the result was made from.

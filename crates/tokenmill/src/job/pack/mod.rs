@@ -108,7 +108,8 @@ impl Pack {
             if let Rows::Tokenized(tokenized) = &rows {
                 tokenized.require_best_first(&input.dataset.sample)?;
             }
-            input.notes.push("only each row's best response is packed. `--responses all` packs the others too".into());
+            let which = if layout.is_some() { "best response" } else { "first response" };
+            input.notes.push(format!("only each row's {which} is packed. `--responses all` packs the others too"));
         }
         let length = self.seq_len as usize;
         let mut padding = None;

@@ -7,7 +7,7 @@ use tokenmill_text::{IGNORE, Tokens, TrainOn};
 
 use crate::input::Input;
 use crate::job::encoding::Encoding;
-use crate::output::stored::token_origins;
+use crate::output::TokenOrigin;
 use crate::{Error, Result};
 
 const SEQ_LENGTHS: &str = "seq_lengths";
@@ -37,7 +37,7 @@ impl Tokenized {
     /// Another tokenizer's ids are refused.
     pub fn open(input: &mut Input, encoding: &Encoding, train_on: TrainOn) -> Result<Self> {
         let mut layout = None;
-        for (path, origin) in token_origins(input)? {
+        for (path, origin) in TokenOrigin::all_of(input)? {
             if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
                 let cause = format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer);
                 return Err(Error::at(&path, cause));

@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::stored::token_origins;
+use crate::output::TokenOrigin;
 use crate::output::{Destination, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
@@ -103,7 +103,7 @@ impl Select {
         }
         plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
         plan.reads.extend(choice.scores.iter().map(|scores| scores.path.clone()));
-        plan.token_origin = token_origins(&input)?.pop().map(|(_, origin)| origin);
+        plan.token_origin = TokenOrigin::all_of(&input)?.pop().map(|(_, origin)| origin);
         plan.set_shard(self.input.shard);
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));
