@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, ListArray, RecordBatch, make_array};
 use arrow_buffer::OffsetBuffer;
-use arrow_schema::{ArrowError, DataType, Field};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{ArrowError, DataType, Field, SchemaRef};
 
 use crate::Cell;
 
@@ -55,4 +56,12 @@ pub(super) fn retyped(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef
     let children = children.map(|(child, data_type)| Ok(retyped(&make_array(child.clone()), data_type)?.to_data()));
     let children = children.collect::<Result<_, ArrowError>>()?;
     data.into_builder().data_type(data_type.clone()).child_data(children).build().map(make_array)
+}
+
+/// A value that its new type cannot hold is an error.
+pub(super) fn cast_to(schema: &SchemaRef, columns: &[ArrayRef]) -> Result<RecordBatch, ArrowError> {
+    let options = CastOptions { safe: false, ..CastOptions::default() };
+    let columns = columns.iter().zip(schema.fields());
+    let columns = columns.map(|(array, field)| cast_with_options(array, field.data_type(), &options));
+    RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)
 }

@@ -4,11 +4,10 @@ use std::io::{self, Write};
 
 use arrow_array::RecordBatch;
 use arrow_ipc::writer::StreamWriter;
-use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use serde_json::json;
 
 use super::batch::retyped;
-use super::{Appender, Encoded, Piece, Sink, Staging, Table};
+use super::{Appender, Encoded, Piece, Sink, Staging, Table, stored_types};
 use crate::{Error, Result};
 
 const SHARD_BYTES: u64 = 2_000_000_000;
@@ -38,9 +37,7 @@ impl Write for Resumed {
 
 impl Folder {
     pub fn new(table: &Table) -> Self {
-        let fields: Fields = table.schema.fields().iter().map(without_maps).collect();
-        let schema = Schema::new_with_metadata(fields, table.schema.metadata().clone());
-        Self { table: Table { schema: schema.into(), ..table.clone() }, writer: None }
+        Self { table: Table { schema: stored_types::for_folder(&table.schema), ..table.clone() }, writer: None }
     }
 
     /// The writer of the last shard, or of a new one if `bytes` more would not fit there.
@@ -56,18 +53,6 @@ impl Folder {
         }
         Ok(self.writer.as_mut().expect("a shard is open"))
     }
-}
-
-/// `datasets` has no maps, so each becomes the list of keys and values that it is in memory.
-fn without_maps(field: &FieldRef) -> FieldRef {
-    let data_type = match field.data_type() {
-        DataType::Map(entry, _) | DataType::List(entry) => DataType::List(without_maps(entry)),
-        DataType::LargeList(item) => DataType::LargeList(without_maps(item)),
-        DataType::FixedSizeList(item, size) => DataType::FixedSizeList(without_maps(item), *size),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(without_maps).collect()),
-        _ => return field.clone(),
-    };
-    field.as_ref().clone().with_data_type(data_type).into()
 }
 
 impl Sink for Folder {

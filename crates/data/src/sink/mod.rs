@@ -12,10 +12,12 @@ mod parquet;
 mod parquet_part;
 mod pickle;
 mod reread;
+mod row_codec;
 mod shape;
 mod staged_schema;
 mod staged_tensor;
 mod staging;
+mod stored_types;
 mod tensors;
 mod text;
 
@@ -27,6 +29,7 @@ use arrow_schema::SchemaRef;
 pub use batch::{Batch, Column, Encoded, nest};
 pub use column_type::ColumnType;
 pub use reread::{first_row, first_schema, reread, reread_rows};
+pub use row_codec::RowCodec;
 use serde::{Deserialize, Serialize};
 pub use staging::{Appender, Marks, Staging};
 pub use tensors::STORED_AS_BF16;
@@ -71,6 +74,10 @@ impl Format {
             }
             _ => Self::Folder,
         })
+    }
+
+    fn is_text(self) -> bool {
+        matches!(self, Self::JsonLines | Self::Csv)
     }
 
     /// Whether every row must have the same shape.

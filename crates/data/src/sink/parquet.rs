@@ -11,7 +11,7 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{DataType, SchemaRef};
 
 use super::parquet_part::Part;
-use super::{Encoded, Piece, Sink, Staging};
+use super::{Encoded, Piece, Sink, Staging, stored_types};
 use crate::source::cells;
 use crate::{Error, Result};
 
@@ -24,6 +24,8 @@ const WAITING: &str = "waiting-";
 
 pub(super) struct Parquet {
     schema: SchemaRef,
+    /// That of the file.
+    stored: SchemaRef,
     group_bytes: usize,
     encoders: usize,
     part: Option<Part>,
@@ -49,13 +51,21 @@ impl Parquet {
             return Err(Error::Usage(format!("`{}` is a union, which Parquet cannot hold", union.name())));
         }
         let group_bytes = GROUP_BYTES.max(GROUP_BYTES_PER_COLUMN * schema.fields().len());
+        let stored = stored_types::for_parquet(&schema);
         // A job on one thread waits for each group.
-        Ok(Self { schema, group_bytes, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None })
+        Ok(Self { schema, stored, group_bytes, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None })
     }
 
     fn group(&mut self, staging: &mut Staging) -> Result<&mut Group> {
         if self.group.is_none() {
             self.group = Some(Group::restore(staging)?);
+            // Version 0.1 stored every type as it is, and a file's parts must agree.
+            if let Some(name) = staging.names(PART).first()
+                && self.stored != self.schema
+                && Part::has_columns_of(&staging.read(name)?, &self.schema)
+            {
+                self.stored = self.schema.clone();
+            }
         }
         Ok(self.group.as_mut().expect("it has been restored"))
     }
@@ -67,10 +77,10 @@ impl Parquet {
         }
         if self.part.is_none() {
             let file = staging.file(&format!("{PART}{:08}", staging.names(PART).len()));
-            self.part = Some(Part::new(file, &self.schema)?);
+            self.part = Some(Part::new(file, &self.stored)?);
         }
         let part = self.part.as_mut().expect("a part is open");
-        part.start_group(&self.schema, batches)?;
+        part.start_group(&self.stored, batches)?;
         // Where groups are larger, fewer are under way.
         part.write_all_but(self.encoders * GROUP_BYTES / self.group_bytes)
     }
@@ -145,7 +155,7 @@ impl Sink for Parquet {
         self.write_group(staging)?;
         self.close_part()?;
         // Even a lone part is copied, since a joined file has another footer.
-        let mut joined = Part::new(staging.file("joined"), &self.schema)?;
+        let mut joined = Part::new(staging.file("joined"), &self.stored)?;
         for part in staging.names(PART) {
             joined.append(&staging.read(&part)?)?;
         }

@@ -7,8 +7,8 @@ use std::thread::JoinHandle;
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use arrow_select::concat::concat_batches;
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
@@ -17,6 +17,7 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 
 use super::Appender;
+use super::batch::cast_to;
 use crate::Result;
 
 pub(super) struct Part {
@@ -33,6 +34,13 @@ impl Part {
         let writer = ArrowWriter::try_new(file.clone(), schema.clone(), Some(properties));
         let (writer, factory) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(file.failure())?;
         Ok(Self { file, writer, factory, encoding: VecDeque::new() })
+    }
+
+    /// Whether a part's columns are stored as those of `schema` would be.
+    pub fn has_columns_of(part: &File, schema: &SchemaRef) -> bool {
+        let found = ParquetMetaDataReader::new().parse_and_finish(part);
+        let expected = ArrowSchemaConverter::new().convert(schema);
+        matches!((found, expected), (Ok(found), Ok(expected)) if found.file_metadata().schema_descr().columns() == expected.columns())
     }
 
     pub fn start_group(&mut self, schema: &SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
@@ -95,6 +103,7 @@ fn encode(
     batches: Vec<RecordBatch>,
     writers: Vec<ArrowColumnWriter>,
 ) -> Result<Vec<ArrowColumnChunk>, ParquetError> {
+    let batches = batches.into_iter().map(|batch| cast_to(schema, batch.columns())).collect::<Result<Vec<_>, _>>()?;
     // Pages end where a writer's batches do, so it gets only one.
     let rows = concat_batches(schema, &batches)?;
     drop(batches);

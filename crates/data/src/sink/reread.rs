@@ -69,7 +69,7 @@ pub fn reread_rows<E: From<Error>>(
 
 /// The schema of the result's first batch. A text format has none.
 pub fn first_schema(path: &Path, format: Format) -> Result<Option<SchemaRef>> {
-    if matches!(format, Format::JsonLines | Format::Csv) {
+    if format.is_text() {
         return Ok(None);
     }
     found(reread(path, format, |rows| Err(Stop::Found(rows.into_batch().schema()))))

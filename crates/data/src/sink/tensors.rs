@@ -47,8 +47,10 @@ impl Tensors {
         let column = |(index, field): (usize, &std::sync::Arc<Field>)| {
             let name = field.name().clone();
             let refusal = || {
+                let held = "f32, f64, signed integers and booleans";
                 Error::Usage(format!(
-                    "`{name}` is not numeric, so a file of tensors cannot hold it. Write .parquet or .jsonl"
+                    "`{name}` is of the type {}, and a file of tensors holds {held}. Write .parquet or .jsonl",
+                    field.data_type()
                 ))
             };
             Ok(Tensor {

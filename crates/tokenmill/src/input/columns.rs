@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
+use arrow_schema::Field;
 use tokenmill_data::sink::{Column, ColumnType};
 use tokenmill_data::{Cell, Fields};
 
 use super::Worked;
+use crate::{Error, Result};
 
 pub(crate) const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 
@@ -63,6 +65,14 @@ impl SurveyedColumns {
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut ColumnType> {
         Some(&mut self.columns[*self.positions.get(name)?].1)
+    }
+
+    pub fn fields(&self) -> Result<Vec<Field>> {
+        let field = |(name, column_type): &(String, ColumnType)| {
+            let refusal = |cause| Error::Failed(format!("the column `{name}` cannot be kept unchanged: {cause}"));
+            column_type.field(name).map_err(refusal)
+        };
+        self.columns.iter().map(field).collect()
     }
 
     /// From rows to columns. The work is in the values that there are, however many columns each row lacks.

@@ -52,14 +52,8 @@ impl SurveyedColumns {
         if keep.is_empty() {
             return Ok(Self::default());
         }
-        let keeps_all = keep == ["all"];
-        let is_named = |key: &str| {
-            let key = [key.to_owned()];
-            keeps_all || keep.iter().any(|name| column_key(key.iter(), name).is_some())
-        };
-        input.read_too(is_named);
-        let found = Self::survey(input, &is_named, |_, _| Ok(Fields::new()))?;
-        if keeps_all {
+        let found = Self::named_by(input, keep)?;
+        if keep == ["all"] {
             return Ok(found);
         }
         let mut kept = Self::default();
@@ -73,6 +67,17 @@ impl SurveyedColumns {
             kept.add(key.clone(), column_type.clone());
         }
         Ok(kept)
+    }
+
+    /// The same in the source's order, where a name need not be found.
+    pub fn named_by(input: &Input, keep: &[String]) -> Result<Self> {
+        let keeps_all = keep == ["all"];
+        let is_named = |key: &str| {
+            let key = [key.to_owned()];
+            keeps_all || keep.iter().any(|name| column_key(key.iter(), name).is_some())
+        };
+        input.read_too(is_named);
+        Self::survey(input, &is_named, |_, _| Ok(Fields::new()))
     }
 
     /// The source's columns that are kept, and those that `convert` makes.

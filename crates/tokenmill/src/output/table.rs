@@ -48,13 +48,8 @@ impl ResultTable {
         let mut fields = [vec![Field::new(index, DataType::Int64, true)], own].concat();
         let first_kept = fields.len();
         let mut taken: HashSet<String> = fields.iter().map(|field| field.name().clone()).collect();
-        for field in surveyed_fields(&kept)? {
-            let name = kept_name(
-                field.name(),
-                kept.renames_layout_columns,
-                |name| taken.contains(name),
-                |name| kept.has(name),
-            );
+        for field in kept.fields()? {
+            let name = kept_name(field.name(), &kept, &taken);
             taken.insert(name.clone());
             fields.push(field.with_name(name));
         }
@@ -67,7 +62,7 @@ impl ResultTable {
 
     /// For a job whose own columns are JSON.
     pub fn of_converted(format: Format, converted: SurveyedColumns, kept: SurveyedColumns) -> Result<Self> {
-        let own = surveyed_fields(&converted)?;
+        let own = converted.fields()?;
         Ok(Self { converted, ..Self::new(format, "row", own, kept)? })
     }
 
@@ -106,28 +101,15 @@ impl ResultTable {
 }
 
 /// The name that a kept column is written under. A new name is never that of another kept column.
-pub(crate) fn kept_name(
-    own_name: &str,
-    renames_layout_columns: bool,
-    is_taken: impl Fn(&str) -> bool,
-    is_kept: impl Fn(&str) -> bool,
-) -> String {
+fn kept_name(own_name: &str, kept: &SurveyedColumns, taken: &HashSet<String>) -> String {
     let mut name = own_name.to_owned();
-    if renames_layout_columns && is_layout_column(&name) {
+    if kept.renames_layout_columns && is_layout_column(&name) {
         name.insert_str(0, "source_");
     }
-    while is_taken(&name) || name != own_name && is_kept(&name) {
+    while taken.contains(&name) || name != own_name && kept.has(&name) {
         name.insert_str(0, "source_");
     }
     name
-}
-
-fn surveyed_fields(surveyed: &SurveyedColumns) -> Result<Vec<Field>> {
-    let field = |(name, column_type): &(String, ColumnType)| {
-        let refusal = |cause| Error::Failed(format!("the column `{name}` cannot be kept unchanged: {cause}"));
-        column_type.field(name).map_err(refusal)
-    };
-    surveyed.columns.iter().map(field).collect()
 }
 
 /// Finds, before any work is done, the row that would keep a result from being tensors.

@@ -2,6 +2,7 @@
 
 mod draw;
 mod form;
+mod kept;
 mod part;
 mod pool;
 
@@ -19,7 +20,7 @@ use tokenmill_text::TextOptions;
 use super::encoding::Encoding;
 use crate::account::Tally;
 use crate::account::wording::counted;
-use crate::input::{Input, SurveyedColumns};
+use crate::input::Input;
 use crate::options::{Amount, JobSettings, MixSize, OutputOptions};
 use crate::output::{Destination, Meta, Plan, ResultTable, shard_path};
 use crate::{Context, DroppedRow, Error, Finished, Result};
@@ -102,9 +103,10 @@ impl Mix {
         if let MixSize::Tokens(_) = self.size {
             encoding.insert(Encoding::load(&self.text, context)?).require_template(form.layout)?;
         }
-        let mut pool = Pool::gather(self, &sources, form, encoding.as_ref(), destination.spill()?)?;
+        let kept = kept::survey(&self.keep, &sources)?;
+        let mut pool = Pool::gather(self, &sources, form, encoding.as_ref(), &kept, &destination)?;
         let columns = std::mem::take(&mut pool.columns);
-        let table = ResultTable::of_converted(destination.format, columns, SurveyedColumns::default())?;
+        let table = ResultTable::of_converted(destination.format, columns, kept)?;
 
         let mut training = draw::draw(&pool.candidates, &self.shares(&pool), self.seed)?;
         let mut plan = self.plan(&sources, form, &pool, &training)?;

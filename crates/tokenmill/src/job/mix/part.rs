@@ -74,11 +74,8 @@ impl MixWriter<'_> {
 
     fn part(&self, drawn: &[usize]) -> Result<Part> {
         self.context.check_stop()?;
-        self.table.converted_part(Chunk {
-            ledger: Ledger::default(),
-            rows: drawn.iter().map(|&number| self.pool.candidates[number].row as i64).collect(),
-            values: drawn.iter().map(|&number| self.pool.fields(number)).collect::<Result<_>>()?,
-            kept: Vec::new(),
-        })
+        let rows = drawn.iter().map(|&number| self.pool.candidates[number].row as i64).collect();
+        let (values, kept) = self.pool.read(drawn)?;
+        self.table.converted_part(Chunk { ledger: Ledger::default(), rows, values, kept })
     }
 }

@@ -1,8 +1,7 @@
 //! Every source's rows, converted and set aside, so that they can be drawn in any order.
 
-use std::collections::BTreeSet;
-
-use tokenmill_data::{Fields, Labelled, Reader, Spill, SpillWriter, column_key, column_names};
+use tokenmill_data::sink::{Batch, RowCodec};
+use tokenmill_data::{Fields, Labelled, Reader, Spill};
 use tokenmill_record::{Record, Rejection, USER, Warnings};
 use tokenmill_text::TrainOn;
 use xxhash_rust::xxh3::xxh3_64;
@@ -10,10 +9,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Mix;
 use super::form::Form;
 use crate::account::Tally;
-use crate::input::{Chunk, Input, SurveyedColumns, Worked, json_cells};
+use crate::input::{Cells, Chunk, Input, Pass, SurveyedColumns, Worked, json_cells};
 use crate::job::encoding::{Encoding, require_good_label};
 use crate::job::trl_rows::trl_fields;
-use crate::output::kept_name;
+use crate::output::Destination;
 use crate::{DroppedRow, Error, Result};
 
 const SOURCE: &str = "source";
@@ -31,7 +30,9 @@ pub(super) struct Candidate {
 pub(super) struct Pool {
     /// Source by source. A candidate's number is also that of its entry in `contents`.
     pub candidates: Vec<Candidate>,
+    /// An entry is a line of JSON, and then the row's kept cells.
     contents: Spill,
+    kept_codec: RowCodec,
     pub columns: SurveyedColumns,
     /// The rows that cannot be drawn, and the account of all that were read.
     pub unusable: Vec<DroppedRow>,
@@ -44,7 +45,7 @@ struct Converted {
     size: u64,
 }
 
-/// A run of rows as JSON, with their openings and sizes.
+/// A run of rows as entries, with their openings and sizes.
 struct Prepared {
     chunk: Chunk<()>,
     rows: Vec<(Vec<u8>, u64, u64)>,
@@ -59,23 +60,26 @@ impl Pool {
         sources: &[(Input, Reader)],
         form: Form,
         encoding: Option<&Encoding>,
-        mut contents: SpillWriter,
+        kept: &SurveyedColumns,
+        destination: &Destination,
     ) -> Result<Self> {
-        refuse_unknown_columns(&mix.keep, sources)?;
+        let kept_codec = RowCodec::new(destination.format, kept.fields()?)?;
+        let is_kept = |column: &str| kept.has(column);
+        let mut contents = destination.spill()?;
         let mut candidates = Vec::new();
         let mut columns = SurveyedColumns::default();
         let mut unusable = Vec::new();
         let mut tally = Tally::default();
         for (source, (input, reader)) in sources.iter().enumerate() {
             let name = &mix.sources[source].name;
-            input.read_too(|column| is_kept(&mix.keep, column));
             let converter = Converter { mix, name, reader, form, encoding };
             let convert = |fields, warnings: &mut _| converter.convert(fields, warnings);
-            let prepare = |outcomes| Ok(Prepared::of(Chunk::from_iter(outcomes)));
+            let prepare = |outcomes| Prepared::of(Chunk::from_iter(outcomes), kept, &kept_codec);
+            let pass = Pass { is_kept: Some(&is_kept), ..input.pass("reading") };
             let before = candidates.len();
-            input.process(input.pass("reading"), convert, prepare, |prepared| {
-                for (&row, (json, opening, size)) in prepared.chunk.rows.iter().zip(prepared.rows) {
-                    contents.push(&json)?;
+            input.process(pass, convert, prepare, |prepared| {
+                for (&row, (entry, opening, size)) in prepared.chunk.rows.iter().zip(prepared.rows) {
+                    contents.push(&entry)?;
                     candidates.push(Candidate { source, row: row as u64, opening, size });
                 }
                 unusable.extend(prepared.chunk.ledger.dropped);
@@ -90,30 +94,44 @@ impl Pool {
             }
         }
         columns.fill_template_arguments();
-        Ok(Self { candidates, contents: contents.finish()?, columns, unusable, tally })
+        Ok(Self { candidates, contents: contents.finish()?, kept_codec, columns, unusable, tally })
     }
 
     pub fn bytes(&self, candidate: usize) -> usize {
         self.contents.bytes(candidate)
     }
 
-    pub fn fields(&self, candidate: usize) -> Result<Fields> {
-        let json = self.contents.read(candidate)?;
-        // It has a level more than the row that it was made from, which may have been at the limit.
-        serde_json::from_slice(&json)
-            .map_err(|error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row)))
+    /// The candidates' own columns, and their kept ones.
+    pub fn read(&self, drawn: &[usize]) -> Result<(Vec<Fields>, Vec<Cells>)> {
+        let mut own = Vec::new();
+        let mut kept = Vec::new();
+        for &candidate in drawn {
+            let mut entry: Vec<u8> = self.contents.read(candidate)?;
+            let line_end = entry.iter().position(|&byte| byte == b'\n').expect("an entry has a line");
+            kept.push(entry.split_off(line_end + 1));
+            // It has a level more than the row that it was made from, which may have been at the limit.
+            let too_deep = |error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row));
+            own.push(serde_json::from_slice(&entry).map_err(too_deep)?);
+        }
+        Ok((own, self.kept_codec.decode(&kept)?))
     }
 }
 
 impl Prepared {
-    fn of(Chunk { ledger, rows: indices, values, .. }: Chunk<Converted>) -> Self {
+    fn of(chunk: Chunk<Converted>, kept: &SurveyedColumns, kept_codec: &RowCodec) -> Result<Self> {
+        let kept_rows =
+            kept_codec.encode(Batch { rows: chunk.rows.len(), columns: kept.transpose(chunk.kept).collect() })?;
         let mut columns = SurveyedColumns::default();
         let mut rows = Vec::new();
-        for Converted { fields, opening, size } in values {
-            rows.push((serde_json::to_vec(&fields).expect("JSON serializes"), opening, size));
+        for (Converted { fields, opening, size }, kept_row) in chunk.values.into_iter().zip(kept_rows) {
+            let mut entry = serde_json::to_vec(&fields).expect("JSON serializes");
+            entry.push(b'\n');
+            entry.extend(kept_row);
+            rows.push((entry, opening, size));
             columns.add_row(json_cells(fields));
         }
-        Self { chunk: Chunk { ledger, rows: indices, values: Vec::new(), kept: Vec::new() }, rows, columns }
+        let chunk = Chunk { ledger: chunk.ledger, rows: chunk.rows, values: Vec::new(), kept: Vec::new() };
+        Ok(Self { chunk, rows, columns })
     }
 }
 
@@ -127,8 +145,6 @@ struct Converter<'a> {
 
 impl Converter<'_> {
     fn convert(&self, source: Fields, warnings: &mut Warnings) -> Result<Converted, Rejection> {
-        let kept = source.iter().filter(|(name, _)| is_kept(&self.mix.keep, name));
-        let kept = Vec::from_iter(kept.map(|(name, value)| (name.clone(), value.clone())));
         let Labelled { record, label } = self.reader.read_labelled(source, warnings)?;
         if !self.form.has_labels {
             require_good_label(label)?;
@@ -148,14 +164,6 @@ impl Converter<'_> {
             fields.insert("label".into(), label.into());
         }
         fields.insert(SOURCE.into(), self.name.into());
-        let kept_names = BTreeSet::from_iter(kept.iter().map(|(name, _)| name.clone()));
-        // A later job would read them in place of the mix's own columns.
-        let renames_layout_columns = self.mix.keep == ["all"];
-        for (own_name, value) in kept {
-            let is_taken = |name: &str| name == "row" || fields.contains_key(name);
-            let name = kept_name(&own_name, renames_layout_columns, is_taken, |name| kept_names.contains(name));
-            fields.insert(name, value);
-        }
         Ok(Converted { fields, opening, size })
     }
 }
@@ -168,20 +176,5 @@ fn opening(record: &Record) -> &str {
             let first = chat.messages().find(|message| message.role == USER).or(chat.messages().last());
             first.map_or("", |message| &message.content)
         }
-    }
-}
-
-fn is_kept(keep: &[String], column: &str) -> bool {
-    keep == ["all"] || keep.iter().any(|name| column_key([column.to_owned()].iter(), name).is_some())
-}
-
-fn refuse_unknown_columns(keep: &[String], sources: &[(Input, Reader)]) -> Result<()> {
-    let columns = Vec::from_iter(sources.iter().flat_map(|(input, _)| column_names(&input.dataset.sample)));
-    match keep.iter().find(|name| *name != "all" && column_key(columns.iter().copied(), name).is_none()) {
-        Some(name) => {
-            let found = tokenmill_record::quoted(columns);
-            Err(Error::Usage(format!("`--keep {name}`: no source has such a column. Found: {found}")))
-        }
-        None => Ok(()),
     }
 }
