@@ -48,6 +48,81 @@ def test_a_folder_with_a_map_opens():
     assert list(datasets.load_from_disk("out")["counts"]) == [[{"key": "k", "value": 1}], [], None]
 
 
+@pytest.mark.parametrize("out", [None, "out.parquet"])
+def test_a_mix_keeps_a_tables_types_and_values(out):
+    mixed = tokenmill.mix([TYPED, [{"text": "d"}]], keep=TYPED.column_names[1:], rows=400, out=out).table
+    expected = {row["text"]: row for row in TYPED.to_pylist()} | {
+        "d": dict.fromkeys(TYPED.column_names) | {"text": "d"}
+    }
+    found = mixed.select(TYPED.column_names)
+    assert found.schema.types == TYPED.schema.types
+    assert found.to_pylist() == [expected[text] for text in found["text"].to_pylist()] and len(found) == 400
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_a_mix_keeps_numbers_that_json_has_no_form_for(out):
+    rows = [{"text": "a", "n": 10**30 + 1, "x": math.inf}, {"text": "b", "n": 1, "x": 0.5}]
+    tokenmill.mix([write_rows("a.jsonl", rows)], keep="n,x", out=out)
+    found = (
+        read_rows(out) if out.endswith("jsonl") else tokenmill.convert(out, keep="n,x").to_pandas().to_dict("records")
+    )
+    assert {(row["text"], row["n"], row["x"]) for row in found} == {tuple(row.values()) for row in rows}
+
+
+def test_a_mix_keeps_class_names_that_agree_and_refuses_others():
+    def classes(*names):
+        features = datasets.Features({"text": datasets.Value("string"), "topic": datasets.ClassLabel(names=[*names])})
+        return datasets.Dataset.from_dict({"text": ["a"], "topic": [0]}, features)
+
+    mixed = tokenmill.mix([classes("x", "y"), classes("x", "y")], keep="topic").to_dataset()
+    assert mixed.features["topic"].names == ["x", "y"]
+    with pytest.raises(tokenmill.Error, match="`topic` cannot be kept"):
+        tokenmill.mix([classes("x", "y"), classes("y", "x")], keep="topic")
+
+
+def test_times_in_seconds_are_times_in_parquet():
+    moment = datetime.datetime(2024, 5, 6, 7, 8, 9)
+    table = pa.table(
+        {
+            "text": ["a"],
+            "at": pa.array([moment], pa.timestamp("s", "UTC")),
+            "clock": pa.array([moment.time()], pa.time32("s")),
+            "day": pa.array([moment.date()], pa.date64()),
+            "round": pa.array([moment], pa.timestamp("s")).dictionary_encode(),
+            "log": pa.array([[{"at": moment}]], pa.list_(pa.struct({"at": pa.timestamp("s")}))),
+        }
+    )
+    found = tokenmill.convert(table, keep=table.column_names[1:], out="out.parquet").table
+    assert found.drop_columns("row").to_pylist() == table.to_pylist()
+
+
+def test_a_folder_with_an_extension_type_opens():
+    identifier = pa.array([b"0123456789abcdef"], pa.uuid())
+    table = pa.table({"text": ["a"], "id": identifier, "within": pa.StructArray.from_arrays([identifier], ["id"])})
+    tokenmill.convert(table, keep="id,within", out="out")
+    [row] = datasets.load_from_disk("out")
+    assert row["id"] == row["within"]["id"] == b"0123456789abcdef"
+
+
+def test_a_frame_has_whole_integers_beside_a_null():
+    table = pa.table({"text": ["a", "b"], "id": [2**60 + 1, None], "size": pa.array([None, 2**64 - 1], pa.uint64())})
+    frame = tokenmill.convert(table, keep="id,size").to_pandas()
+    assert (frame["id"][0], frame["size"][1]) == (2**60 + 1, 2**64 - 1) and frame["id"].dtype == "Int64"
+
+
+def test_a_stream_keeps_its_types_and_class_names():
+    columns = {"text": ["a", "b", "c"], "topic": ["x", "y", "x"], "day": [datetime.date(2024, 1, 2)] * 3}
+    dataset = datasets.Dataset.from_dict(columns).class_encode_column("topic")
+    stream = dataset.to_iterable_dataset().filter(lambda row: row["text"] != "a")
+    found = tokenmill.convert(stream, keep="topic,day").to_dataset().remove_columns("row")
+    assert found.features == dataset.features and found.to_list() == list(stream)
+
+
+def test_a_value_that_json_cannot_hold_is_named_by_its_row_and_column():
+    with pytest.raises(tokenmill.UsageError, match="row 1, column `day`: a date"):
+        tokenmill.convert([{"text": "a"}, {"text": "b", "day": [datetime.date(2024, 1, 2)]}])
+
+
 def test_files_of_different_types_are_widened_or_refused():
     first = parquet(
         "a.parquet", text=["a"], v=[1], s=[{"x": 1}], n=[2**60 + 1], e=[None], t=[datetime.date(2024, 1, 2)]
@@ -121,3 +196,11 @@ def test_a_union_is_refused_by_parquet_by_name():
     either = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])])
     with pytest.raises(tokenmill.UsageError, match="`either` is a union"):
         tokenmill.convert(pa.table({"text": ["a"], "either": either}), keep="all", out="out.parquet")
+
+
+def test_results_are_merged_by_their_files():
+    rows = write_rows("a.jsonl", [{"text": "a"}, {"text": "b"}])
+    shards = [tokenmill.convert(rows, shard=shard, out="out.parquet") for shard in ("1/2", "2/2")]
+    assert tokenmill.merge(shards, out="merged.parquet").table["text"].to_pylist() == ["a", "b"]
+    with pytest.raises(tokenmill.UsageError, match="Give their jobs an `out`"):
+        tokenmill.merge([tokenmill.convert(rows)], out="other.parquet")

@@ -11,6 +11,8 @@ from tokenmill import options
 from tokenmill._errors import UsageError
 from tokenmill._result import Result
 
+STREAM_BATCH_ROWS = 1000
+
 
 class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
@@ -39,6 +41,8 @@ def source(data: Any) -> tuple[list[str], Any]:
     elif hasattr(data, "with_format") and hasattr(data, "__len__"):
         # A transform is applied only as the rows are read.
         data = iter(data) if data.format["type"] == "custom" else data.with_format("arrow")[:]
+    elif hasattr(data, "with_format") and getattr(data, "features", None):
+        data = _table_of_stream(data)
     elif _is_datasets_column(data) or hasattr(data, "__array_interface__"):
         data = map(_row_of_value, data)
     elif _is_column(data):
@@ -47,7 +51,7 @@ def source(data: Any) -> tuple[list[str], Any]:
         return ["the table"], _batches(data)
     if not isinstance(data, Iterable):
         raise UsageError(f"expected paths, a table or rows, and got a {type(data).__name__}")
-    return ["the list of rows"], "\n".join(to_json(row) for row in data).encode()
+    return ["the list of rows"], "\n".join(_json_line(index, row) for index, row in enumerate(data)).encode()
 
 
 def saved(data: Any, stem: Path) -> list[str]:
@@ -84,6 +88,32 @@ def to_json(value: Any) -> str:
         raise UsageError(f"a {type(other).__name__} cannot be written as JSON. Pass an Arrow table, or convert it")
 
     return json.dumps(value, default=plain)
+
+
+def _json_line(index: int, row: Any) -> str:
+    try:
+        return to_json(row)
+    except UsageError as error:
+        names = [name for name, value in row.items() if not _is_json(value)] if isinstance(row, Mapping) else []
+        column = f", column `{names[0]}`" if names else ""
+        raise UsageError(f"row {index}{column}: {error}") from None
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        to_json(value)
+    except UsageError:
+        return False
+    return True
+
+
+def _table_of_stream(stream: Any) -> Any:
+    """A `datasets.IterableDataset` keeps its types and class names. Its batches may have lost those."""
+    import pyarrow as pa
+
+    schema = stream.features.arrow_schema
+    tables = stream.with_format("arrow").iter(STREAM_BATCH_ROWS)
+    return pa.concat_tables([schema.empty_table(), *(table.select(schema.names).cast(schema) for table in tables)])
 
 
 def _is_prose(name: object) -> bool:

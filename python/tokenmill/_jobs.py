@@ -139,15 +139,24 @@ def report(result: Path | Result, **keywords: Unpack[options.Report]) -> Result:
 
 
 @documented
-def merge(shards: Path | Sequence[Path], **keywords: Unpack[options.Output]) -> Result:
+def merge(shards: Path | Sequence[Path | Result], **keywords: Unpack[options.Output]) -> Result:
     """One result from its shards, or from the `out` that they were made with."""
-    return run("merge", shards, None, keywords)
+    paths = [_shard_path(shard) for shard in shards] if isinstance(shards, list | tuple) else shards
+    return run("merge", paths, None, keywords)
 
 
 @documented
 def modules(model: Path, **keywords: Unpack[options.Modules]) -> Result:
     """A checkpoint's modules and shapes, from its headers alone. Print it."""
     return run("modules", None, model, keywords)
+
+
+def _shard_path(shard: Path | Result) -> Path:
+    if not isinstance(shard, Result):
+        return shard
+    if not shard._file:
+        raise UsageError("only shards that were written to files can be merged. Give their jobs an `out`")
+    return shard._file
 
 
 def _path(result: object, folder: str, name: str) -> str:

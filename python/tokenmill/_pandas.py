@@ -28,12 +28,15 @@ def to_arrow(frame: pd.DataFrame) -> pa.Table:
 
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
-    """Arrow's own conversion leaves JSON as text, such as a tool's `parameters`."""
-    frame = table.to_pandas()
+    """Arrow's own conversion leaves JSON as text, such as a tool's `parameters`, and rounds integers beside a null."""
+    frame = table.to_pandas(integer_object_nulls=True)
     for position, field in enumerate(table.schema):
         if _holds_json(field):
             values = [_parsed(value, field) for value in table.column(position).to_pylist()]
             frame.isetitem(position, pd.Series(values, frame.index, dtype=object))
+        elif pa.types.is_integer(field.type) and table.column(position).null_count:
+            nullable = str(field.type).replace("uint", "UInt").replace("int", "Int")
+            frame.isetitem(position, frame.iloc[:, position].astype(nullable))
     return frame
 
 
