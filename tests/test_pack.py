@@ -162,6 +162,14 @@ def test_what_rows_were_tokenized_from_is_known_through_a_glob_a_selection_and_m
             tokenmill.pack(data, llama2, LENGTH)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_joined_tables_are_not_taken_for_the_first_of_them(llama2, order):
+    kinds = [[{"text": "word " * 2 * LENGTH}], [{"prompt": "q", "completion": "word " * 2 * LENGTH}]]
+    joined = pa.concat_tables([tokenmill.tokenize(rows, llama2).table for rows in kinds[::order]])
+    packed = tokenmill.pack(joined, llama2, LENGTH)
+    assert [row.row for row in packed.dropped] == [1 if order == 1 else 0]
+
+
 def test_documents_that_were_tokenized_in_memory_are_packed_as_documents(model):
     documents = [{"text": "word " * count} for count in (LENGTH // 2 + 3, LENGTH // 2 + 5, 4)]
     packed = tokenmill.pack(tokenmill.tokenize(documents, model), model, LENGTH)

@@ -22,6 +22,13 @@ pub(crate) struct TokenOrigin {
     pub tokenizer_fingerprint: u64,
 }
 
+/// Tables that are joined keep the first one's metadata, which its number of rows then gives away.
+#[derive(Serialize, Deserialize)]
+struct Mark {
+    origin: TokenOrigin,
+    rows: u64,
+}
+
 impl TokenOrigin {
     /// That of each of the input's files, folders or tables that a job has written ids to, with its name.
     pub fn all_of(input: &Input) -> Result<Vec<(PathBuf, Self)>> {
@@ -36,19 +43,24 @@ impl TokenOrigin {
         }
         if origins.is_empty()
             && let Some(marked) = input.dataset.column_metadata(IDS, METADATA_KEY)
-            && let Ok(origin) = serde_json::from_str(marked)
+            && let Ok(Mark { mut origin, rows }) = serde_json::from_str(marked)
         {
+            // Ranked rows are only ever refused for their layout. Any other could be wrong for some of the rows.
+            if origin.layout != Some(Layout::Ranked) && rows != input.dataset.source.count()? {
+                origin.layout = None;
+            }
             origins.push((input.dataset.source.name.clone().into(), origin));
         }
         Ok(origins)
     }
 
     /// The batches have one schema.
-    pub(super) fn mark(&self, batches: &mut [RecordBatch]) {
+    pub(super) fn mark(self, batches: &mut [RecordBatch]) {
+        let mark = Mark { origin: self, rows: batches.iter().map(|batch| batch.num_rows() as u64).sum() };
         let marked = |field: &FieldRef| {
             let mut field = field.as_ref().clone();
             if field.name() == IDS {
-                field.metadata_mut().insert(METADATA_KEY, serde_json::json!(self).to_string());
+                field.metadata_mut().insert(METADATA_KEY, serde_json::json!(mark).to_string());
             }
             field
         };
