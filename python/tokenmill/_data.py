@@ -11,8 +11,6 @@ from tokenmill import options
 from tokenmill._errors import UsageError
 from tokenmill._result import Result
 
-STREAM_BATCH_ROWS = 1000
-
 
 class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
@@ -42,7 +40,7 @@ def source(data: Any) -> tuple[list[str], Any]:
         # A transform is applied only as the rows are read.
         data = iter(data) if data.format["type"] == "custom" else data.with_format("arrow")[:]
     elif hasattr(data, "with_format") and getattr(data, "features", None):
-        data = _table_of_stream(data)
+        data = _typed_if_exact(list(data), data.features.arrow_schema)
     elif _is_datasets_column(data) or hasattr(data, "__array_interface__"):
         data = map(_row_of_value, data)
     elif _is_column(data):
@@ -85,6 +83,8 @@ def to_json(value: Any) -> str:
     def plain(other: Any) -> Any:
         if hasattr(other, "tolist"):
             return other.tolist()
+        if type(other).__name__ in ("NAType", "NaTType"):
+            return None
         raise UsageError(f"a {type(other).__name__} cannot be written as JSON. Pass an Arrow table, or convert it")
 
     return json.dumps(value, default=plain)
@@ -107,13 +107,18 @@ def _is_json(value: Any) -> bool:
     return True
 
 
-def _table_of_stream(stream: Any) -> Any:
-    """A `datasets.IterableDataset` keeps its types and class names. Its batches may have lost those."""
+def _typed_if_exact(rows: list[Any], schema: Any) -> Any:
+    """A `datasets.IterableDataset` has types and class names, but a `map` can leave it rows that do not fit them."""
     import pyarrow as pa
 
-    schema = stream.features.arrow_schema
-    tables = stream.with_format("arrow").iter(STREAM_BATCH_ROWS)
-    return pa.concat_tables([schema.empty_table(), *(table.select(schema.names).cast(schema) for table in tables)])
+    # The stream has decoded such values.
+    if "extension<" in str(pa.struct(schema)):
+        return rows
+    try:
+        table = pa.Table.from_pylist(rows, schema)
+        return table if table.to_pylist() == rows else rows
+    except (pa.ArrowException, ArithmeticError, RuntimeError, TypeError, ValueError):
+        return rows
 
 
 def _is_prose(name: object) -> bool:
