@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -55,7 +56,9 @@ def test_a_mix_keeps_a_tables_types_and_values(out):
         "d": dict.fromkeys(TYPED.column_names) | {"text": "d"}
     }
     found = mixed.select(TYPED.column_names)
-    assert found.schema.types == TYPED.schema.types
+    assert found.schema.types == [
+        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in TYPED.schema.types
+    ]
     assert found.to_pylist() == [expected[text] for text in found["text"].to_pylist()] and len(found) == 400
 
 
@@ -78,6 +81,21 @@ def test_a_mix_keeps_class_names_that_agree_and_refuses_others():
     assert mixed.features["topic"].names == ["x", "y"]
     with pytest.raises(tokenmill.Error, match="`topic` cannot be kept"):
         tokenmill.mix([classes("x", "y"), classes("y", "x")], keep="topic")
+
+
+@pytest.mark.parametrize("out", [None, "out.parquet"])
+@pytest.mark.parametrize("job", [tokenmill.convert, tokenmill.mix])
+def test_many_categories_are_kept_and_never_in_a_wrong_order(job, out):
+    names = [f"a{number}" for number in range(120)]
+    grades = pd.Categorical(names * 50, names[::-1], ordered=True)
+    pd.DataFrame({"text": "t", "grade": grades}).to_parquet("a.parquet", row_group_size=1500)
+    found = job("a.parquet", keep="grade", out=out).to_pandas().sort_values("row")["grade"]
+    assert list(found) == list(grades)
+    assert (
+        found.dtype == grades.dtype
+        if (job, out) == (tokenmill.convert, None)
+        else not getattr(found.dtype, "ordered", False)
+    )
 
 
 def test_times_in_seconds_are_times_in_parquet():
@@ -116,6 +134,20 @@ def test_a_stream_keeps_its_types_and_class_names():
     stream = dataset.to_iterable_dataset().filter(lambda row: row["text"] != "a")
     found = tokenmill.convert(stream, keep="topic,day").to_dataset().remove_columns("row")
     assert found.features == dataset.features and found.to_list() == list(stream)
+
+
+def test_a_stream_gives_the_rows_that_iterating_it_gives():
+    stream = datasets.Dataset.from_dict({"text": list("abcdef"), "tag": [None, "x"] * 3}).to_iterable_dataset()
+    shuffled = stream.shuffle(seed=1)
+    shuffled.set_epoch(3)
+    widened = stream.map(lambda row: {"more": 1}, features=stream.features)
+    for rows in (stream.filter(lambda row: True), shuffled, widened):
+        assert tokenmill.convert(rows, keep="all").table.drop_columns(["row", "source_text"]).to_pylist() == list(rows)
+
+
+def test_a_missing_value_of_pandas_is_a_null():
+    columns = {"text": ["a", "b"], "id": pd.Series([1, None], dtype="Int64")}
+    assert tokenmill.convert(columns, keep="id").table["id"].to_pylist() == [1, None]
 
 
 def test_a_value_that_json_cannot_hold_is_named_by_its_row_and_column():

@@ -32,6 +32,7 @@ pub use reread::{first_row, first_schema, reread, reread_rows};
 pub use row_codec::RowCodec;
 use serde::{Deserialize, Serialize};
 pub use staging::{Appender, Marks, Staging};
+pub use stored_types::{with_stand_ins_of, without_dictionaries};
 pub use tensors::STORED_AS_BF16;
 pub use text::spreadsheet_text;
 

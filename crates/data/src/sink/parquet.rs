@@ -62,7 +62,7 @@ impl Parquet {
             // Version 0.1 stored every type as it is, and a file's parts must agree.
             if let Some(name) = staging.names(PART).first()
                 && self.stored != self.schema
-                && Part::has_columns_of(&staging.read(name)?, &self.schema)
+                && !Part::has_columns_of(&staging.read(name)?, &self.stored)
             {
                 self.stored = self.schema.clone();
             }

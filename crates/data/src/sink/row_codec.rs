@@ -1,67 +1,103 @@
 //! A row's cells as bytes, for a job that writes rows in another order than it reads them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_row::{RowConverter, SortField};
-use arrow_schema::{ArrowError, Field, Schema};
+use arrow_schema::{ArrowError, Field, FieldRef, Schema, SchemaRef};
 
 use super::batch::cast_to;
-use super::{Batch, Column, Format, Table};
+use super::encode::to_arrow;
+use super::{Batch, Column, Format, without_dictionaries};
 use crate::{Cell, Error, Result};
 
-/// The bytes hold all of a cell that the result's format will show.
+/// A cell opens with its column's position and its own length.
+type CellHeader = [usize; 2];
+
+/// The bytes hold all of a cell that the result's format will show, and nothing for a column that the row lacks.
 pub struct RowCodec {
-    table: Table,
-    /// Without one, a row is the JSON text of each of its cells.
+    columns: Vec<ColumnCodec>,
+}
+
+struct ColumnCodec {
+    field: FieldRef,
+    /// Of this column alone, as it is decoded.
+    decoded: SchemaRef,
+    /// Without one, a cell is its JSON text.
     converter: Option<RowConverter>,
 }
 
 impl RowCodec {
     pub fn new(format: Format, fields: Vec<Field>) -> Result<Self> {
-        let is_typed = !format.is_text() && !fields.is_empty();
-        let types = fields.iter().map(|field| SortField::new(field.data_type().clone())).collect();
-        let converter = is_typed.then(|| RowConverter::new(types)).transpose().map_err(failure)?;
-        let table = Table { format: Format::Memory, schema: Schema::new(fields).into(), folder_format: None };
-        Ok(Self { table, converter })
+        let column = |field: Field| {
+            let converter =
+                (!format.is_text()).then(|| RowConverter::new(vec![SortField::new(field.data_type().clone())]));
+            let converter = converter.transpose().map_err(failure(&field))?;
+            let decoded = Schema::new(vec![without_dictionaries(field.clone())]).into();
+            Ok(ColumnCodec { field: field.into(), decoded, converter })
+        };
+        Ok(Self { columns: fields.into_iter().map(column).collect::<Result<_>>()? })
     }
 
     /// The columns are [`Column::Cells`].
     pub fn encode(&self, batch: Batch) -> Result<Vec<Vec<u8>>> {
-        if let Some(converter) = &self.converter {
-            let batch = self.table.encode(batch)?.into_batch();
-            let rows = converter.convert_columns(batch.columns()).map_err(failure)?;
-            return Ok(rows.iter().map(|row| row.data().to_vec()).collect());
-        }
-        let mut rows = vec![Vec::new(); batch.rows];
-        for (position, column) in batch.columns.into_iter().enumerate() {
+        let mut encoded = vec![Vec::new(); batch.rows];
+        for (position, (codec, column)) in self.columns.iter().zip(batch.columns).enumerate() {
             let Column::Cells(cells) = column else { unreachable!("a source's values are cells") };
-            for (row, cell) in cells {
-                rows[row].push((position, cell.into_json_text()));
+            let (rows, cells): (Vec<_>, Vec<_>) = cells.into_iter().unzip();
+            for (row, cell) in rows.into_iter().zip(codec.encode(cells).map_err(failure(&codec.field))?) {
+                let header: CellHeader = [position, cell.len()];
+                encoded[row].extend(bytemuck::bytes_of(&header));
+                encoded[row].extend(cell);
             }
         }
-        Ok(rows.iter().map(|row| serde_json::to_vec(row).expect("JSON serializes")).collect())
+        Ok(encoded)
     }
 
-    /// Each row's cells, with their columns' names.
-    pub fn decode(&self, rows: &[Vec<u8>]) -> Result<Vec<Vec<(String, Cell)>>> {
-        let schema = &self.table.schema;
-        let name = |column: usize| schema.field(column).name().clone();
-        let Some(converter) = &self.converter else {
-            let cells = |row: &Vec<u8>| {
-                let texts: Vec<(usize, String)> = serde_json::from_slice(row).expect("`encode` has written it");
-                texts.into_iter().map(|(column, text)| (name(column), Cell::Literal(text))).collect()
-            };
-            return Ok(rows.iter().map(cells).collect());
-        };
-        let parser = converter.parser();
-        let columns = converter.convert_rows(rows.iter().map(|row| parser.parse(row))).map_err(failure)?;
-        // A dictionary comes back as its values.
-        let batch = Arc::new(cast_to(schema, &columns).map_err(failure)?);
-        let cell = |column, row| (name(column), Cell::Arrow { batch: batch.clone(), column, row });
-        Ok((0..rows.len()).map(|row| (0..columns.len()).map(|column| cell(column, row)).collect()).collect())
+    /// Each row's cells, with their columns' names. They are [`without_dictionaries`].
+    pub fn decode(&self, encoded: &[Vec<u8>]) -> Result<Vec<Vec<(String, Cell)>>> {
+        let mut columns: BTreeMap<usize, (Vec<usize>, Vec<&[u8]>)> = BTreeMap::new();
+        for (row, bytes) in encoded.iter().enumerate() {
+            let mut rest = &bytes[..];
+            while let Some(header) = rest.split_off(..size_of::<CellHeader>()) {
+                let [position, length]: CellHeader = bytemuck::pod_read_unaligned(header);
+                let (rows, cells) = columns.entry(position).or_default();
+                rows.push(row);
+                cells.push(rest.split_off(..length).expect("`encode` has written it"));
+            }
+        }
+        let mut decoded = vec![Vec::new(); encoded.len()];
+        for (position, (rows, cells)) in columns {
+            let codec = &self.columns[position];
+            for (row, cell) in rows.into_iter().zip(codec.decode(&cells).map_err(failure(&codec.field))?) {
+                decoded[row].push((codec.field.name().clone(), cell));
+            }
+        }
+        Ok(decoded)
     }
 }
 
-fn failure(error: ArrowError) -> Error {
-    Error::Output(format!("the columns cannot be kept unchanged: {error}"))
+impl ColumnCodec {
+    fn encode(&self, cells: Vec<Cell>) -> Result<Vec<Vec<u8>>, ArrowError> {
+        let Some(converter) = self.converter.as_ref().filter(|_| !cells.is_empty()) else {
+            return Ok(cells.into_iter().map(|cell| cell.into_json_text().into()).collect());
+        };
+        let count = cells.len();
+        let array = to_arrow(&self.field, cells.into_iter().enumerate().collect(), count)?;
+        Ok(converter.convert_columns(&[array])?.iter().map(|cell| cell.data().to_vec()).collect())
+    }
+
+    fn decode(&self, cells: &[&[u8]]) -> Result<Vec<Cell>, ArrowError> {
+        let Some(converter) = &self.converter else {
+            return Ok(cells.iter().map(|text| Cell::Literal(String::from_utf8_lossy(text).into())).collect());
+        };
+        let parser = converter.parser();
+        let column = converter.convert_rows(cells.iter().map(|cell| parser.parse(cell)))?;
+        let batch = Arc::new(cast_to(&self.decoded, &column)?);
+        Ok((0..cells.len()).map(|row| Cell::Arrow { batch: batch.clone(), column: 0, row }).collect())
+    }
+}
+
+fn failure(field: &Field) -> impl Fn(ArrowError) -> Error {
+    move |error| Error::Output(format!("the column `{}` cannot be kept unchanged: {error}", field.name()))
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use tokenmill_data::Shard;
-use tokenmill_data::sink::{Column, Encoded, Format, Table, first_schema, reread};
+use tokenmill_data::sink::{Column, Encoded, Format, Table, first_schema, reread, with_stand_ins_of};
 use tokenmill_record::quoted;
 
 use crate::account::Ledger;
@@ -174,6 +174,7 @@ impl ShardFile {
                 output.write_unsettled(encoded)
             }
             Encoded::Arrow(batch) => {
+                let batch = with_stand_ins_of(&table.schema, batch)?;
                 rows += batch.num_rows() as u64;
                 let columns = batch.columns().iter().cloned().map(Column::Typed).collect();
                 match Part::new(table, Ledger::default(), batch.num_rows(), columns)?.rows {
