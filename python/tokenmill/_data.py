@@ -116,7 +116,9 @@ def _typed_if_exact(rows: list[Any], schema: Any) -> Any:
         return rows
     try:
         table = pa.Table.from_pylist(rows, schema)
-        return table if table.to_pylist() == rows else rows
+        found = table.to_pylist()
+        # A NaN equals nothing.
+        return table if found == rows or repr(found) == repr(rows) else rows
     except (pa.ArrowException, ArithmeticError, RuntimeError, TypeError, ValueError):
         return rows
 
