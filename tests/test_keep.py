@@ -23,7 +23,6 @@ TYPED = pa.table(
         "bytes": [b"\xff", b"", None],
         "price": [decimal.Decimal("1.10"), None, decimal.Decimal("-0.01")],
         "huge": pa.array([2**64 - 1, 0, 1], pa.uint64()),
-        "topic": pa.array(["x", "y", "x"]).dictionary_encode(),
         "counts": pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int8())),
         "nested": [{"x": None, "y": [1.5]}, {"x": 1, "y": []}, None],
     }
@@ -56,9 +55,7 @@ def test_a_mix_keeps_a_tables_types_and_values(out):
         "d": dict.fromkeys(TYPED.column_names) | {"text": "d"}
     }
     found = mixed.select(TYPED.column_names)
-    assert found.schema.types == [
-        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in TYPED.schema.types
-    ]
+    assert found.schema.types == TYPED.schema.types
     assert found.to_pylist() == [expected[text] for text in found["text"].to_pylist()] and len(found) == 400
 
 
@@ -83,19 +80,36 @@ def test_a_mix_keeps_class_names_that_agree_and_refuses_others():
         tokenmill.mix([classes("x", "y"), classes("y", "x")], keep="topic")
 
 
-@pytest.mark.parametrize("out", [None, "out.parquet"])
-@pytest.mark.parametrize("job", [tokenmill.convert, tokenmill.mix])
-def test_many_categories_are_kept_and_never_in_a_wrong_order(job, out):
-    names = [f"a{number}" for number in range(120)]
-    grades = pd.Categorical(names * 50, names[::-1], ordered=True)
-    pd.DataFrame({"text": "t", "grade": grades}).to_parquet("a.parquet", row_group_size=1500)
-    found = job("a.parquet", keep="grade", out=out).to_pandas().sort_values("row")["grade"]
-    assert list(found) == list(grades)
-    assert (
-        found.dtype == grades.dtype
-        if (job, out) == (tokenmill.convert, None)
-        else not getattr(found.dtype, "ordered", False)
-    )
+def categories(first):
+    """With the keys of one byte that pandas gives them."""
+    names = pa.array(pd.Categorical([f"c{first + row % 100}" for row in range(300)], ordered=True))
+    flags = pa.array(pd.Categorical([True, False, None] * 100))
+    return pa.table({"text": names, "name": names, "flag": flags, "names": pa.ListArray.from_arrays(range(301), names)})
+
+
+@pytest.mark.parametrize("out", [None, "out.parquet", "out"])
+@pytest.mark.parametrize("is_in_memory", [True, False])
+@pytest.mark.parametrize("job", ["convert", "sample", "mix"])
+def test_categories_are_kept_as_their_values(job, is_in_memory, out):
+    tables = [categories(0), categories(100)]
+    data = pa.concat_tables(tables)
+    expected = data.to_pylist()
+    if not is_in_memory:
+        for number, table in enumerate(tables):
+            pq.write_table(table, f"{number}.parquet", row_group_size=200)
+        data = "[01].parquet"
+    options = {"keep": "name,flag,names", "out": out} | ({"sample": 500} if job == "sample" else {})
+    result = (tokenmill.mix if job == "mix" else tokenmill.convert)(data, **options)
+    found = datasets.load_from_disk(out) if out == "out" else result.to_dataset()
+    assert len(found) == options.get("sample", 600)
+    assert found.select_columns(tables[0].column_names).to_list() == [expected[row] for row in found["row"]]
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out"])
+def test_a_type_that_the_format_lacks_is_refused_by_its_column(out):
+    table = pa.table({"text": ["a"], "spans": [[pa.MonthDayNano([1, 2, 3])]]})
+    with pytest.raises(tokenmill.UsageError, match="`spans` has the type Interval"):
+        tokenmill.convert(table, keep="spans", out=out)
 
 
 def test_times_in_seconds_are_times_in_parquet():
@@ -130,10 +144,10 @@ def test_a_frame_has_whole_integers_beside_a_null():
 
 def test_a_stream_keeps_its_types_and_class_names():
     columns = {"text": ["a", "b", "c"], "topic": ["x", "y", "x"], "day": [datetime.date(2024, 1, 2)] * 3}
-    dataset = datasets.Dataset.from_dict(columns).class_encode_column("topic")
+    dataset = datasets.Dataset.from_dict(columns | {"x": [math.nan] * 3}).class_encode_column("topic")
     stream = dataset.to_iterable_dataset().filter(lambda row: row["text"] != "a")
-    found = tokenmill.convert(stream, keep="topic,day").to_dataset().remove_columns("row")
-    assert found.features == dataset.features and found.to_list() == list(stream)
+    found = tokenmill.convert(stream, keep="topic,day,x").to_dataset().remove_columns("row")
+    assert found.features == dataset.features and repr(found.to_list()) == repr(list(stream))
 
 
 def test_a_stream_gives_the_rows_that_iterating_it_gives():
@@ -226,7 +240,7 @@ def test_a_tables_nan_is_not_made_null():
 
 def test_a_union_is_refused_by_parquet_by_name():
     either = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])])
-    with pytest.raises(tokenmill.UsageError, match="`either` is a union"):
+    with pytest.raises(tokenmill.UsageError, match="`either` has the type Union"):
         tokenmill.convert(pa.table({"text": ["a"], "either": either}), keep="all", out="out.parquet")
 
 

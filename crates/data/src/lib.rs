@@ -7,6 +7,7 @@ mod dataset;
 mod error;
 mod fields;
 mod layout;
+mod nested_fields;
 mod options;
 mod python_json;
 mod selection;

@@ -7,7 +7,6 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, DataType, Schema, SchemaRef};
-use arrow_select::dictionary::garbage_collect_any_dictionary;
 use tokenmill_record::Fault;
 
 use crate::source::Content;
@@ -76,17 +75,16 @@ impl Spool {
 
 fn arrow_stream(batch: &RecordBatch, row: usize) -> Result<Vec<u8>, ArrowError> {
     // These would bring along what all the batch's rows share.
-    let own = |column: &ArrayRef| {
+    let own = |column: &ArrayRef| -> ArrayRef {
         let cell = column.slice(row, 1);
-        Ok(match cell.data_type() {
-            DataType::Dictionary(..) => garbage_collect_any_dictionary(cell.as_any_dictionary())?,
+        match cell.data_type() {
             DataType::Utf8View => Arc::new(cell.as_string_view().gc()),
             DataType::BinaryView => Arc::new(cell.as_binary_view().gc()),
             _ => cell,
-        })
+        }
     };
     let schema = Arc::new(Schema::new(batch.schema_ref().fields().clone()));
-    let columns = batch.columns().iter().map(own).collect::<Result<_, ArrowError>>()?;
+    let columns = batch.columns().iter().map(own).collect();
     let mut writer = StreamWriter::try_new(Vec::new(), &schema)?;
     writer.write(&RecordBatch::try_new(schema, columns)?)?;
     writer.into_inner()

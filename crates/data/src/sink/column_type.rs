@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, SchemaRef};
+use arrow_schema::{DataType, Field, IntervalUnit, SchemaRef};
 use serde_json::{Map, Value, json};
 
 use super::shape::Shape;
 use crate::Cell;
+use crate::nested_fields::find_type;
 use crate::source::cells::is_json;
 use crate::source::declared::{FEATURES_KEY, feature};
 
@@ -86,6 +87,11 @@ impl ColumnType {
 
     /// The source's own field where every value has it, and else one that holds them all as JSON would.
     pub fn field(&self, name: &str) -> Result<Field, String> {
+        // That is the type that the library reads Parquet's intervals as.
+        let lacks_months = |own: &DataType| *own == DataType::Interval(IntervalUnit::DayTime);
+        if self.declared.iter().any(|declared| find_type(declared.field(), lacks_months).is_some()) {
+            return Err("its intervals would lose their months. Cast them to strings".into());
+        }
         if let Some(only) = self.only_declared() {
             return Ok(only.field().clone().with_name(name).with_nullable(true));
         }
@@ -142,7 +148,21 @@ fn has_form_in_json(data_type: &DataType) -> bool {
             has_form_in_json(item.data_type())
         }
         DataType::Struct(fields) => fields.iter().all(|field| has_form_in_json(field.data_type())),
-        DataType::Dictionary(_, values) => has_form_in_json(values),
         other => other.is_integer() || other.is_floating() || other.is_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::{ArrayRef, IntervalDayTimeArray, RecordBatch};
+
+    use super::*;
+
+    #[test]
+    fn intervals_without_their_months_are_not_kept() {
+        let spans: ArrayRef = Arc::new(IntervalDayTimeArray::from(vec![arrow_buffer::IntervalDayTime::new(3, 0)]));
+        let batch = RecordBatch::try_from_iter([("span", spans)]).unwrap().into();
+        let refusal = ColumnType::of(Cell::Arrow { batch, column: 0, row: 0 }).field("span").unwrap_err();
+        assert!(refusal.contains("months"));
     }
 }

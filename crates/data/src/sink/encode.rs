@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, new_null_array};
-use arrow_cast::cast;
+use arrow_array::{ArrayRef, RecordBatch, new_null_array};
 use arrow_json::ReaderBuilder;
 use arrow_schema::{ArrowError, DataType, Field, FieldRef};
-use arrow_select::concat::concat;
 use arrow_select::interleave::interleave;
 use serde_json::{Map, Value};
 use tokenmill_record::json;
 
 use super::batch::retyped;
 use super::column_type::have_same_type;
-use super::stored_types::has_narrow_keys;
 use super::{Batch, Column, Encoded, Format, Table, text};
 use crate::source::cells::is_json;
 use crate::{Cell, Error, Result};
@@ -63,25 +59,7 @@ pub(super) fn to_arrow(field: &FieldRef, mut cells: Vec<(usize, Cell)>, rows: us
         }
         arrays.push(from_json(field, cells.into_iter().map(|(_, cell)| cell))?);
     }
-    let arrays = Vec::from_iter(arrays.iter().map(AsRef::as_ref));
-    match field.data_type() {
-        DataType::Dictionary(_, values)
-            if has_narrow_keys(field.data_type()) && (values.is_string() || values.is_numeric()) =>
-        {
-            interleave_categories(&arrays, &places)
-        }
-        _ => interleave(&arrays, &places),
-    }
-}
-
-/// Every category stays, once and in order. The library leaves some twice, until the keys overflow.
-fn interleave_categories(arrays: &[&dyn Array], places: &[(usize, usize)]) -> Result<ArrayRef, ArrowError> {
-    let mut parts = Vec::from_iter(arrays.iter().map(|array| array.as_any_dictionary().values().as_ref()));
-    let categories = parts.iter().map(|part| part.len()).sum();
-    let plain = arrays.iter().map(|array| cast(*array, parts[0].data_type())).collect::<Result<Vec<_>, _>>()?;
-    let rows = interleave(&Vec::from_iter(plain.iter().map(AsRef::as_ref)), places)?;
-    parts.push(&rows);
-    Ok(cast(&concat(&parts)?, arrays[0].data_type())?.slice(categories, places.len()))
+    interleave(&Vec::from_iter(arrays.iter().map(AsRef::as_ref)), &places)
 }
 
 fn has_type(cell: &Cell, field: &Field) -> bool {

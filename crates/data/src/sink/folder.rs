@@ -36,8 +36,8 @@ impl Write for Resumed {
 }
 
 impl Folder {
-    pub fn new(table: &Table) -> Self {
-        Self { table: Table { schema: stored_types::for_folder(&table.schema), ..table.clone() }, writer: None }
+    pub fn new(table: &Table) -> Result<Self> {
+        Ok(Self { table: Table { schema: stored_types::for_folder(&table.schema)?, ..table.clone() }, writer: None })
     }
 
     /// The writer of the last shard, or of a new one if `bytes` more would not fit there.

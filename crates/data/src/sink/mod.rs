@@ -32,7 +32,7 @@ pub use reread::{first_row, first_schema, reread, reread_rows};
 pub use row_codec::RowCodec;
 use serde::{Deserialize, Serialize};
 pub use staging::{Appender, Marks, Staging};
-pub use stored_types::{with_stand_ins_of, without_dictionaries};
+pub use stored_types::with_stand_ins_of;
 pub use tensors::STORED_AS_BF16;
 pub use text::spreadsheet_text;
 
@@ -130,7 +130,7 @@ impl Table {
             Format::Csv => Box::new(text::Text { header: text::csv_header(&self.schema) }),
             Format::Safetensors | Format::Torch => Box::new(tensors::Tensors::new(self)?),
             Format::Megatron => Box::new(megatron::Megatron::new(&self.schema)?),
-            Format::Folder => Box::new(folder::Folder::new(self)),
+            Format::Folder => Box::new(folder::Folder::new(self)?),
             Format::Memory => Box::new(collected.clone()),
         })
     }

@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader};
 use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
-use arrow_schema::{DataType, SchemaRef};
+use arrow_schema::SchemaRef;
 
 use super::parquet_part::Part;
 use super::{Encoded, Piece, Sink, Staging, stored_types};
@@ -44,14 +44,8 @@ struct Group {
 
 impl Parquet {
     pub fn new(schema: SchemaRef, threads: usize) -> Result<Self> {
-        // The library would panic.
-        if let Some(union) =
-            schema.flattened_fields().iter().find(|field| matches!(field.data_type(), DataType::Union(..)))
-        {
-            return Err(Error::Usage(format!("`{}` is a union, which Parquet cannot hold", union.name())));
-        }
         let group_bytes = GROUP_BYTES.max(GROUP_BYTES_PER_COLUMN * schema.fields().len());
-        let stored = stored_types::for_parquet(&schema);
+        let stored = stored_types::for_parquet(&schema)?;
         // A job on one thread waits for each group.
         Ok(Self { schema, stored, group_bytes, encoders: (threads - 1).min(MOST_ENCODERS), part: None, group: None })
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use arrow_row::{RowConverter, SortField};
-use arrow_schema::{ArrowError, Field, FieldRef, Schema, SchemaRef};
+use arrow_schema::{ArrowError, Field, FieldRef, Schema};
 
-use super::batch::cast_to;
 use super::encode::to_arrow;
-use super::{Batch, Column, Format, without_dictionaries};
+use super::{Batch, Column, Format};
 use crate::{Cell, Error, Result};
 
 /// A cell opens with its column's position and its own length.
@@ -21,8 +21,6 @@ pub struct RowCodec {
 
 struct ColumnCodec {
     field: FieldRef,
-    /// Of this column alone, as it is decoded.
-    decoded: SchemaRef,
     /// Without one, a cell is its JSON text.
     converter: Option<RowConverter>,
 }
@@ -33,8 +31,7 @@ impl RowCodec {
             let converter =
                 (!format.is_text()).then(|| RowConverter::new(vec![SortField::new(field.data_type().clone())]));
             let converter = converter.transpose().map_err(failure(&field))?;
-            let decoded = Schema::new(vec![without_dictionaries(field.clone())]).into();
-            Ok(ColumnCodec { field: field.into(), decoded, converter })
+            Ok(ColumnCodec { field: field.into(), converter })
         };
         Ok(Self { columns: fields.into_iter().map(column).collect::<Result<_>>()? })
     }
@@ -54,7 +51,7 @@ impl RowCodec {
         Ok(encoded)
     }
 
-    /// Each row's cells, with their columns' names. They are [`without_dictionaries`].
+    /// Each row's cells, with their columns' names.
     pub fn decode(&self, encoded: &[Vec<u8>]) -> Result<Vec<Vec<(String, Cell)>>> {
         let mut columns: BTreeMap<usize, (Vec<usize>, Vec<&[u8]>)> = BTreeMap::new();
         for (row, bytes) in encoded.iter().enumerate() {
@@ -93,7 +90,7 @@ impl ColumnCodec {
         };
         let parser = converter.parser();
         let column = converter.convert_rows(cells.iter().map(|cell| parser.parse(cell)))?;
-        let batch = Arc::new(cast_to(&self.decoded, &column)?);
+        let batch = Arc::new(RecordBatch::try_new(Schema::new([self.field.clone()]).into(), column)?);
         Ok((0..cells.len()).map(|row| Cell::Arrow { batch: batch.clone(), column: 0, row }).collect())
     }
 }

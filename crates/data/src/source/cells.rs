@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
-use arrow_array::{Array, RecordBatch, downcast_dictionary_array};
+use arrow_array::{Array, RecordBatch};
 use arrow_buffer::ArrowNativeType;
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
 use arrow_schema::{DataType, Field};
@@ -77,12 +77,6 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
             let rows = span(map.value_offsets(), row..row + 1);
             let entry = |row| Ok((display(map.keys(), row)?, value(&map.entries().fields()[1], map.values(), row)?));
             Value::Object(rows.map(entry).collect::<Result<_, _>>()?)
-        }
-        DataType::Dictionary(..) => {
-            downcast_dictionary_array! {
-                array => value(field, array.values(), array.keys().value(row).as_usize())?,
-                _ => unreachable!("the type is a dictionary"),
-            }
         }
         _ => display(array, row)?.into(),
     })

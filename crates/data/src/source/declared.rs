@@ -66,7 +66,6 @@ fn item_type(data_type: &DataType) -> &DataType {
         DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
             item_type(item.data_type())
         }
-        DataType::Dictionary(_, values) => values,
         other => other,
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod cells;
 mod csv;
 pub(crate) mod declared;
 mod decode;
+mod dictionaries;
 mod file_names;
 mod format;
 mod json;
@@ -289,7 +290,7 @@ impl Source {
             (_, Format::Parquet) => return parquet::batches(&part.path()?, self.reading(part), first, unread),
             _ => table::arrow(&part.path()?, self.reading(part))?,
         };
-        Ok(table::narrowed(whole, first, unread))
+        Ok(dictionaries::decoded(table::narrowed(whole, first, unread), self.reading(part)))
     }
 
     /// Only a table can start at a row `first` other than 0.

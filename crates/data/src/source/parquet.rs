@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::errors::ParquetError;
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader, RowGroupMetaData};
 use tokenmill_hub::Repo;
 
+use super::dictionaries::{has_dictionary, without_dictionaries};
 use super::table::{Batches, damaged, open};
 use super::{Reading, Unread};
 use crate::{Error, Result};
@@ -20,13 +22,23 @@ const TAIL_BYTES: u64 = 64 << 10;
 
 fn builder(path: &Path, reading: &Reading) -> Result<ParquetRecordBatchReaderBuilder<File>> {
     let (file, head) = open(path, reading)?;
-    ParquetRecordBatchReaderBuilder::try_new(file).map_err(|error| {
+    let metadata = metadata(&file).map_err(|error| {
         if head.starts_with(b"PAR1") {
             damaged(reading, "Parquet", error)
         } else {
             Error::input(&reading.file, "this is not a Parquet file")
         }
-    })
+    })?;
+    Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata))
+}
+
+fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
+    let own = ArrowReaderMetadata::load(file, ArrowReaderOptions::new())?;
+    if !has_dictionary(own.schema()) {
+        return Ok(own);
+    }
+    let options = ArrowReaderOptions::new().with_schema(without_dictionaries(own.schema()));
+    ArrowReaderMetadata::try_new(own.metadata().clone(), options)
 }
 
 pub(super) fn count(path: &Path, reading: &Reading) -> Result<u64> {

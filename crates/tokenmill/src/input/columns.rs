@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_schema::Field;
-use tokenmill_data::sink::{Column, ColumnType, without_dictionaries};
+use tokenmill_data::sink::{Column, ColumnType};
 use tokenmill_data::{Cell, Fields};
 
 use super::Worked;
@@ -21,8 +21,6 @@ pub(crate) struct SurveyedColumns {
     positions: HashMap<String, usize>,
     /// Whether those that a later job would read in place of the result's own get another name.
     pub renames_layout_columns: bool,
-    /// Whether a dictionary is written as its values.
-    pub has_no_dictionaries: bool,
     fills_template_arguments: bool,
 }
 
@@ -72,8 +70,7 @@ impl SurveyedColumns {
     pub fn fields(&self) -> Result<Vec<Field>> {
         let field = |(name, column_type): &(String, ColumnType)| {
             let refusal = |cause| Error::Failed(format!("the column `{name}` cannot be kept unchanged: {cause}"));
-            let field = column_type.field(name).map_err(refusal)?;
-            Ok(if self.has_no_dictionaries { without_dictionaries(field) } else { field })
+            column_type.field(name).map_err(refusal)
         };
         self.columns.iter().map(field).collect()
     }

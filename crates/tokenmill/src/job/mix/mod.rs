@@ -103,11 +103,9 @@ impl Mix {
         if let MixSize::Tokens(_) = self.size {
             encoding.insert(Encoding::load(&self.text, context)?).require_template(form.layout)?;
         }
-        let mut kept = kept::survey(&self.keep, &sources)?;
+        let kept = kept::survey(&self.keep, &sources)?;
         let mut pool = Pool::gather(self, &sources, form, encoding.as_ref(), &kept, &destination)?;
         let columns = std::mem::take(&mut pool.columns);
-        // The pool hands back their values.
-        kept.has_no_dictionaries = true;
         let table = ResultTable::of_converted(destination.format, columns, kept)?;
 
         let mut training = draw::draw(&pool.candidates, &self.shares(&pool), self.seed)?;
