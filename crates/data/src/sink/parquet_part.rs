@@ -38,9 +38,9 @@ impl Part {
 
     /// Whether a part's columns are stored as those of `schema` would be.
     pub fn has_columns_of(part: &File, schema: &SchemaRef) -> bool {
-        let found = ParquetMetaDataReader::new().parse_and_finish(part);
-        let expected = ArrowSchemaConverter::new().convert(schema);
-        matches!((found, expected), (Ok(found), Ok(expected)) if found.file_metadata().schema_descr().columns() == expected.columns())
+        let Ok(found) = ParquetMetaDataReader::new().parse_and_finish(part) else { return false };
+        let Ok(expected) = ArrowSchemaConverter::new().convert(schema) else { return false };
+        found.file_metadata().schema_descr().columns() == expected.columns()
     }
 
     pub fn start_group(&mut self, schema: &SchemaRef, batches: Vec<RecordBatch>) -> Result<()> {
@@ -103,10 +103,10 @@ fn encode(
     batches: Vec<RecordBatch>,
     writers: Vec<ArrowColumnWriter>,
 ) -> Result<Vec<ArrowColumnChunk>, ParquetError> {
-    let batches = batches.into_iter().map(|batch| cast_to(schema, batch.columns())).collect::<Result<Vec<_>, _>>()?;
     // Pages end where a writer's batches do, so it gets only one.
-    let rows = concat_batches(schema, &batches)?;
+    let joined = concat_batches(batches[0].schema_ref(), &batches)?;
     drop(batches);
+    let rows = cast_to(schema, joined.columns())?;
     let mut writers = writers.into_iter();
     let mut chunks = Vec::new();
     for (field, column) in schema.fields().iter().zip(rows.columns()) {

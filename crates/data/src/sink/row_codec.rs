@@ -41,6 +41,9 @@ impl RowCodec {
         let mut encoded = vec![Vec::new(); batch.rows];
         for (position, (codec, column)) in self.columns.iter().zip(batch.columns).enumerate() {
             let Column::Cells(cells) = column else { unreachable!("a source's values are cells") };
+            if cells.is_empty() {
+                continue;
+            }
             let (rows, cells): (Vec<_>, Vec<_>) = cells.into_iter().unzip();
             for (row, cell) in rows.into_iter().zip(codec.encode(cells).map_err(failure(&codec.field))?) {
                 let header: CellHeader = [position, cell.len()];
@@ -76,7 +79,7 @@ impl RowCodec {
 
 impl ColumnCodec {
     fn encode(&self, cells: Vec<Cell>) -> Result<Vec<Vec<u8>>, ArrowError> {
-        let Some(converter) = self.converter.as_ref().filter(|_| !cells.is_empty()) else {
+        let Some(converter) = &self.converter else {
             return Ok(cells.into_iter().map(|cell| cell.into_json_text().into()).collect());
         };
         let count = cells.len();

@@ -37,6 +37,7 @@ pub(super) fn for_folder(schema: &Schema) -> Result<SchemaRef> {
 }
 
 pub(super) fn for_parquet(schema: &Schema) -> Result<SchemaRef> {
+    // The library would panic at a union.
     refuse(schema, "Parquet", |own| {
         matches!(own, DataType::Union(..) | DataType::Interval(IntervalUnit::MonthDayNano))
     })?;
@@ -59,7 +60,8 @@ pub fn with_stand_ins_of(schema: &SchemaRef, batch: RecordBatch) -> Result<Recor
     let plain = |field: Field| {
         if field.data_type().is_string() { field.with_data_type(DataType::Utf8) } else { in_parquet_units(field) }
     };
-    if replace_all(schema, plain).fields() != replace_all(batch.schema_ref(), plain).fields() {
+    let own = batch.schema_ref();
+    if own.fields() == schema.fields() || replace_all(own, plain).fields() != replace_all(schema, plain).fields() {
         return Ok(batch);
     }
     cast_to(schema, batch.columns()).map_err(|error| Error::Output(error.to_string()))

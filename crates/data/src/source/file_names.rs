@@ -100,7 +100,8 @@ fn by_file_names(files: &[String], folder: &str) -> Splits {
 fn matching(files: &[String], folder: &str, keywords: &[&str], patterns: &[&str]) -> Vec<String> {
     let mut left = files.to_vec();
     let mut found = Vec::new();
-    for keyword in keywords {
+    // Most keywords are in no name, and their patterns need not be compiled.
+    for keyword in keywords.iter().filter(|keyword| files.iter().any(|file| file.contains(**keyword))) {
         for pattern in patterns {
             let pattern = pattern.replace("{keyword}", keyword).replace("{gap}", "[-._ 0-9]");
             let pattern = Regex::new(&pattern).expect("the pattern is valid");

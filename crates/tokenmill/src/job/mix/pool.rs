@@ -1,5 +1,7 @@
 //! Every source's rows, converted and set aside, so that they can be drawn in any order.
 
+use std::io::BufRead;
+
 use tokenmill_data::sink::{Batch, RowCodec};
 use tokenmill_data::{Fields, Labelled, Reader, Spill};
 use tokenmill_record::{Record, Rejection, USER, Warnings};
@@ -107,8 +109,8 @@ impl Pool {
         let mut kept = Vec::new();
         for &candidate in drawn {
             let mut entry: Vec<u8> = self.contents.read(candidate)?;
-            let line_end = entry.iter().position(|&byte| byte == b'\n').expect("an entry has a line");
-            kept.push(entry.split_off(line_end + 1));
+            let line_length = entry.as_slice().skip_until(b'\n').expect("memory is readable");
+            kept.push(entry.split_off(line_length));
             // It has a level more than the row that it was made from, which may have been at the limit.
             let too_deep = |error| Error::Failed(format!("row {}: {error}", self.candidates[candidate].row));
             own.push(serde_json::from_slice(&entry).map_err(too_deep)?);
