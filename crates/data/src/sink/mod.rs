@@ -77,7 +77,7 @@ impl Format {
         })
     }
 
-    fn is_text(self) -> bool {
+    pub fn is_text(self) -> bool {
         matches!(self, Self::JsonLines | Self::Csv)
     }
 

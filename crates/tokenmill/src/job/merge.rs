@@ -40,7 +40,7 @@ impl Merge {
         let files = self.checked_files()?;
         let first = &files[0];
         let format = destination.format;
-        let is_arrow = |format| !matches!(format, Format::JsonLines | Format::Csv | Format::Megatron);
+        let is_arrow = |format: Format| !format.is_text() && format != Format::Megatron;
         if format != first.meta.format && !(is_arrow(format) && is_arrow(first.meta.format)) {
             return Err(Error::Usage(format!("`--out` must have the format of {}", first.path.display())));
         }

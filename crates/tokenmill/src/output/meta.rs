@@ -44,11 +44,6 @@ impl Meta {
         }
     }
 
-    /// Whether a column is the source's, and not the job's own.
-    pub fn has_kept(&self, column: &str) -> bool {
-        self.plan.kept_columns.iter().any(|kept| kept == column)
-    }
-
     /// `None` where nothing lies beside the result.
     pub fn read(result: &Path) -> Result<Option<Self>> {
         std::fs::metadata(result).map_err(Error::io(result))?;

@@ -164,10 +164,7 @@ impl Output {
         if batches.is_empty() {
             batches.push(RecordBatch::new_empty(self.table.schema.clone()));
         }
-        let has_own_ids = !self.plan.kept_columns.iter().any(|name| name == "input_ids");
-        if let Some(origin) = self.plan.origin_of_ids().filter(|_| has_own_ids) {
-            origin.mark(&mut batches);
-        }
+        TokenOrigin::mark(&self.plan, &mut batches);
         let listing = BufReader::new(self.staging.read(DROPPED)?);
         let dropped = meta::dropped_rows(listing, &self.staging.path(DROPPED)).collect::<Result<_>>()?;
         let meta = std::io::read_to_string(self.staging.read(META)?).map_err(Error::io(&self.staging.path(META)))?;

@@ -103,6 +103,11 @@ impl Plan {
         })
     }
 
+    /// Whether a column is the source's, and not the job's own.
+    pub fn has_kept(&self, column: &str) -> bool {
+        self.kept_columns.iter().any(|kept| kept == column)
+    }
+
     pub fn origin_of_ids(&self) -> Option<TokenOrigin> {
         let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin.clone() };
         Some(TokenOrigin {

@@ -7,7 +7,7 @@ use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 use tokenmill_data::Layout;
 
-use super::Meta;
+use super::{Meta, Plan};
 use crate::Result;
 use crate::input::Input;
 
@@ -54,9 +54,10 @@ impl TokenOrigin {
         Ok(origins)
     }
 
-    /// The batches have one schema.
-    pub(super) fn mark(self, batches: &mut [RecordBatch]) {
-        let mark = Mark { origin: self, rows: batches.iter().map(|batch| batch.num_rows() as u64).sum() };
+    /// The batches have one schema. Ids that were only kept are not the job's own.
+    pub(super) fn mark(plan: &Plan, batches: &mut [RecordBatch]) {
+        let Some(origin) = plan.origin_of_ids().filter(|_| !plan.has_kept(IDS)) else { return };
+        let mark = Mark { origin, rows: batches.iter().map(|batch| batch.num_rows() as u64).sum() };
         let marked = |field: &FieldRef| {
             let mut field = field.as_ref().clone();
             if field.name() == IDS {

@@ -84,8 +84,9 @@ impl Scores {
         }
         let mut scores = Self::default();
         for (names, about) in KNOWN {
-            let Some(&name) =
-                names.iter().find(|name| meta.columns.iter().any(|column| column == *name) && !meta.has_kept(name))
+            let Some(&name) = names
+                .iter()
+                .find(|name| meta.columns.iter().any(|column| column == *name) && !meta.plan.has_kept(name))
             else {
                 continue;
             };

@@ -115,7 +115,7 @@ impl ReadOuts {
         })?;
         if has_token_axis {
             // A number takes about this many characters, with its comma.
-            let bytes = all_values * if matches!(destination.format, Format::JsonLines | Format::Csv) { 12 } else { 4 };
+            let bytes = all_values * if destination.format.is_text() { 12 } else { 4 };
             destination.require_room(bytes)?;
             let is_joined = destination.format == Format::Parquet;
             let joining = if is_joined { ", and twice that while its parts are joined" } else { "" };

@@ -19,8 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::TokenOrigin;
-use crate::output::{Destination, Output, Plan, ResultTable};
+use crate::output::{Destination, Output, Plan, ResultTable, TokenOrigin};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows that scores or a condition pick, in the source's order.

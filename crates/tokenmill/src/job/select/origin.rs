@@ -85,7 +85,9 @@ pub(super) fn check_responses(file: &ScoreFile, options: &InputOptions, layout: 
 pub(super) fn check_order(join: &Join, reader: &Reader) -> Result<()> {
     let (Some(by), Some([first, second])) = (&join.by, reader.judged_columns()) else { return Ok(()) };
     let kept_columns = join.files.iter().enumerate().flat_map(|(result, file)| {
-        by.result_columns(result).into_iter().filter(|name| file.meta.as_ref().is_some_and(|meta| meta.has_kept(name)))
+        by.result_columns(result)
+            .into_iter()
+            .filter(|name| file.meta.as_ref().is_some_and(|meta| meta.plan.has_kept(name)))
     });
     let Some(name) = by.source_columns().cloned().chain(kept_columns).next() else { return Ok(()) };
     Err(Error::Usage(format!(

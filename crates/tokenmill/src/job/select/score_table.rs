@@ -79,7 +79,7 @@ impl<'a> ScoreFile<'a> {
 
     /// Without those that it has kept, which are the source's.
     pub fn own_columns(&self) -> impl Iterator<Item = &String> {
-        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.has_kept(name)))
+        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.plan.has_kept(name)))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
