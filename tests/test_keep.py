@@ -244,6 +244,12 @@ def test_a_union_is_refused_by_parquet_by_name():
         tokenmill.convert(pa.table({"text": ["a"], "either": either}), keep="all", out="out.parquet")
 
 
+def test_an_empty_struct_is_refused_by_parquet_by_name():
+    table = pa.table({"text": ["a"], "nothing": pa.array([[{}]], pa.list_(pa.struct([])))})
+    with pytest.raises(tokenmill.UsageError, match="`nothing` has the type Struct"):
+        tokenmill.convert(table, keep="all", out="out.parquet")
+
+
 def test_results_are_merged_by_their_files():
     rows = write_rows("a.jsonl", [{"text": "a"}, {"text": "b"}])
     shards = [tokenmill.convert(rows, shard=shard, out="out.parquet") for shard in ("1/2", "2/2")]

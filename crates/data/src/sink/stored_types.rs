@@ -37,9 +37,11 @@ pub(super) fn for_folder(schema: &Schema) -> Result<SchemaRef> {
 }
 
 pub(super) fn for_parquet(schema: &Schema) -> Result<SchemaRef> {
-    // The library would panic at a union.
-    refuse(schema, "Parquet", |own| {
-        matches!(own, DataType::Union(..) | DataType::Interval(IntervalUnit::MonthDayNano))
+    // The library would panic at a union, and names no column for the others.
+    refuse(schema, "Parquet", |own| match own {
+        DataType::Union(..) | DataType::Interval(IntervalUnit::MonthDayNano) => true,
+        DataType::Struct(fields) => fields.is_empty(),
+        _ => false,
     })?;
     Ok(replace_all(schema, in_parquet_units))
 }
