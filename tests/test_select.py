@@ -319,10 +319,25 @@ def test_a_null_in_another_field_hides_no_error(condition):
 
 
 def test_kept_columns_of_a_side_are_named_where_sides_are_swapped():
-    pair = {"prompt": "?", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.0, "ref_rejected_logps": -9.0}
-    note = "`ref_chosen_logps`, `ref_rejected_logps` along as they are"
+    pair = {"prompt": "?", "chosen": "a", "rejected": "b", "score_chosen": 9.0, "score_rejected": 1.0}
+    note = "`score_chosen`, `score_rejected` along as they are"
     assert note in str(tokenmill.select([pair | {"reward": [1, 9]}], by="reward", keep="all"))
     assert note not in str(tokenmill.select([pair | {"reward": [9, 1]}], by="reward", keep="all"))
+
+
+@pytest.mark.parametrize("form", [list, pa.Table.from_pylist])
+def test_kept_reference_values_follow_their_responses(form):
+    values = {"a": -1.0, "b": -9.0}
+    pair = {"prompt": "?", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.0, "ref_rejected_logps": -9.0}
+    data = form([pair | {"reward": [1, 9]}, pair | {"reward": [9, 1]}])
+    result = tokenmill.select(data, by="reward", keep="all")
+    assert result.table["swapped"].to_pylist() == [True, False]
+    for row in rows(result):
+        for side in ("chosen", "rejected"):
+            assert row[f"ref_{side}_logps"] == values[row[side][0]["content"]]
+    assert "as they are" not in str(result)
+    alone = tokenmill.select(data, by="reward", keep="ref_chosen_logps")
+    assert "`ref_chosen_logps` along as they are" in str(alone)
 
 
 def test_a_position_in_labelled_scores_is_not_taken_for_a_label(small, pairs):

@@ -45,10 +45,11 @@ pub(super) fn to_arrow(field: &FieldRef, mut cells: Vec<(usize, Cell)>, rows: us
     let mut arrays = vec![new_null_array(field.data_type(), 1)];
     let mut places = vec![(0, 0); rows];
     if cells.iter().all(|(_, cell)| has_type(cell, field)) {
-        let mut last_batch = None;
+        let mut last_array = None;
         for (row, cell) in &cells {
             let Cell::Arrow { batch, column, row: within } = cell else { unreachable!("only Arrow has a type") };
-            if last_batch.replace(Arc::as_ptr(batch)) != Some(Arc::as_ptr(batch)) {
+            let array = (Arc::as_ptr(batch), column);
+            if last_array.replace(array) != Some(array) {
                 arrays.push(retyped(batch.column(*column), field.data_type())?);
             }
             places[*row] = (arrays.len() - 1, *within);

@@ -6,14 +6,16 @@ mod join;
 mod origin;
 mod rows;
 mod score_table;
+mod sides;
 mod verdicts;
 
 pub use choice::{Choice, Rank, Scores};
 use join::Join;
 use rows::OwnColumns;
 use score_table::ScoreFile;
+use sides::KeptSides;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
-use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings, quoted};
+use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
 use verdicts::Verdicts;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -91,8 +93,10 @@ impl Select {
         if reader.is_some() {
             input.notes.extend(table.note_on_kept_layout_columns());
         }
-        if has_own_pairs && verdicts.picked().any(|(_, scored)| scored.is_swapped()) {
-            input.notes.extend(note_on_kept_sides(&table));
+        let kept_sides = KeptSides::new(&table);
+        let is_swapped = |row| has_own_pairs && verdicts.scored(row).is_swapped();
+        if picked.iter().copied().any(is_swapped) {
+            input.notes.extend(kept_sides.note());
         }
 
         let mut plan = Plan::new(self.settings(lists_all), &input)?;
@@ -127,7 +131,12 @@ impl Select {
                     }
                     own.of(row, chat, scored)
                 },
-                |outcomes| table.converted_part(Chunk::from_iter(outcomes)),
+                |mut outcomes| {
+                    for outcome in outcomes.iter_mut().filter(|outcome| is_swapped(outcome.row)) {
+                        kept_sides.swap(&mut outcome.kept);
+                    }
+                    table.converted_part(Chunk::from_iter(outcomes))
+                },
                 |part| output.write(part),
             )
         })
@@ -199,14 +208,6 @@ fn leading_result<'a>(files: &'a [ScoreFile]) -> Option<&'a ScoreFile<'a>> {
     let mut recorded = files.iter().filter(|file| file.input_options().is_some());
     let for_responses = recorded.clone().find(|file| file.has_responses());
     for_responses.or_else(|| recorded.next())
-}
-
-/// TRL reads `ref_chosen_logps` by its name. `source_chosen` says whose it is.
-fn note_on_kept_sides(table: &ResultTable) -> Option<String> {
-    let names_a_side = |name: &&String| name.contains("chosen") || name.contains("rejected");
-    let names = Vec::from_iter(table.kept_names().filter(names_a_side).filter(|name| !name.starts_with("source_")));
-    let harm = "so in a swapped pair they describe the other side";
-    (!names.is_empty()).then(|| format!("`--keep` carries {} along as they are, {harm}", quoted(names)))
 }
 
 fn read_chat(reader: Option<&Reader>, fields: Fields, warnings: &mut Warnings) -> Result<Option<Chat>, Rejection> {

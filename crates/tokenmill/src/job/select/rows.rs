@@ -5,14 +5,12 @@ use tokenmill_data::{Fields, Layout};
 use tokenmill_record::{Chat, Record, Rejection};
 
 use super::join::Join;
+use super::sides::REFERENCE_COLUMNS;
 use super::verdicts::Scored;
 use crate::input::SurveyedColumns;
 use crate::job::trl_rows::{best_as_messages, trl_fields};
 use crate::options::SelectedResponses;
 use crate::{Error, Result};
-
-/// The columns of `logprobs` that stand for a pair's two sides.
-const SIDES: [&str; 2] = ["ref_chosen_logps", "ref_rejected_logps"];
 
 pub(super) struct OwnColumns<'a> {
     join: &'a Join<'a>,
@@ -96,10 +94,10 @@ impl<'a> OwnColumns<'a> {
                 };
             }
         }
-        if let [Some(chosen), Some(rejected)] = SIDES.map(|side| values.get(side).cloned())
+        if let [Some(chosen), Some(rejected)] = REFERENCE_COLUMNS.map(|side| values.get(side).cloned())
             && scored.is_swapped()
         {
-            values.extend(SIDES.map(String::from).into_iter().zip([rejected, chosen]));
+            values.extend(REFERENCE_COLUMNS.map(String::from).into_iter().zip([rejected, chosen]));
         }
     }
 }
