@@ -375,6 +375,15 @@ def test_the_flags_that_an_error_suggests_read_the_file(cli, row, expected):
     assert read_rows("out.jsonl") == [{"row": 0, **expected}]
 
 
+@pytest.mark.parametrize("prompt", ["query", "Question", "instruction"])
+def test_a_prompt_beside_documents_gets_the_flag_that_reads_both(cli, prompt):
+    command = ["convert", write_rows("a.jsonl", [{prompt: "q", "text": "a"}]), "--json"]
+    notes = json.loads(cli(*command, "--out", "documents.jsonl").stdout)["notes"]
+    [flags] = re.findall(f"the response to `{prompt}`, pass `(.*?)`", str(notes))
+    assert "the response to" not in cli(*command, "--out", "out.jsonl", *shlex.split(flags)).stdout
+    assert read_rows("out.jsonl") == [{"row": 0, **chat("q", "a")}]
+
+
 @pytest.mark.parametrize("row", [{"frage": "q", "antwort": "a"}, {"id": "1", "log": [{"x": "q", "y": "a"}]}])
 def test_no_column_is_suggested_by_its_place(row):
     with pytest.raises(tokenmill.Error) as refusal:

@@ -8,9 +8,9 @@ use tokenmill_record::{ASSISTANT, Record, SYSTEM, USER, quoted, shell_word};
 use super::columns::at_path;
 use super::detect::{Detector, is_id, text_bytes};
 use super::messages::{is_bare_message, looks_like_messages};
-use super::spellings::{Precedence, SPELLINGS, is_layout_column};
+use super::spellings::{PROMPTS, Precedence, SPELLINGS, is_layout_column};
 use super::values::{look_up, same_name, unpacked};
-use super::{Layout, Mapping};
+use super::{Layout, Mapping, Reader};
 use crate::Fields;
 use crate::fields::column_names;
 
@@ -96,6 +96,23 @@ pub(super) fn working_flags(sample: &[Fields], mapping: Mapping, layouts: &[Layo
     let mut flags =
         guesses.filter(|guess| !guess.is_empty()).filter_map(|guess| try_out(guess, sample, mapping, layouts));
     flags.next().map(|flags| format!("These flags would probably read it: `{flags}`"))
+}
+
+/// A reranker's `query` and `text` read as documents, which leaves the query out.
+pub(super) fn note_on_unused_prompt(
+    reader: &Reader,
+    sample: &[Fields],
+    mapping: Mapping,
+    layouts: &[Layout],
+) -> Option<String> {
+    if reader.layout != Layout::Text || !mapping.columns.is_empty() || mapping.layout.is_some() {
+        return None;
+    }
+    let is_prompt = |name: &String| PROMPTS.iter().any(|prompt| same_name(prompt, name));
+    let prompt = reader.unused_in_order().into_iter().find(is_prompt)?;
+    let document = &reader.uses.iter().find(|each| each.meaning.is_some())?.column;
+    let flags = try_out(vec![("response".into(), document.clone())], sample, mapping, layouts)?;
+    Some(format!("if `{document}` is the response to `{prompt}`, pass `{flags}`"))
 }
 
 /// pandas' `to_json` and a dict of lists hold a whole table in one object, which reads as a single row.

@@ -57,6 +57,7 @@ impl Reader {
         match detector.choose(layouts) {
             Ok(mut reader) => {
                 reader.survey(sample);
+                reader.notes.extend(advice::note_on_unused_prompt(&reader, sample, mapping, layouts));
                 if !reader.reads_any(sample) {
                     advice::refuse_columns_as_one_row(sample).map_err(refuse)?;
                     reader.advice = advice::working_flags(sample, mapping, layouts);

@@ -133,7 +133,7 @@ const fn spelling(layout: Layout, shape: Shape, precedence: Precedence, columns:
 }
 
 const CONVERSATIONS: &[&str] = &["messages", "conversations", "conversation", "contents"];
-const PROMPTS: &[&str] = &["instruction", "prompt", "query", "question", "problem", "input", "inputs"];
+pub(super) const PROMPTS: &[&str] = &["instruction", "prompt", "query", "question", "problem", "input", "inputs"];
 const PROMPTS_AND_CONTEXT: &[&str] =
     &["instruction", "prompt", "query", "question", "problem", "context", "messages", "input"];
 /// A worked `solution` comes before `answer`, which beside it is only the result.
