@@ -56,7 +56,10 @@ impl Frame {
         let room = limit.saturating_sub(self.0.len() - texts.len());
         let mut kept: Vec<usize> = texts.iter().map(Vec::len).collect();
         if kept.iter().sum::<usize>() > room {
-            if overflow == Overflow::Drop || room == 0 {
+            if room == 0 {
+                return Err(Rejection::Dropped("the encoder's special tokens alone fill the length limit"));
+            }
+            if overflow == Overflow::Drop {
                 return Err(Rejection::Dropped(OVER_THE_LIMIT));
             }
             warnings.add(Warning::Cut);

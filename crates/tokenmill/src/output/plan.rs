@@ -157,7 +157,7 @@ impl Plan {
         }
         if summary.dropped.contains_key(OVER_THE_LIMIT) {
             let limit = if self.settings.seq_len.is_some() { "`--seq-len`" } else { "`--max-length`" };
-            let remedy = "`--overflow right` cuts a longer text instead, if any of it fits";
+            let remedy = "`--overflow right` cuts a longer text instead";
             summary.notes.push(format!("{limit} is the length limit, unless the model's own is lower. {remedy}"));
             if !self.settings.also.is_empty() {
                 summary
