@@ -110,6 +110,8 @@ def test_what_an_encoder_cannot_do_is_said(bert):
         with pytest.raises(tokenmill.UsageError, match="is an encoder"):
             job(PAIRS, bert)
     assert reasons(tokenmill.score(DOCUMENTS, bert, overflow="drop")) == {6: "over the length limit"}
+    no_room = tokenmill.score(DOCUMENTS[:1], bert, max_length=2, overflow="right")
+    assert "alone fill the length limit" in reasons(no_room)[0] and "`overflow=" not in str(no_room)
     for framing in ({"chat_template": "chatml"}, {"bos": "none"}, {"no_eos": True}, {}):
         assert ("frames its own texts" in str(tokenmill.score(DOCUMENTS, bert, **framing))) == bool(framing)
     called = chat("q", "a")
@@ -117,6 +119,25 @@ def test_what_an_encoder_cannot_do_is_said(bert):
     assert reasons(tokenmill.score([chat("q", "a"), called], bert)).keys() == {1}
     with pytest.raises(tokenmill.Error, match="position_embedding_type"):
         tokenmill.score(DOCUMENTS, altered(bert, lambda config: config | {"position_embedding_type": "relative_key"}))
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_an_encoder_that_was_trained_with_a_chat_template(bert, engine):
+    template = "[CLS]{% for message in messages %}{{ message.role }}: {{ message.content }}[SEP]{% endfor %}"
+    Path(bert, "chat_template.jinja").write_text(template)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(bert)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    data = [chat("Why?", "So it is."), chat("Why?", "So it is.", "And then?", "Nothing")]
+    with torch.no_grad():
+        ids = [tokenizer.apply_chat_template(row["messages"])["input_ids"] for row in data]
+        expected = [network(torch.tensor([own])).logits.tolist() for own in ids]
+
+    model = tokenmill.Model(bert, engine=engine)
+    assert "chat_template='default'" in str(tokenmill.score(data, model))
+    assert "chat_template" not in str(tokenmill.score(DOCUMENTS, model))
+    result = tokenmill.score(data, model, chat_template="default")
+    assert_close(result, {"scores": expected})
+    assert "chat_template" not in str(result)
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])

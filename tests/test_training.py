@@ -1,14 +1,16 @@
 """Results in the hands of TRL and transformers."""
 
 import math
+import shutil
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
 import trl
 from checkpoints import PAIRS
-from helpers import IGNORE, chat, rows
+from helpers import IGNORE, altered, assert_close, chat, rows
 from peer import relative_error
 
 import tokenmill
@@ -137,3 +139,33 @@ def test_values_that_would_mean_something_else_are_refused(model, llama2, pairs)
     }.items():
         with pytest.raises(tokenmill.Error, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize("pad_of_config", [None, 0])
+def test_scores_are_those_of_a_reward_trainer_with_an_adapter_on_strings(model, engine, pad_of_config):
+    """The trainer pads with the tokenizer's token, which here is the EOS that it ends each text with."""
+    base = str(altered(model, lambda config: config | {"pad_token_id": pad_of_config}))
+    data = [{"prompt": "Why is that? ", "chosen": "Because it is", "rejected": "No idea"}]
+    config = trl.RewardConfig(**ONE_STEP, learning_rate=0.01)
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"])
+    trainer = trl.RewardTrainer(base, config, train_dataset=datasets.Dataset.from_list(data), peft_config=lora)
+    trainer.train()
+    trainer.save_model("adapter")
+    with torch.no_grad():
+        batch = trainer.data_collator(list(trainer.train_dataset))
+        expected = trainer.model.eval()(**batch).logits.T
+
+    adapter = tokenmill.Model("adapter", engine=engine)
+    assert_close(tokenmill.score(data, adapter, chat_template="none", read_at="non-pad"), {"scores": expected})
+    assert "ends in the pad token" in str(tokenmill.score(data, adapter, chat_template="none"))
+
+
+def test_a_trainers_folder_without_a_final_model_names_the_last_checkpoint(model):
+    for step in (900, 1000):
+        shutil.copytree(model, f"run/checkpoint-{step}")
+    for job in (tokenmill.tokenize, tokenmill.embed):
+        with pytest.raises(tokenmill.Error, match="the last is checkpoint-1000"):
+            job(PAIRS, "run")
+    shutil.copytree(model, "run", dirs_exist_ok=True)
+    assert rows(tokenmill.tokenize(PAIRS, "run")) == rows(tokenmill.tokenize(PAIRS, model))

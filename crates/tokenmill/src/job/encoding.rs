@@ -86,6 +86,26 @@ impl<'a> Encoding<'a> {
         notes
     }
 
+    /// An encoder's rows go through a template only if the options name one.
+    pub fn has_named_template_for(&self, layout: Layout) -> bool {
+        needs_template(layout) && self.template.is_some() && self.options.chat_template.is_some()
+    }
+
+    /// For an encoder whose rows go through no template.
+    pub fn notes_on_encoder_frames(&self, layout: Layout) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.options.chat_template.is_some() || self.options.bos != Bos::Auto || self.options.no_eos {
+            notes.push("an encoder frames its own texts, so `--chat-template`, `--bos` and `--no-eos` had no effect");
+        }
+        if needs_template(layout) && self.template.is_some() {
+            notes.push(
+                "the encoder read sentence pairs, and not its tokenizer's chat template. \
+                 If it was trained with that, pass `--chat-template default`",
+            );
+        }
+        notes.into_iter().map(String::from).collect()
+    }
+
     /// The most tokens in a text, if the tokenizer is an encoder's and the options ask for no other framing.
     pub fn encoder_length(&self) -> Option<usize> {
         let has_own_framing = self.lacks_template() && !self.options.no_eos && self.options.bos == Bos::Auto;

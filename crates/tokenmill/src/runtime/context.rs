@@ -14,6 +14,8 @@ use crate::{Error, Result};
 /// Idle threads search each other's queues for work. With hundreds on a core, that search takes nearly all of its time.
 const MOST_THREADS_PER_CORE: usize = 32;
 
+const MODEL_FILE_STARTS: [&str; 6] = ["config", "adapter", "model", "pytorch_model", "tokenizer", "vocab"];
+
 #[derive(Clone, Default)]
 pub struct Context {
     pub hub: Hub,
@@ -62,7 +64,13 @@ impl Context {
     }
 
     pub(crate) fn model_repo(&self, name: &str, revision: Option<&str>) -> Result<Arc<Repo>> {
-        self.loaded.repo(&self.hub, name, revision)
+        let repo = self.loaded.repo(&self.hub, name, revision)?;
+        match last_trainer_checkpoint(&repo) {
+            Some(last) => Err(Error::Failed(format!(
+                "{name} holds no model itself, but a trainer's checkpoints. Name one of them: the last is {last}"
+            ))),
+            None => Ok(repo),
+        }
     }
 
     /// The model's own repository, or its base's where it is an adapter without this file.
@@ -93,6 +101,17 @@ impl Context {
         };
         self.loaded.checkpoint(&weights_repo, &config_repo, repo.has("adapter_config.json").then_some(&repo))
     }
+}
+
+/// Of a trainer's `output_dir` in which no final model was saved.
+fn last_trainer_checkpoint(repo: &Repo) -> Option<&str> {
+    let is_of_a_model = |file: &String| MODEL_FILE_STARTS.iter().any(|start| file.starts_with(start));
+    if repo.files().iter().any(is_of_a_model) {
+        return None;
+    }
+    let folders = repo.files().iter().filter_map(|file| Some(file.split_once('/')?.0));
+    let steps = folders.filter_map(|folder| Some((folder.strip_prefix("checkpoint-")?.parse::<u64>().ok()?, folder)));
+    steps.max().map(|(_, folder)| folder)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokenmill_data::{InputOptions, Layout, Reader};
 use tokenmill_model::{Checkpoint, Dtype, ExternalModel, ExternalRequest, Kernel, ModelFacts, Placement};
-use tokenmill_text::{Bos, TextOptions};
+use tokenmill_text::TextOptions;
 
 use super::read_out::length_limit;
 use crate::input::Input;
@@ -67,6 +67,7 @@ impl<'a> Setup<'a> {
                 let placement = Placement::choose(&checkpoint, options.device, options.dtype, options.weight_memory)?;
                 input.notes.extend(placement.note.clone());
                 input.notes.extend(checkpoint.note_on_own_code());
+                input.notes.extend(checkpoint.note_on_adapter_beside_weights());
                 let facts = checkpoint.facts(&placement);
                 (Model::Native { checkpoint, placement }, facts)
             }
@@ -87,9 +88,8 @@ impl<'a> Setup<'a> {
         let encoding = Encoding::load_with(text, without_template, context)?;
         if !facts.is_encoder {
             encoding.require_template(reader.layout)?;
-        } else if text.chat_template.is_some() || text.bos != Bos::Auto || text.no_eos {
-            let note = "an encoder frames its own texts, so `--chat-template`, `--bos` and `--no-eos` had no effect";
-            input.notes.push(note.into());
+        } else if !encoding.has_named_template_for(reader.layout) {
+            input.notes.extend(encoding.notes_on_encoder_frames(reader.layout));
         }
         let lacks_rows = encoding.tokenizer.added.iter().any(|&token| token as usize >= facts.vocabulary);
         if lacks_rows && options.engine == EngineChoice::Transformers {
@@ -99,6 +99,15 @@ impl<'a> Setup<'a> {
             )));
         }
         Ok(Self { input, reader, encoding, options, name, model, facts })
+    }
+
+    /// It is the config's. A trainer copies it there from the tokenizer, and saves only the tokenizer with an adapter.
+    pub fn pad_token(&self) -> Option<u32> {
+        let repo = &self.encoding.repo;
+        let has_config = repo.has("config.json") || self.options.model_config.is_some();
+        let is_lone_adapter = repo.has("adapter_config.json") && !has_config;
+        let of_adapter = if is_lone_adapter { self.encoding.tokenizer.named("pad_token") } else { None };
+        of_adapter.or(self.facts.pad_token)
     }
 
     /// `max_length`, where 0 is no limit. A model with learned positions has a limit of its own, and an encoder is not

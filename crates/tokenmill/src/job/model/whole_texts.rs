@@ -13,7 +13,9 @@ pub(super) struct WholeTexts {
     pub overflow: Overflow,
     /// Whether it finds the gating token: the first that the template writes after the last user message.
     pub finds_gating_token: bool,
-    encoder: Option<EncoderTexts>,
+    is_encoder: bool,
+    /// An encoder has them, unless its rows go through a template.
+    frames: Option<EncoderTexts>,
 }
 
 pub(super) struct WholeText {
@@ -33,11 +35,13 @@ impl WholeTexts {
         usual_overflow: Overflow,
     ) -> crate::Result<Self> {
         let is_encoder = setup.facts.is_encoder;
+        let has_frames = is_encoder && !setup.encoding.has_named_template_for(setup.reader.layout);
         Ok(Self {
             limit: setup.length_limit(max_length),
             overflow: overflow.unwrap_or(if is_encoder { Overflow::Right } else { usual_overflow }),
             finds_gating_token: false,
-            encoder: is_encoder.then(|| EncoderTexts::new(&setup.encoding)).transpose()?,
+            is_encoder,
+            frames: has_frames.then(|| EncoderTexts::new(&setup.encoding)).transpose()?,
         })
     }
 
@@ -77,9 +81,9 @@ impl WholeTexts {
         record: Record,
         warnings: &mut Warnings,
     ) -> Result<Vec<WholeText>, Rejection> {
-        if let Some(encoder) = &self.encoder {
-            let sequences = encoder.sequences(encoding, record, self.limit, self.overflow, warnings)?;
-            return Ok(sequences.into_iter().map(|sequence| WholeText { sequence, summary: 0, gate: None }).collect());
+        if let Some(frames) = &self.frames {
+            let sequences = frames.sequences(encoding, record, self.limit, self.overflow, warnings)?;
+            return Ok(sequences.into_iter().map(WholeText::read_at_its_start).collect());
         }
         let gated_record = self.finds_gating_token.then(|| record.clone());
         let mut texts = Vec::new();
@@ -99,13 +103,24 @@ impl WholeTexts {
                 Some(gate) if gate >= removed.end => Some(gate - removed.len()),
                 unmoved => unmoved,
             };
-            texts.push(WholeText::read_at_its_end(tokens.ids, gate)?);
+            let text = WholeText::read_at_its_end(tokens.ids, gate)?;
+            texts.push(if self.is_encoder { text.for_encoder() } else { text });
         }
         Ok(texts)
     }
 }
 
 impl WholeText {
+    fn read_at_its_start(sequence: Sequence) -> Self {
+        Self { sequence, summary: 0, gate: None }
+    }
+
+    /// A templated conversation is one sentence, of the first token type.
+    fn for_encoder(self) -> Self {
+        let token_types = Some(vec![0; self.sequence.tokens.len()]);
+        Self::read_at_its_start(Sequence { token_types, ..self.sequence })
+    }
+
     fn read_at_its_end(tokens: Vec<u32>, gate: Option<usize>) -> Result<Self, Rejection> {
         let summary = tokens.len().checked_sub(1).ok_or(Rejection::Dropped("a text of no tokens"))?;
         Ok(Self { sequence: Sequence::new(tokens, Vec::new()), summary, gate })
