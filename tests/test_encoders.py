@@ -110,6 +110,7 @@ def test_what_an_encoder_cannot_do_is_said(bert):
         with pytest.raises(tokenmill.UsageError, match="is an encoder"):
             job(PAIRS, bert)
     assert reasons(tokenmill.score(DOCUMENTS, bert, overflow="drop")) == {6: "over the length limit"}
+    assert "has no place for" in str(tokenmill.score(DOCUMENTS, bert, system="Be brief."))
     no_room = tokenmill.score(DOCUMENTS[:1], bert, max_length=2, overflow="right")
     assert "alone fill the length limit" in reasons(no_room)[0] and "`overflow=" not in str(no_room)
     for framing in ({"chat_template": "chatml"}, {"bos": "none"}, {"no_eos": True}, {}):

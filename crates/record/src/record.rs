@@ -63,7 +63,7 @@ impl Chat {
     }
 
     /// Puts a system prompt first, unless the conversations have their own.
-    pub fn default_system(&mut self, system: &str) {
+    fn default_system(&mut self, system: &str) {
         let has_own = self.conversations().any(|messages| messages.first().is_some_and(|first| first.is_system()));
         if !has_own {
             self.prompt.insert(0, Message::new(SYSTEM, system));

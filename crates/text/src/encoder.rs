@@ -57,15 +57,15 @@ impl Encoder {
     }
 
     /// Gives a chat the system prompt of the options, and notes whether it is in the template already.
-    pub fn complete(&self, mut record: Record) -> Record {
-        let Record::Chat(chat) = &mut record else { return record };
-        if chat.prompt_form == PromptForm::String
+    pub fn complete(&self, mut record: Record, warnings: &mut Warnings) -> Record {
+        if let Record::Chat(chat) = &mut record
+            && chat.prompt_form == PromptForm::String
             && let Some(frame) = self.template.as_ref().and_then(Template::frame)
         {
             frame.recognise(chat);
         }
         if let Some(system) = &self.options.system {
-            chat.default_system(system);
+            record.default_system(system, warnings);
         }
         record
     }
@@ -84,9 +84,6 @@ impl Encoder {
                 plain(prompt + &completion, (train_on != TrainOn::All).then(|| Vec::from_iter([answer])))
             }
         };
-        if self.options.system.is_some() {
-            warnings.add(Warning::NoSystem);
-        }
         self.note_special_text([text.text.as_str()], warnings);
         Ok(vec![text])
     }

@@ -142,7 +142,7 @@ impl<'a> Encoding<'a> {
     }
 
     pub fn record(&self, reader: &Reader, fields: Fields, warnings: &mut Warnings) -> Result<Record, Rejection> {
-        Ok(self.complete(reader.read(fields, warnings)?))
+        Ok(self.complete(reader.read(fields, warnings)?, warnings))
     }
 
     /// The record of a row that is to be trained on.
@@ -154,7 +154,7 @@ impl<'a> Encoding<'a> {
     ) -> Result<Record, Rejection> {
         let labelled = reader.read_labelled(fields, warnings)?;
         require_good_label(labelled.label)?;
-        Ok(self.complete(labelled.record))
+        Ok(self.complete(labelled.record, warnings))
     }
 
     /// The record's K texts, as tokens with their labels.

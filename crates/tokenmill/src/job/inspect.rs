@@ -56,13 +56,15 @@ impl Inspect {
                 tally.count(Count::Messages, chat.messages().count());
             }
             if let (Some(encoding), Some((encoder, _))) = (&encoding, &encoder) {
-                let record = encoding.complete(record.clone());
+                let record = encoding.complete(record.clone(), warnings);
                 for sequence in encoder.sequences(encoding, record, usize::MAX, Overflow::Drop, warnings)? {
                     tally.count_text(sequence.tokens.len());
                 }
             } else if let Some(encoding) = &encoding {
                 require_good_label(label)?;
-                for tokens in encoding.tokens(encoding.complete(record.clone()), TrainOn::Assistant, warnings)? {
+                for tokens in
+                    encoding.tokens(encoding.complete(record.clone(), warnings), TrainOn::Assistant, warnings)?
+                {
                     require_labels(&tokens)?;
                     tally.count_text(tokens.ids.len());
                     tally.count(Count::LearnedTokens, tokens.learned_count());

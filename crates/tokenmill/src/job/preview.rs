@@ -80,7 +80,7 @@ impl Preview {
         let mut rows = Vec::new();
         let row = |fields: Fields, warnings: &mut Warnings| {
             let Labelled { record, label } = reader.read_labelled(fields, warnings)?;
-            let record = encoding.complete(record);
+            let record = encoding.complete(record, warnings);
             if let Some((encoder, length)) = &encoder {
                 let texts = self.show_for_encoder(&encoding, encoder, *length, record, warnings)?;
                 return Ok(ShownRow { texts, unlearned: None });

@@ -157,7 +157,7 @@ impl Converter<'_> {
         }
         let mut size = 1;
         if let Some(encoding) = self.encoding {
-            let texts = encoding.tokens(encoding.complete(record.clone()), TrainOn::All, warnings)?;
+            let texts = encoding.tokens(encoding.complete(record.clone(), warnings), TrainOn::All, warnings)?;
             size = texts.iter().map(|tokens| tokens.ids.len() as u64).sum::<u64>().max(1);
         }
         let opening = xxh3_64(opening(&record).trim().as_bytes());
