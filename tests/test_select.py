@@ -188,7 +188,7 @@ def test_a_kept_column_that_a_later_job_would_read_is_named():
     data = [{"prompt": "?", "history": [["Hi", "Hello"]], "chosen": "a", "rejected": "b", "reward": [1, 9]}]
     for job in (tokenmill.convert, lambda data, keep: tokenmill.select(data, by="reward", keep=keep)):
         assert any("carries `history` along" in note for note in job(data, keep="all").summary["notes"])
-        assert not any("carries" in note for note in job(data, keep="reward").summary["notes"])
+        assert not any("A later job" in note for note in job(data, keep="reward").summary["notes"])
 
 
 def test_a_row_with_more_scores_than_responses_is_listed_wherever_its_best_is():
@@ -323,6 +323,15 @@ def test_kept_columns_of_a_side_are_named_where_sides_are_swapped():
     note = "`score_chosen`, `score_rejected` along as they are"
     assert note in str(tokenmill.select([pair | {"reward": [1, 9]}], by="reward", keep="all"))
     assert note not in str(tokenmill.select([pair | {"reward": [9, 1]}], by="reward", keep="all"))
+
+
+def test_kept_lists_in_the_sources_order_of_responses_are_named():
+    pair = {"prompt": "?", "chosen": "a", "rejected": "b", "tags": ["x", "y"], "vector": [1, 2, 3]}
+    note = "carries `reward` along in the source's order"
+    assert note in str(tokenmill.select([pair | {"reward": [1, 9]}], by="reward", keep="all"))
+    assert note not in str(tokenmill.select([pair | {"reward": [9, 1]}], by="reward", keep="all"))
+    ranked = {"prompt": "?", "responses": ["a", "b", "c"], "reward": [9, 5, 1]}
+    assert note in str(tokenmill.select([ranked], by="reward", keep="reward"))
 
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist])

@@ -128,7 +128,8 @@ class DPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
             )
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         for row in dataset.with_format(None).take(min(CHECKED_ROWS, len(dataset))):
-            if _checksum(tokenizer, row["chosen_ids"]) != row[VOCABULARY_COLUMN]:
+            # `select` may have swapped the sides since.
+            if row[VOCABULARY_COLUMN] not in (_checksum(tokenizer, row[side]) for side in ID_COLUMNS[1:]):
                 raise UsageError("the reference values are for the ids of another tokenizer than the trainer's")
 
         ids = dataset.with_format("arrow")

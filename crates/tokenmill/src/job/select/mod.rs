@@ -96,7 +96,11 @@ impl Select {
         let kept_sides = KeptSides::new(&table);
         let is_swapped = |row| has_own_pairs && verdicts.scored(row).is_swapped();
         if picked.iter().copied().any(is_swapped) {
-            input.notes.extend(kept_sides.note());
+            input.notes.extend(kept_sides.note_on_sides());
+        }
+        if reader.is_some() && verdicts.reorders(choice.responses) {
+            let most = verdicts.picked().map(|(_, scored)| scored.count).max().unwrap_or_default();
+            input.notes.extend(kept_sides.note_on_lists(&input.dataset.sample, most));
         }
 
         let mut plan = Plan::new(self.settings(lists_all), &input)?;

@@ -158,6 +158,12 @@ impl Verdicts {
         })
     }
 
+    /// Whether any row is written with other responses than its own, or in another order.
+    pub fn reorders(&self, responses: SelectedResponses) -> bool {
+        let is_changed = |scored: Scored| scored.count > 2 || scored.is_swapped();
+        responses == SelectedResponses::Best || self.picked().any(|(_, scored)| is_changed(scored))
+    }
+
     /// The rows that are picked, and those that would be if they could make a pair. Shards are cut from these.
     pub fn picked_or_tied(&self) -> Vec<u64> {
         let counts = |(_, verdict): &&(u64, Verdict)| matches!(verdict, Verdict::Picked(_) | Verdict::PassedOver(TIE));
