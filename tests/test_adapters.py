@@ -283,9 +283,10 @@ def test_an_adapter_beside_the_weights_is_recorded_and_compared(model):
     trained(causal(model), target_modules=["q_proj"])
     folder = altered(model)
     shutil.copytree("adapter", folder, dirs_exist_ok=True)
-    beside, apart = tokenmill.embed(ROWS, folder), tokenmill.embed(ROWS, "adapter")
-    assert rows(beside) == rows(apart)
-    assert "beside its weights" in str(beside) and "beside its weights" not in str(apart)
+    assert rows(tokenmill.embed(ROWS, folder)) == rows(tokenmill.embed(ROWS, "adapter"))
+    for engine in ENGINES:
+        assert "beside its weights" in str(tokenmill.embed(ROWS, folder, engine=engine))
+        assert "beside its weights" not in str(tokenmill.embed(ROWS, "adapter", engine=engine))
 
     tokenmill.embed(ROWS, "adapter", shard="1/2", out="out.jsonl")
     names = json.loads(Path("out-00001-of-00002.jsonl.meta.json").read_text())["model"]

@@ -1,6 +1,7 @@
 """Encoders against transformers."""
 
 import json
+import re
 from pathlib import Path
 
 import checkpoints
@@ -139,6 +140,19 @@ def test_an_encoder_that_was_trained_with_a_chat_template(bert, engine):
     result = tokenmill.score(data, model, chat_template="default")
     assert_close(result, {"scores": expected})
     assert "chat_template" not in str(result)
+
+    long_pair = {"prompt": TEXTS[6], "chosen": "So it is.", "rejected": "Nothing"}
+    [[chosen, rejected]] = tokenmill.score([long_pair], model, chat_template="default").table["scores"].to_pylist()
+    assert chosen != rejected
+
+    as_pairs = tokenmill.score(data, model, shard="1/2", out="out.jsonl")
+    templated = tokenmill.score(data, model, shard="2/2", out="out.jsonl", chat_template="default")
+    with pytest.raises(tokenmill.Error, match="template"):
+        tokenmill.merge([as_pairs, templated], out="all.jsonl")
+
+    for chat_template, marks in [("default", ["‹first 0›"]), (None, [])]:
+        shown = str(tokenmill.preview(data[:1], bert, chat_template=chat_template))
+        assert re.findall("‹[a-z]+ [0-9]+›", shown) == marks
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])

@@ -382,6 +382,7 @@ def test_a_prompt_beside_documents_gets_the_flag_that_reads_both(cli, prompt):
     [flags] = re.findall(f"the response to `{prompt}`, pass `(.*?)`", str(notes))
     assert "the response to" not in cli(*command, "--out", "out.jsonl", *shlex.split(flags)).stdout
     assert read_rows("out.jsonl") == [{"row": 0, **chat("q", "a")}]
+    assert "the response to" not in str(tokenmill.convert([{prompt: 5, "text": "a"}]))
 
 
 @pytest.mark.parametrize("row", [{"frage": "q", "antwort": "a"}, {"id": "1", "log": [{"x": "q", "y": "a"}]}])

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 
 import datasets
 import peft
@@ -45,6 +46,17 @@ def test_logprobs_are_trls_reference_values_and_spare_its_reference_pass(model, 
     expected = theirs.evaluate(converted)["eval_loss"]
     assert ours.evaluate(dataset)["eval_loss"] == pytest.approx(expected, rel=1e-3)
     assert ours.evaluate({"held": dataset})["eval_held_loss"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_pairs_that_select_has_swapped_are_trained_on_as_swapped(model, tokenizer, pairs):
+    dataset = tokenmill.trl.preference_dataset(pairs, tokenmill.logprobs(pairs, model))
+    rated = dataset.add_column("reward", [[0, 1]] * len(dataset))
+    swapped = tokenmill.select(rated, by="reward", keep="all").to_dataset()
+    assert list(swapped["chosen_ids"]) == list(dataset["rejected_ids"])
+    trainer = tokenmill.trl.DPOTrainer(
+        model, trl.DPOConfig(**ONE_STEP), train_dataset=swapped, processing_class=tokenizer
+    )
+    assert trainer.train().training_loss == pytest.approx(math.log(2), rel=1e-3)
 
 
 def test_reference_values_for_longer_texts_than_the_trainer_sees_are_refused(model, tokenizer):
@@ -156,16 +168,18 @@ def test_scores_are_those_of_a_reward_trainer_with_an_adapter_on_strings(model, 
         batch = trainer.data_collator(list(trainer.train_dataset))
         expected = trainer.model.eval()(**batch).logits.T
 
-    adapter = tokenmill.Model("adapter", engine=engine)
-    assert_close(tokenmill.score(data, adapter, chat_template="none", read_at="non-pad"), {"scores": expected})
-    assert "ends in the pad token" in str(tokenmill.score(data, adapter, chat_template="none"))
+    for tokenizer in (None, base):
+        adapter = tokenmill.Model("adapter", engine=engine, tokenizer=tokenizer, chat_template="none")
+        assert_close(tokenmill.score(data, adapter, read_at="non-pad"), {"scores": expected})
+        assert "ends in the pad token" in str(tokenmill.score(data, adapter))
 
 
 def test_a_trainers_folder_without_a_final_model_names_the_last_checkpoint(model):
     for step in (900, 1000):
         shutil.copytree(model, f"run/checkpoint-{step}")
-    for job in (tokenmill.tokenize, tokenmill.embed):
+    Path("run/config.yaml").write_text("steps: 2000")
+    for keywords in ({}, {"engine": "transformers"}, {"model": model, "tokenizer": "run"}):
         with pytest.raises(tokenmill.Error, match="the last is checkpoint-1000"):
-            job(PAIRS, "run")
+            tokenmill.embed(PAIRS, **{"model": "run"} | keywords)
     shutil.copytree(model, "run", dirs_exist_ok=True)
     assert rows(tokenmill.tokenize(PAIRS, "run")) == rows(tokenmill.tokenize(PAIRS, model))

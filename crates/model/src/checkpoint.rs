@@ -140,17 +140,6 @@ impl Checkpoint {
         ))
     }
 
-    /// Saving a merged model into its adapter's folder leaves both there.
-    pub fn note_on_adapter_beside_weights(&self) -> Option<String> {
-        let name = self.name();
-        (self.adapter()?.name() == name).then(|| {
-            format!(
-                "{name} has an adapter beside its weights, and it was applied to them. \
-                 If they have it merged in already, remove adapter_config.json"
-            )
-        })
-    }
-
     /// Where the weights lie, once they have been fetched.
     pub fn paths(&self) -> Result<Vec<PathBuf>> {
         self.weights.paths()

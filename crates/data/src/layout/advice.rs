@@ -108,7 +108,8 @@ pub(super) fn note_on_unused_prompt(
     if reader.layout != Layout::Text || !mapping.columns.is_empty() || mapping.layout.is_some() {
         return None;
     }
-    let is_prompt = |name: &String| PROMPTS.iter().any(|prompt| same_name(prompt, name));
+    let holds_text = |name: &String| sample.iter().any(|row| row.get(name).is_some_and(Value::is_string));
+    let is_prompt = |name: &String| PROMPTS.iter().any(|prompt| same_name(prompt, name)) && holds_text(name);
     let prompt = reader.unused_in_order().into_iter().find(is_prompt)?;
     let document = &reader.uses.iter().find(|each| each.meaning.is_some())?.column;
     let flags = try_out(vec![("response".into(), document.clone())], sample, mapping, layouts)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 use tokenmill_data::{Fields, Layout, Reader};
-use tokenmill_hub::{Kind, Repo};
+use tokenmill_hub::Repo;
 use tokenmill_record::{Record, Rejection, Warnings};
 use tokenmill_text::{Bos, Encoder, PROMPTER_TOKENS, Template, TextOptions, Tokens, TrainOn};
 
@@ -46,7 +46,7 @@ impl<'a> Encoding<'a> {
 
     pub fn load_with(options: &'a TextOptions, without_template: WithoutTemplate, context: &Context) -> Result<Self> {
         let repo = match (&options.tokenizer, &options.model) {
-            (Some(tokenizer), _) => Arc::new(context.hub.open(Kind::Model, tokenizer, None)?),
+            (Some(tokenizer), _) => context.tokenizer_repo(tokenizer)?,
             (None, Some(model)) => context.repo_with("tokenizer.json", model, options.model_revision.as_deref())?,
             (None, None) => return Err(Error::Usage("`--model` or `--tokenizer` is required".into())),
         };
@@ -104,6 +104,11 @@ impl<'a> Encoding<'a> {
             );
         }
         notes.into_iter().map(String::from).collect()
+    }
+
+    /// For a job that will not use it. Its result then names none, and is not joined to one that has used it.
+    pub fn remove_template(&mut self) {
+        self.encoder.template = None;
     }
 
     /// The most tokens in a text, if the tokenizer is an encoder's and the options ask for no other framing.

@@ -71,6 +71,7 @@ impl Preview {
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&self.text, context)?;
         let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.layout)?;
+        let is_encoder = tokenmill_model::encoder_length(&encoding.repo).is_some();
         input.notes.extend(encoding.notes_on_template(reader.layout));
 
         let mut text = format!(
@@ -85,7 +86,11 @@ impl Preview {
                 let texts = self.show_for_encoder(&encoding, encoder, *length, record, warnings)?;
                 return Ok(ShownRow { texts, unlearned: None });
             }
-            let texts = self.show(&encoding, record, warnings)?;
+            let mut texts = self.show(&encoding, record, warnings)?;
+            if is_encoder {
+                let is_read = encoding.has_named_template_for(reader.layout);
+                texts.iter_mut().for_each(|shown| shown.mark_for_encoder(is_read));
+            }
             let unlearned = match label {
                 Some(false) => Some(FALSE_LABEL),
                 _ if texts.iter().any(|shown| shown.learned_count() == 0) => Some(NOTHING_TO_LEARN),
@@ -195,6 +200,13 @@ fn list_tokens(encoding: &Encoding, text: &str, tokens: &Tokens, offsets: &Offse
 }
 
 impl Shown {
+    /// An encoder is read at the first token, if its jobs read this text at all.
+    fn mark_for_encoder(&mut self, is_read: bool) {
+        for (position, token) in self.tokens.iter_mut().enumerate() {
+            token.read_outs = if is_read && position == 0 { vec!["first"] } else { Vec::new() };
+        }
+    }
+
     fn learned_count(&self) -> usize {
         self.tokens.iter().filter(|token| token.learned).count()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_data::Memory;
-use tokenmill_hub::{Hub, Repo};
+use tokenmill_hub::{Hub, Kind, Repo};
 use tokenmill_model::{Checkpoint, adapter_base};
 
 use super::Loaded;
@@ -14,7 +14,8 @@ use crate::{Error, Result};
 /// Idle threads search each other's queues for work. With hundreds on a core, that search takes nearly all of its time.
 const MOST_THREADS_PER_CORE: usize = 32;
 
-const MODEL_FILE_STARTS: [&str; 6] = ["config", "adapter", "model", "pytorch_model", "tokenizer", "vocab"];
+const MODEL_FILE_ENDINGS: [&str; 6] =
+    ["config.json", "tokenizer.json", "vocab.txt", ".safetensors", "model.bin", ".index.json"];
 
 #[derive(Clone, Default)]
 pub struct Context {
@@ -64,13 +65,11 @@ impl Context {
     }
 
     pub(crate) fn model_repo(&self, name: &str, revision: Option<&str>) -> Result<Arc<Repo>> {
-        let repo = self.loaded.repo(&self.hub, name, revision)?;
-        match last_trainer_checkpoint(&repo) {
-            Some(last) => Err(Error::Failed(format!(
-                "{name} holds no model itself, but a trainer's checkpoints. Name one of them: the last is {last}"
-            ))),
-            None => Ok(repo),
-        }
+        refuse_unfinished_run(self.loaded.repo(&self.hub, name, revision)?)
+    }
+
+    pub(crate) fn tokenizer_repo(&self, name: &str) -> Result<Arc<Repo>> {
+        refuse_unfinished_run(self.hub.open(Kind::Model, name, None)?.into())
     }
 
     /// The model's own repository, or its base's where it is an adapter without this file.
@@ -103,15 +102,19 @@ impl Context {
     }
 }
 
-/// Of a trainer's `output_dir` in which no final model was saved.
-fn last_trainer_checkpoint(repo: &Repo) -> Option<&str> {
-    let is_of_a_model = |file: &String| MODEL_FILE_STARTS.iter().any(|start| file.starts_with(start));
-    if repo.files().iter().any(is_of_a_model) {
-        return None;
-    }
+/// A trainer's `output_dir` in which no final model was saved.
+fn refuse_unfinished_run(repo: Arc<Repo>) -> Result<Arc<Repo>> {
+    let is_of_a_model =
+        |file: &String| !file.contains('/') && MODEL_FILE_ENDINGS.iter().any(|ending| file.ends_with(ending));
     let folders = repo.files().iter().filter_map(|file| Some(file.split_once('/')?.0));
-    let steps = folders.filter_map(|folder| Some((folder.strip_prefix("checkpoint-")?.parse::<u64>().ok()?, folder)));
-    steps.max().map(|(_, folder)| folder)
+    let steps = folders.filter_map(|folder| folder.strip_prefix("checkpoint-")?.parse::<u64>().ok());
+    match steps.max() {
+        Some(last) if !repo.files().iter().any(is_of_a_model) => Err(Error::Failed(format!(
+            "{} holds no model itself, but a trainer's checkpoints. Name one of them: the last is checkpoint-{last}",
+            repo.name()
+        ))),
+        _ => Ok(repo),
+    }
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ mod logprobs_read_out;
 mod read_out;
 mod read_outs;
 mod run;
+mod saved_adapter;
 mod score;
 mod score_read_out;
 mod scored_pairs;

@@ -101,7 +101,6 @@ impl Score {
             objectives,
             texts,
             read_at: self.read_at,
-            pad_token: setup.pad_token(),
             scored_depths: if self.layers == Layers::All { setup.facts.layers + 1 } else { 0 },
             groups: self.group_by.as_ref().map(|name| Groups::by(name, &setup.input)).transpose()?,
         })

@@ -29,7 +29,6 @@ pub(super) struct Rewards {
     pub objectives: Option<Vec<String>>,
     pub texts: WholeTexts,
     pub read_at: ReadAt,
-    pub pad_token: Option<u32>,
     /// How many entries a text has in `layer_scores`: none, or one for the embeddings and one for each layer.
     pub scored_depths: usize,
     pub groups: Option<Groups>,
@@ -41,7 +40,7 @@ impl Rewards {
         let WholeText { sequence, summary, gate } = text;
         let mut position = summary;
         if !setup.facts.is_encoder && !matches!(self.scorer, Scorer::Judge(_)) {
-            let non_pad = sequence.tokens.iter().rposition(|&token| Some(token) != self.pad_token).unwrap_or(0);
+            let non_pad = sequence.tokens.iter().rposition(|&token| Some(token) != setup.facts.pad_token).unwrap_or(0);
             if non_pad != summary {
                 warnings.add(Warning::EndsInPad);
             }

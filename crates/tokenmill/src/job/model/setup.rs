@@ -7,6 +7,7 @@ use tokenmill_model::{Checkpoint, Dtype, ExternalModel, ExternalRequest, Kernel,
 use tokenmill_text::TextOptions;
 
 use super::read_out::length_limit;
+use super::saved_adapter::SavedAdapter;
 use crate::input::Input;
 use crate::job::encoding::{Encoding, WithoutTemplate};
 use crate::options::{EngineChoice, EngineOptions, ModelJob};
@@ -60,14 +61,14 @@ impl<'a> Setup<'a> {
         let mut input = Input::open(input, context)?;
         let reader = input.reader(if needs.contains(&Needs::StatesOfPairs) { &Layout::PAIRS } else { &Layout::ALL })?;
         let name = text.model.as_deref().ok_or_else(|| Error::Usage("`--model` is required".into()))?;
-        let (model, facts) = match options.engine {
+        let adapter = SavedAdapter::find(name, text, options, context)?;
+        let (model, mut facts) = match options.engine {
             EngineChoice::Native => {
                 let checkpoint =
                     context.checkpoint(name, text.model_revision.as_deref(), options.model_config.as_deref())?;
                 let placement = Placement::choose(&checkpoint, options.device, options.dtype, options.weight_memory)?;
                 input.notes.extend(placement.note.clone());
                 input.notes.extend(checkpoint.note_on_own_code());
-                input.notes.extend(checkpoint.note_on_adapter_beside_weights());
                 let facts = checkpoint.facts(&placement);
                 (Model::Native { checkpoint, placement }, facts)
             }
@@ -85,11 +86,18 @@ impl<'a> Setup<'a> {
 
         let without_template =
             if needs == [Needs::StatesOfPairs] { WithoutTemplate::UsePrompter } else { WithoutTemplate::Refuse };
-        let encoding = Encoding::load_with(text, without_template, context)?;
+        let mut encoding = Encoding::load_with(text, without_template, context)?;
         if !facts.is_encoder {
             encoding.require_template(reader.layout)?;
         } else if !encoding.has_named_template_for(reader.layout) {
             input.notes.extend(encoding.notes_on_encoder_frames(reader.layout));
+            encoding.remove_template();
+        }
+        if let Some(adapter) = adapter {
+            input.notes.extend(adapter.note_on_weights_beside_it()?);
+            if options.model_config.is_none() {
+                facts.pad_token = adapter.pad_token(&encoding.tokenizer)?.or(facts.pad_token);
+            }
         }
         let lacks_rows = encoding.tokenizer.added.iter().any(|&token| token as usize >= facts.vocabulary);
         if lacks_rows && options.engine == EngineChoice::Transformers {
@@ -99,15 +107,6 @@ impl<'a> Setup<'a> {
             )));
         }
         Ok(Self { input, reader, encoding, options, name, model, facts })
-    }
-
-    /// It is the config's. A trainer copies it there from the tokenizer, and saves only the tokenizer with an adapter.
-    pub fn pad_token(&self) -> Option<u32> {
-        let repo = &self.encoding.repo;
-        let has_config = repo.has("config.json") || self.options.model_config.is_some();
-        let is_lone_adapter = repo.has("adapter_config.json") && !has_config;
-        let of_adapter = if is_lone_adapter { self.encoding.tokenizer.named("pad_token") } else { None };
-        of_adapter.or(self.facts.pad_token)
     }
 
     /// `max_length`, where 0 is no limit. A model with learned positions has a limit of its own, and an encoder is not

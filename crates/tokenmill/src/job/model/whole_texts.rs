@@ -27,7 +27,7 @@ pub(super) struct WholeText {
 }
 
 impl WholeTexts {
-    /// `usual_overflow` is the job's own default. An encoder's texts are cut on the right.
+    /// `usual_overflow` is the job's own default. The texts that an encoder frames are cut on the right.
     pub fn new(
         setup: &Setup,
         max_length: usize,
@@ -35,10 +35,10 @@ impl WholeTexts {
         usual_overflow: Overflow,
     ) -> crate::Result<Self> {
         let is_encoder = setup.facts.is_encoder;
-        let has_frames = is_encoder && !setup.encoding.has_named_template_for(setup.reader.layout);
+        let has_frames = is_encoder && setup.encoding.template.is_none();
         Ok(Self {
             limit: setup.length_limit(max_length),
-            overflow: overflow.unwrap_or(if is_encoder { Overflow::Right } else { usual_overflow }),
+            overflow: overflow.unwrap_or(if has_frames { Overflow::Right } else { usual_overflow }),
             finds_gating_token: false,
             is_encoder,
             frames: has_frames.then(|| EncoderTexts::new(&setup.encoding)).transpose()?,
