@@ -6,6 +6,17 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 use super::{Element, Isa, vectors, vectors_mut};
 use crate::Activation;
 
+/// The series of `2^x`, from the highest power down.
+const TAYLOR: [f32; 7] = {
+    let mut terms = [1.0; 7];
+    let mut power = 1;
+    while power < 7 {
+        terms[6 - power] = terms[7 - power] * LN_2 / power as f32;
+        power += 1;
+    }
+    terms
+};
+
 /// `sums += scale * terms`
 #[inline(always)]
 pub(crate) fn add_scaled<S: Isa>(isa: S, sums: &mut [f32], scale: f32, terms: &[f32]) {
@@ -44,24 +55,30 @@ fn exp2_for<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
 /// [`exp2_for`], where `x` is known to be at most 127.
 #[inline(always)]
 pub(crate) fn bounded_exp2<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
-    // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
-    const ROUND: f32 = 12_582_912.0 + 127.0;
-    const TAYLOR: [f32; 7] = {
-        let mut terms = [1.0; 7];
-        let mut power = 1;
-        while power < 7 {
-            terms[6 - power] = terms[7 - power] * LN_2 / power as f32;
-            power += 1;
-        }
-        terms
-    };
     // The cubic of least relative error from -0.5 to 0.5. That error is 1e-4, where rounding to bf16 makes 4e-3.
     const CUBIC: [f32; 4] = [0.055_009, 0.242_211, 0.693_283, 1.0];
+    let (whole_power, fraction) = split_exponent(isa, x);
+    let power = if E::PER_WORD == 2 { polynomial(isa, fraction, CUBIC) } else { polynomial(isa, fraction, TAYLOR) };
+    isa.mul(power, whole_power)
+}
+
+/// `2^x - 1`, which keeps its digits where `x` is small. `x` is at most 127.
+#[inline(always)]
+fn exp2_minus_one<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
+    const HIGHER_TERMS: [f32; 6] = *TAYLOR.first_chunk().expect("it has seven");
+    let (whole_power, fraction) = split_exponent(isa, x);
+    let of_fraction = isa.mul(polynomial(isa, fraction, HIGHER_TERMS), fraction);
+    isa.mul_add(whole_power, of_fraction, isa.sub(whole_power, isa.splat(1.0)))
+}
+
+/// `2^n` for the whole number n that is nearest to `x`, and `x - n`.
+#[inline(always)]
+fn split_exponent<S: Isa>(isa: S, x: S::Vector) -> (S::Vector, S::Vector) {
+    // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
+    const ROUND: f32 = 12_582_912.0 + 127.0;
     let x = isa.max(isa.splat(-127.0), x);
     let whole = isa.add(x, isa.splat(ROUND));
-    let fraction = isa.sub(x, isa.sub(whole, isa.splat(ROUND)));
-    let power = if E::PER_WORD == 2 { polynomial(isa, fraction, CUBIC) } else { polynomial(isa, fraction, TAYLOR) };
-    isa.mul(power, isa.shift_bits_left(whole, 23))
+    (isa.shift_bits_left(whole, 23), isa.sub(x, isa.sub(whole, isa.splat(ROUND))))
 }
 
 #[inline(always)]
@@ -95,7 +112,9 @@ fn divide_for<S: Isa, E: Element>(isa: S, a: S::Vector, b: S::Vector) -> S::Vect
 /// `cap * tanh(scale * x / cap)`
 #[inline(always)]
 pub(crate) fn soft_cap<S: Isa>(isa: S, x: S::Vector, scale: f32, cap: f32) -> S::Vector {
-    isa.sub(isa.splat(cap), logistic::<S, f32>(isa, isa.splat(2.0 * cap), 2.0 * scale / cap, x))
+    let exponent = isa.mul(x, isa.splat(2.0 * LOG2_E * scale / cap));
+    let growth = exp2_minus_one(isa, isa.min(isa.splat(64.0), exponent));
+    isa.mul(isa.splat(cap), isa.div(growth, isa.add(growth, isa.splat(2.0))))
 }
 
 /// `activation(gate) * up`
