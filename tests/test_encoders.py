@@ -74,6 +74,25 @@ def test_settings_that_modernberts_descendants_have(word_piece):
     assert_close(tokenmill.score(DOCUMENTS, folder), {"scores": torch.stack(logits)[:, None]})
 
 
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_input_names": ["input_ids", "attention_mask"]},
+        {"tokenizer_class": "DistilBertTokenizer"},
+        {"tokenizer_class": "TokenizersBackend"},
+        {"tokenizer_class": "TokenizersBackend", "model_input_names": ["input_ids", "token_type_ids"]},
+    ],
+)
+@torch.no_grad()
+def test_token_types_are_given_only_where_the_tokenizer_gives_them(bert, settings, engine):
+    path = Path(bert, "tokenizer_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    inputs = transformers.AutoTokenizer.from_pretrained(bert)("Why?", "So it is.", return_tensors="pt")
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(bert)(**inputs).logits
+    assert_close(tokenmill.score([chat("Why?", "So it is.")], bert, engine=engine), {"scores": expected[None]})
+
+
 def test_labels_keep_their_names(bert):
     result = tokenmill.score(DOCUMENTS, bert, out="scores.parquet")
     names = ["poor", "fine/good"]

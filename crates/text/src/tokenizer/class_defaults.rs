@@ -1,4 +1,4 @@
-//! The special tokens that transformers' tokenizer classes have where a checkpoint's files name none.
+//! What transformers' tokenizer classes have where a checkpoint's files are silent.
 
 type Tokens = &'static [(&'static str, &'static str)];
 
@@ -21,10 +21,20 @@ const CLASSES: &[(&[&str], &[&str], Tokens)] = &[
 
 /// By name, such as `eos_token`.
 pub(super) fn of(class: Option<&str>, model_type: Option<&str>) -> impl Iterator<Item = (String, String)> + use<> {
-    let class = class.map(|class| class.trim_end_matches("Fast").trim_end_matches("Tokenizer"));
+    let class = class.map(short_name);
     let found = CLASSES.iter().find(|(classes, model_types, _)| match class {
         Some(class) => classes.contains(&class),
         None => model_type.is_some_and(|model_type| model_types.contains(&model_type)),
     });
     found.into_iter().flat_map(|(.., tokens)| *tokens).map(|(name, token)| (format!("{name}_token"), (*token).into()))
+}
+
+/// `PreTrainedTokenizerFast` counts as giving them. It did in transformers 4, which alone saves that name.
+pub(super) fn gives_token_types(class: Option<&str>) -> bool {
+    const WITHOUT: [&str; 6] = ["TokenizersBackend", "DistilBert", "Roberta", "XLMRoberta", "Camembert", "MPNet"];
+    class.is_none_or(|class| !WITHOUT.contains(&short_name(class)))
+}
+
+fn short_name(class: &str) -> &str {
+    class.trim_end_matches("Fast").trim_end_matches("Tokenizer")
 }

@@ -34,9 +34,12 @@ impl Tokenizer {
                 Some(processor) => processor.process(text(0), second, true).map_err(Fault::new)?,
                 None => Encoding::merge([text(0)].into_iter().chain(second), false),
             };
-            let piece = |(&id, &token_type): (&u32, &u32)| match u32::MAX - id {
-                index @ (0 | 1) => Piece::Text { index: index as usize, token_type },
-                _ => Piece::Token { id, token_type },
+            let piece = |(&id, &token_type): (&u32, &u32)| {
+                let token_type = if self.settings.gives_token_types { token_type } else { 0 };
+                match u32::MAX - id {
+                    index @ (0 | 1) => Piece::Text { index: index as usize, token_type },
+                    _ => Piece::Token { id, token_type },
+                }
             };
             Ok::<_, Fault>(Frame(framed.get_ids().iter().zip(framed.get_type_ids()).map(piece).collect()))
         };

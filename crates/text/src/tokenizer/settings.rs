@@ -22,6 +22,8 @@ pub struct Settings {
     pub(super) other_tokens: Vec<Value>,
     /// By name. A lone template is `default`.
     pub templates: BTreeMap<String, String>,
+    /// Whether a model is told which text of a pair each token is of.
+    pub(super) gives_token_types: bool,
     pub pads_left: bool,
     pub cuts_left: bool,
 }
@@ -46,6 +48,10 @@ impl Settings {
             class_defaults::of(class, model.get("model_type").and_then(Value::as_str)).collect();
         default_tokens.retain(|name, _| !config.contains_key(name));
 
+        let gives_token_types = match config.get("model_input_names").and_then(Value::as_array) {
+            Some(names) => names.iter().any(|name| name == "token_type_ids"),
+            None => class_defaults::gives_token_types(class),
+        };
         let [pads_left, cuts_left] =
             ["padding_side", "truncation_side"].map(|key| config.get(key).is_some_and(|side| side == "left"));
         Ok(Self {
@@ -54,6 +60,7 @@ impl Settings {
             listed_tokens: listed_tokens(&config),
             other_tokens: other_tokens(&config, older_tokens),
             templates: templates(repo, &config)?,
+            gives_token_types,
             pads_left,
             cuts_left,
         })
