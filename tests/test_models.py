@@ -95,6 +95,30 @@ def test_older_config_spellings(small):
         assert rows(tokenmill.embed(ROWS, altered(small(name), older))) == rows(tokenmill.embed(ROWS, small(name)))
 
 
+@pytest.mark.parametrize("architecture", ["glm4_moe", "qwen3_next"])
+def test_a_null_share_of_rope_is_the_whole_head(small, architecture):
+    def with_null(config):
+        config["rope_parameters"].pop("partial_rotary_factor", None)
+        return config | {"partial_rotary_factor": None}
+
+    model = str(altered(small(architecture), with_null))
+    assert_close(tokenmill.embed(ROWS, model), Peer("embed", model).run(ROWS))
+
+
+def test_gemma4s_rope_under_its_older_name_is_refused(small):
+    model = altered(small("gemma4_text"), lambda config: config | {"rope_scaling": config.pop("rope_parameters")})
+    with pytest.raises(tokenmill.Error, match="Name it `rope_parameters`"):
+        tokenmill.embed(ROWS, model)
+
+
+@pytest.mark.parametrize("cap", [0.01, 1e3, 1e9])
+def test_a_soft_cap_of_any_size_keeps_its_precision(small, cap):
+    caps = {"attn_logit_softcapping": cap, "final_logit_softcapping": cap}
+    model = str(altered(small("gemma2"), lambda config: config | caps))
+    for job in ("embed", "logprobs"):
+        assert_close(getattr(tokenmill, job)(ROWS, model), Peer(job, model).run(ROWS), tolerance=1e-5)
+
+
 def test_longropes_texts_lie_on_both_sides_of_its_threshold(small):
     peer = Peer("embed", small("phi3"))
     threshold = peer.model.config.original_max_position_embeddings

@@ -46,6 +46,21 @@ def test_the_text_tower_of_a_multimodal_checkpoint(model, architecture, as_publi
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize("key", ["image_token_id", "audio_token_id", "video_token_id"])
+def test_gemma4_embeds_a_placeholder_as_the_pad_token(model, tokenizer, key, engine):
+    network = multimodal("gemma4")
+    setattr(network.config, key, tokenizer.encode(ROWS[0]["chosen"][0]["content"])[2])
+    folder = checkpoints.save(network, "model")
+    assert_close(tokenmill.logprobs(ROWS, folder, engine=engine), whole_forward(network, model, ROWS))
+
+
+def test_a_multimodal_model_that_attends_both_ways_is_refused():
+    folder = altered(checkpoints.save(multimodal("mistral3"), "model"), lambda config: config | {"is_causal": False})
+    with pytest.raises(tokenmill.Error, match="`is_causal` is false"):
+        tokenmill.embed(ROWS, folder)
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
 def test_an_adapter_on_a_text_tower(model, architecture, engine):
     network = multimodal(architecture)

@@ -13,6 +13,7 @@ pub(crate) struct Embedding<D: Device> {
     /// The tokens that a job has added, and whether the device has room for the tables.
     pub loaded_for: (Vec<u32>, bool),
     tokens: Table<D>,
+    stand_ins: Vec<(u32, u32)>,
     positions: Option<Table<D>>,
     unpositioned_token: Option<u32>,
     token_types: Option<Table<D>>,
@@ -28,6 +29,7 @@ impl<D: Device> Embedding<D> {
         Ok(Self {
             loaded_for: (added_tokens.into(), has_room),
             tokens: load(&spec.embedding, 1, added_tokens, has_room)?,
+            stand_ins: spec.stand_ins.clone(),
             positions: spec.positions.as_ref().map(|table| load(table, 1, &[], has_room)).transpose()?,
             unpositioned_token: spec.unpositioned_token,
             token_types: spec.token_types.as_ref().map(|table| load(table, 1, &[], has_room)).transpose()?,
@@ -38,7 +40,7 @@ impl<D: Device> Embedding<D> {
 
     /// `[nodes, hidden]`. An encoder's nodes each have a token type.
     pub fn look_up(&self, device: &mut D, nodes: &Nodes, token_types: &[u32]) -> Result<D::Tensor> {
-        let mut states = self.tokens.look_up(device, nodes.tokens(), 0, None)?;
+        let mut states = self.tokens.look_up(device, self.token_rows(nodes), 0, None)?;
         if let Some(table) = &self.token_types {
             // A model that knows one type gives it to both texts of a pair.
             let known = token_types.iter().map(|&own| if table.rows == 1 { 0 } else { own });
@@ -48,6 +50,11 @@ impl<D: Device> Embedding<D> {
             states = table.look_up(device, self.position_rows(nodes), 0, Some(states))?;
         }
         Ok(states)
+    }
+
+    fn token_rows(&self, nodes: &Nodes) -> impl Iterator<Item = u32> {
+        let stand_in = |token| self.stand_ins.iter().find(|&&(own, _)| own == token).map(|&(_, other)| other);
+        nodes.tokens().map(move |token| stand_in(token).unwrap_or(token))
     }
 
     fn position_rows(&self, nodes: &Nodes) -> Vec<u32> {
@@ -67,7 +74,7 @@ impl<D: Device> Embedding<D> {
     /// One layer's share of the table of layer inputs.
     pub fn look_up_layer_input(&self, device: &mut D, nodes: &Nodes, layer: usize) -> Result<D::Tensor> {
         let table = self.layer_inputs.as_ref().expect("a layer that takes an input has a table of them");
-        table.look_up(device, nodes.tokens(), layer, None)
+        table.look_up(device, self.token_rows(nodes), layer, None)
     }
 }
 

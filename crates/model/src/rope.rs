@@ -74,7 +74,7 @@ impl RopeParameters {
     }
 
     fn new(config: &Config, own: Config, theta: f32) -> Result<Self> {
-        let share = own.get("partial_rotary_factor")?.or(config.get("partial_rotary_factor")?);
+        let share = own.get("partial_rotary_factor")?.or(config.nullable("partial_rotary_factor")?);
         let context = config.require("max_position_embeddings")?;
         Ok(Self {
             theta: own.get("rope_theta")?.unwrap_or(theta),

@@ -251,6 +251,7 @@ impl<'a> Blocks<'a> {
             vocabulary,
             context: context.max(stretched_context.unwrap_or(0)),
             embedding: TableSpec { name: "embed_tokens", rows: vocabulary, width: self.hidden, scale: 1.0 },
+            stand_ins: Vec::new(),
             positions: None,
             unpositioned_token: None,
             token_types: None,

@@ -36,6 +36,9 @@ const LAYOUTS: &[ExpertLayout] = &[ExpertLayout {
 const LAYER_KEYS: [&str; 2] = ["head_dim", "num_key_value_heads"];
 
 fn spec(config: &Config) -> Result<ModelSpec> {
+    if config.section("rope_scaling")?.fields.values().any(Value::is_object) {
+        return Err("`rope_scaling` has an entry for each layer type. Name it `rope_parameters`".into());
+    }
     let config = &config.without(&["rope_scaling"]);
     let blocks = Blocks::with_rms_norm(config)?;
     let count = blocks.layer_count()?;

@@ -96,6 +96,7 @@ impl Architecture {
         };
         let mut text_model = Self::of_text_model(&multimodal.text_config(config)?)?;
         text_model.spec.other_modules.extend(multimodal.other_modules);
+        text_model.spec.stand_ins = multimodal.stand_ins(config)?;
         Ok(Self { model_type: multimodal.model_type, ..text_model })
     }
 

@@ -10,6 +10,8 @@ pub(super) struct Multimodal {
     pub other_modules: &'static [&'static str],
     /// The text model's keys that transformers does not apply here.
     unread_keys: &'static [&'static str],
+    /// The keys and default ids of the tokens that are embedded as the pad token where no picture takes their place.
+    placeholders: &'static [(&'static str, u32)],
 }
 
 const PLAIN: Multimodal = Multimodal {
@@ -18,6 +20,7 @@ const PLAIN: Multimodal = Multimodal {
     ties_by_default: true,
     other_modules: &["vision_tower", "multi_modal_projector"],
     unread_keys: &[],
+    placeholders: &[],
 };
 const QWEN: Multimodal = Multimodal { ties_by_default: false, other_modules: &["visual"], ..PLAIN };
 
@@ -27,6 +30,7 @@ pub(super) const MULTIMODAL: [Multimodal; 5] = [
         model_type: "gemma4",
         text_type: "gemma4_text",
         other_modules: &["vision_tower", "embed_vision", "audio_tower", "embed_audio"],
+        placeholders: &[("image_token_id", 258_880), ("audio_token_id", 258_881), ("video_token_id", 258_884)],
         ..PLAIN
     },
     Multimodal { model_type: "qwen3_5", text_type: "qwen3_5_text", ..QWEN },
@@ -41,6 +45,18 @@ impl Multimodal {
         if config.get("tie_word_embeddings")?.unwrap_or(self.ties_by_default) {
             text.fields.insert("tie_word_embeddings".into(), true.into());
         }
+        if config.get("is_causal")? == Some(false) {
+            text.fields.insert("is_causal".into(), false.into());
+        }
         Ok(text)
+    }
+
+    /// Each placeholder's id, with the id that it is embedded as.
+    pub fn stand_ins(&self, config: &Config) -> Result<Vec<(u32, u32)>> {
+        let stand_in = |&(key, default): &(&str, u32)| {
+            let pad_token = config.section("text_config")?.get("pad_token_id")?.unwrap_or(0);
+            Ok((config.get(key)?.unwrap_or(default), pad_token))
+        };
+        self.placeholders.iter().map(stand_in).collect()
     }
 }

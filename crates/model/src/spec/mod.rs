@@ -20,6 +20,8 @@ pub struct ModelSpec {
     /// The most tokens that the model was trained to take.
     pub context: usize,
     pub(crate) embedding: TableSpec,
+    /// Tokens that are embedded as others, each with that other.
+    pub(crate) stand_ins: Vec<(u32, u32)>,
     /// A row for each position, which is added to the token's.
     pub(crate) positions: Option<TableSpec>,
     /// Where positions count from one past this token's id, and pass over that token, as RoBERTa's do.
