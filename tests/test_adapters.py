@@ -196,6 +196,11 @@ def test_added_tokens_and_the_adapters_own_tokenizer(small, architecture, settin
     peer = checkpoints.save(causal(model), "peer", grown)
     assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, peer, ROWS))
 
+    # The base's tokenizer would lack the added tokens.
+    Path("adapter/tokenizer.json").unlink()
+    with pytest.raises(tokenmill.Error, match="adapter: it has no tokenizer"):
+        tokenmill.logprobs(ROWS, "adapter")
+
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("folder", ["adapter", "together"])

@@ -119,6 +119,26 @@ def test_the_first_checkpoints_names_and_vocabulary_file(bert, word_piece):
     for data in (DOCUMENTS, PAIRS):
         assert rows(tokenmill.score(data, folder)) == rows(tokenmill.score(data, bert))
 
+    other_class = altered(folder, lambda config: config | {"tokenizer_class": "BertJapaneseTokenizer"})
+    with pytest.raises(tokenmill.Error, match="it has no tokenizer"):
+        tokenmill.score(DOCUMENTS, other_class)
+
+
+@torch.no_grad()
+def test_the_summary_names_the_flags_that_cut_as_the_tokenizer_does(bert):
+    assert "the tokenizer cuts" not in str(tokenmill.score(DOCUMENTS, bert))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert, model_max_length=20, truncation_side="left")
+    tokenizer.save_pretrained(bert)
+    for job in (tokenmill.score, tokenmill.embed):
+        said = str(job(DOCUMENTS, bert))
+        assert "max_length=20" in said and "overflow='left'" in said
+
+    inputs = tokenizer(TEXTS, truncation=True, padding=True, return_tensors="pt")
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(bert)(**inputs).logits
+    result = tokenmill.score(DOCUMENTS, bert, max_length=20, overflow="left")
+    assert_close(result, {"scores": expected[:, None]})
+    assert "the tokenizer cuts" not in str(result)
+
 
 def test_a_row_has_the_same_bits_beside_its_own_prefix(bert):
     data = [{"text": "many words " * count} for count in (3, 9, 3)]

@@ -22,6 +22,10 @@ pub struct Settings {
     pub(super) other_tokens: Vec<Value>,
     /// By name. A lone template is `default`.
     pub templates: BTreeMap<String, String>,
+    /// Its name in transformers.
+    pub(super) class: Option<String>,
+    /// Where transformers cuts a text, if it is asked to.
+    pub model_max_length: Option<u64>,
     /// Whether a model is told which text of a pair each token is of.
     pub(super) gives_token_types: bool,
     pub pads_left: bool,
@@ -44,6 +48,7 @@ impl Settings {
 
         let class = config.get("tokenizer_class").and_then(Value::as_str);
         let model = if class.is_none() { read_object(repo, "config.json")? } else { Map::new() };
+        let class = class.or(model.get("tokenizer_class").and_then(Value::as_str));
         let mut default_tokens: BTreeMap<_, _> =
             class_defaults::of(class, model.get("model_type").and_then(Value::as_str)).collect();
         default_tokens.retain(|name, _| !config.contains_key(name));
@@ -60,6 +65,8 @@ impl Settings {
             listed_tokens: listed_tokens(&config),
             other_tokens: other_tokens(&config, older_tokens),
             templates: templates(repo, &config)?,
+            class: class.map(String::from),
+            model_max_length: config.get("model_max_length").and_then(Value::as_u64),
             gives_token_types,
             pads_left,
             cuts_left,

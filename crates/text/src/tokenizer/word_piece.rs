@@ -12,7 +12,7 @@ const CLASSES: [&str; 3] = ["BertTokenizer", "DistilBertTokenizer", "ElectraToke
 pub(super) fn tokenizer_json(repo: &Repo, settings: &Settings) -> Result<Option<String>> {
     let Some(lines) = repo.read_optional("vocab.txt")? else { return Ok(None) };
     let config = Value::from(read_object(repo, "tokenizer_config.json")?);
-    if config["tokenizer_class"].as_str().is_some_and(|class| !CLASSES.contains(&class.trim_end_matches("Fast"))) {
+    if settings.class.as_ref().is_some_and(|class| !CLASSES.contains(&class.trim_end_matches("Fast"))) {
         return Ok(None);
     }
     let vocabulary: Map<String, Value> = lines.lines().zip(0..).map(|(token, id)| (token.into(), id.into())).collect();

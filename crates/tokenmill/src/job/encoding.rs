@@ -47,7 +47,7 @@ impl<'a> Encoding<'a> {
     pub fn load_with(options: &'a TextOptions, without_template: WithoutTemplate, context: &Context) -> Result<Self> {
         let repo = match (&options.tokenizer, &options.model) {
             (Some(tokenizer), _) => context.tokenizer_repo(tokenizer)?,
-            (None, Some(model)) => context.repo_with("tokenizer.json", model, options.model_revision.as_deref())?,
+            (None, Some(model)) => context.repo_of_models_tokenizer(model, options.model_revision.as_deref())?,
             (None, None) => return Err(Error::Usage("`--model` or `--tokenizer` is required".into())),
         };
         let needs_prompter = without_template == WithoutTemplate::UsePrompter

@@ -14,6 +14,7 @@ use crate::{Error, Result};
 /// Idle threads search each other's queues for work. With hundreds on a core, that search takes nearly all of its time.
 const MOST_THREADS_PER_CORE: usize = 32;
 
+const TOKENIZER_FILES: [&str; 4] = ["tokenizer.json", "tokenizer_config.json", "vocab.txt", "chat_template.jinja"];
 const MODEL_FILE_ENDINGS: [&str; 6] =
     ["config.json", "tokenizer.json", "vocab.txt", ".safetensors", "model.bin", ".index.json"];
 
@@ -72,10 +73,10 @@ impl Context {
         refuse_unfinished_run(self.hub.open(Kind::Model, name, None)?.into())
     }
 
-    /// The model's own repository, or its base's where it is an adapter without this file.
-    pub(crate) fn repo_with(&self, file: &str, name: &str, revision: Option<&str>) -> Result<Arc<Repo>> {
+    /// The model's own repository, or its base's where it is an adapter with no part of a tokenizer.
+    pub(crate) fn repo_of_models_tokenizer(&self, name: &str, revision: Option<&str>) -> Result<Arc<Repo>> {
         let repo = self.model_repo(name, revision)?;
-        if repo.has(file) { Ok(repo) } else { self.weights_repo(repo) }
+        if TOKENIZER_FILES.iter().any(|file| repo.has(file)) { Ok(repo) } else { self.weights_repo(repo) }
     }
 
     fn weights_repo(&self, repo: Arc<Repo>) -> Result<Arc<Repo>> {

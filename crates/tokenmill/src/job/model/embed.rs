@@ -89,6 +89,7 @@ impl Embed {
             setup.input.notes.push(SENTENCE_TRANSFORMERS_NOTE.into());
         }
         let mut texts = self.texts(setup)?;
+        setup.input.notes.extend(texts.notes_on_cutting(&setup.encoding));
         texts.finds_gating_token = reads_final_states && layout != Layout::Text && !setup.facts.is_encoder;
         Ok(Box::new(States {
             texts,

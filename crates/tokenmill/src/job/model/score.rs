@@ -94,6 +94,7 @@ impl Score {
         }
         let mut texts =
             WholeTexts::new(setup, self.max_length.unwrap_or(setup.facts.context), self.overflow, Overflow::Left)?;
+        setup.input.notes.extend(texts.notes_on_cutting(&setup.encoding));
         texts.finds_gating_token = objectives.is_some();
         Ok(Rewards {
             scorer,

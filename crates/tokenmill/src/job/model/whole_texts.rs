@@ -45,6 +45,24 @@ impl WholeTexts {
         })
     }
 
+    /// Where an encoder's tokenizer would cut a long text otherwise, as it may have done in training.
+    pub fn notes_on_cutting(&self, encoding: &Encoding) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.frames.is_none() {
+            return notes;
+        }
+        let settings = &encoding.tokenizer.settings;
+        if let Some(length) = settings.model_max_length.filter(|&length| length < self.limit as u64) {
+            notes.push(format!(
+                "the tokenizer cuts texts at {length} tokens. To do the same, pass `--max-length {length}`"
+            ));
+        }
+        if settings.cuts_left && self.overflow == Overflow::Right {
+            notes.push("the tokenizer cuts a long text on the left. To do the same, pass `--overflow left`".into());
+        }
+        notes
+    }
+
     /// Each conversation with the generation prompt after it, which is what a judge continues.
     pub fn prompts(
         &self,
