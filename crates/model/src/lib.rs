@@ -45,4 +45,4 @@ pub use sequence::{Read, Sequence};
 pub use spec::ModelSpec;
 pub use tokenmill_kernels::{BatchLimits, Kernel, Precision, common_prefix};
 pub use unused::{Head, check_unused_tensors};
-pub use weights::{AdapterBase, adapter_base};
+pub use weights::{AdapterBase, adapter_base, has_adapter};

@@ -29,9 +29,13 @@ pub struct AdapterBase {
     pub revision: Option<String>,
 }
 
+pub fn has_adapter(repo: &Repo) -> bool {
+    repo.has(CONFIG_FILE)
+}
+
 /// `None` unless the repository holds an adapter and no weights of its own.
 pub fn adapter_base(repo: &Arc<Repo>) -> Result<Option<AdapterBase>> {
-    if !repo.has(CONFIG_FILE) || super::has_weights(repo)? {
+    if !has_adapter(repo) || super::has_weights(repo)? {
         return Ok(None);
     }
     let base = |config: Config| {

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use adapter::Adapter;
-pub use adapter_config::{AdapterBase, adapter_base};
+pub use adapter_config::{AdapterBase, adapter_base, has_adapter};
 use file::{Entry, WeightFile};
 pub(crate) use narrow::Quantization;
 use serde::Deserialize;
@@ -67,9 +67,7 @@ impl WeightSource {
     /// Reads the headers. A safetensors file that is not yet downloaded stays so. Tensors within `other_modules` are
     /// left out, and so are the files that hold nothing else.
     pub fn open(repo: Arc<Repo>, quantization: Quantization, other_modules: &[&str]) -> Result<Self> {
-        if let Some(file) =
-            adapter::WEIGHT_FILES.iter().find(|file| repo.has(file) && !repo.has(adapter_config::CONFIG_FILE))
-        {
+        if let Some(file) = adapter::WEIGHT_FILES.iter().find(|file| repo.has(file) && !has_adapter(&repo)) {
             return Err(Error::file(&repo, file, "it is a PEFT adapter, and its adapter_config.json is missing"));
         }
         let is_wanted = |tensor: &str| !is_within(tensor, other_modules);

@@ -62,9 +62,8 @@ impl Inspect {
                 }
             } else if let Some(encoding) = &encoding {
                 require_good_label(label)?;
-                for tokens in
-                    encoding.tokens(encoding.complete(record.clone(), warnings), TrainOn::Assistant, warnings)?
-                {
+                let record = encoding.complete(record.clone(), warnings);
+                for tokens in encoding.tokens(record, TrainOn::Assistant, warnings)? {
                     require_labels(&tokens)?;
                     tally.count_text(tokens.ids.len());
                     tally.count(Count::LearnedTokens, tokens.learned_count());

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_data::Memory;
 use tokenmill_hub::{Hub, Kind, Repo};
-use tokenmill_model::{Checkpoint, adapter_base};
+use tokenmill_model::{Checkpoint, adapter_base, has_adapter};
 
 use super::Loaded;
 use crate::{Error, Result};
@@ -99,7 +99,7 @@ impl Context {
             None if repo.has("config.json") => repo.clone(),
             None => weights_repo.clone(),
         };
-        self.loaded.checkpoint(&weights_repo, &config_repo, repo.has("adapter_config.json").then_some(&repo))
+        self.loaded.checkpoint(&weights_repo, &config_repo, has_adapter(&repo).then_some(&repo))
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokenmill_hub::Repo;
-use tokenmill_model::adapter_base;
+use tokenmill_model::{adapter_base, has_adapter};
 use tokenmill_text::{Settings, TextOptions, Tokenizer};
 
 use crate::options::{EngineChoice, EngineOptions};
@@ -20,7 +20,7 @@ impl SavedAdapter {
             return Ok(None);
         }
         let repo = context.model_repo(name, text.model_revision.as_deref())?;
-        Ok(repo.has("adapter_config.json").then_some(Self(repo)))
+        Ok(has_adapter(&repo).then_some(Self(repo)))
     }
 
     /// Saving a merged model into its adapter's folder leaves both there.

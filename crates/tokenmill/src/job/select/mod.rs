@@ -94,8 +94,8 @@ impl Select {
             input.notes.extend(table.note_on_kept_layout_columns());
         }
         let kept_sides = KeptSides::new(&table);
-        let is_swapped = |row| has_own_pairs && verdicts.scored(row).is_swapped();
-        if picked.iter().copied().any(is_swapped) {
+        let swaps_sides = has_own_pairs && verdicts.picked().any(|(_, scored)| scored.is_swapped());
+        if swaps_sides {
             input.notes.extend(kept_sides.note_on_sides());
         }
         if reader.is_some() && verdicts.reorders(choice.responses) {
@@ -115,6 +115,7 @@ impl Select {
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));
 
+        let is_swapped = |row| swaps_sides && verdicts.scored(row).is_swapped();
         Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
             let pass = Pass {
                 skip: output.tally().rows_read,
