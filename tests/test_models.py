@@ -105,6 +105,22 @@ def test_a_null_share_of_rope_is_the_whole_head(small, architecture):
     assert_close(tokenmill.embed(ROWS, model), Peer("embed", model).run(ROWS))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "key", "value"),
+    [
+        ("gemma2", "attn_logit_softcapping", 0),
+        ("gemma3_text", "final_logit_softcapping", 0),
+        ("gemma3_text", "query_pre_attn_scalar", 0),
+        ("granite", "attention_multiplier", -1),
+        ("granite", "logits_scaling", 0),
+        ("gpt_neox", "head_dim", 8),
+    ],
+)
+def test_a_number_that_cannot_be_applied_is_refused_by_its_key(small, architecture, key, value):
+    with pytest.raises(tokenmill.Error, match=f"config.json.*`{key}` is"):
+        tokenmill.logprobs(ROWS, altered(small(architecture), lambda config: config | {key: value}))
+
+
 def test_gemma4s_rope_under_its_older_name_is_refused(small):
     model = altered(small("gemma4_text"), lambda config: config | {"rope_scaling": config.pop("rope_parameters")})
     with pytest.raises(tokenmill.Error, match="Name it `rope_parameters`"):

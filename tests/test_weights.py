@@ -54,6 +54,14 @@ def test_gemma4_embeds_a_placeholder_as_the_pad_token(model, tokenizer, key, eng
     assert_close(tokenmill.logprobs(ROWS, folder, engine=engine), whole_forward(network, model, ROWS))
 
 
+def test_a_nested_mistral_has_its_window_in_every_layer(model):
+    text = checkpoints.small_config("mistral").to_dict()
+    text["layer_types"] = ["full_attention"] * text["num_hidden_layers"]
+    config = transformers.AutoConfig.for_model("mistral3", text_config=text, vision_config=MULTIMODAL["mistral3"][1])
+    network = checkpoints.shaken(transformers.AutoModelForImageTextToText, config)
+    assert_close(tokenmill.logprobs(ROWS, checkpoints.save(network, "model")), whole_forward(network, model, ROWS))
+
+
 def test_a_multimodal_model_that_attends_both_ways_is_refused():
     folder = altered(checkpoints.save(multimodal("mistral3"), "model"), lambda config: config | {"is_causal": False})
     with pytest.raises(tokenmill.Error, match="`is_causal` is false"):

@@ -71,6 +71,18 @@ impl Config {
     pub fn size(&self, key: &str) -> Result<usize> {
         usable_size(key, self.require(key)?)
     }
+
+    pub fn positive(&self, key: &str) -> Result<f32> {
+        match self.require(key)? {
+            number if number > 0.0 => Ok(number),
+            number => Err(format!("`{key}` is {number}, and must be above 0")),
+        }
+    }
+
+    /// Null turns it off.
+    pub fn soft_cap(&self, key: &str) -> Result<Option<f32>> {
+        self.nullable::<Value>(key)?.map(|_| self.positive(key)).transpose()
+    }
 }
 
 pub(crate) fn usable_size(key: &str, size: usize) -> Result<usize> {

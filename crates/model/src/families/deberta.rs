@@ -60,9 +60,13 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     Ok(model)
 }
 
-/// Whether a key's value has this word. It is a list, or a text with bars between the words.
+/// Whether a key's value has this word. It is a list, or a text in any case with bars between the words.
 fn lists(config: &Config, key: &str, word: &str) -> Result<bool> {
-    Ok(config.get::<Value>(key)?.is_some_and(|value| value.to_string().to_lowercase().contains(word)))
+    Ok(match config.get(key)? {
+        Some(Value::String(text)) => text.to_lowercase().split('|').any(|listed| listed.trim() == word),
+        Some(Value::Array(words)) => words.iter().any(|listed| listed == word),
+        _ => false,
+    })
 }
 
 fn relative(
@@ -74,6 +78,10 @@ fn relative(
     let size_if_set = |key| if config.require::<i64>(key)? > 0 { config.size(key).map(Some) } else { Ok(None) };
     let farthest = size_if_set("max_relative_positions")?.unwrap_or(config.size("max_position_embeddings")?);
     let buckets = size_if_set("position_buckets")?;
+    // A bucket is then found by dividing by the logarithm of 1.
+    if buckets.is_some_and(|buckets| farthest == buckets / 2 + 1) {
+        return Err(format!("`position_buckets` is too many for distances of at most {farthest}"));
+    }
     let is_shared = config.flag("share_att_key")?;
     let projection = |of_tokens: &LinearSpec, own_name: &str| {
         if is_shared { of_tokens.clone() } else { LinearSpec { name: own_name.into(), ..of_tokens.clone() } }

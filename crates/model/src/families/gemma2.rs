@@ -20,13 +20,13 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     let blocks = Blocks::new(config, NormKind::RmsPlusOne, config.require("rms_norm_eps")?)?;
     let mut model = blocks.model(|index| {
         let mut attention = blocks.attention(config.flag("attention_bias")?)?;
-        attention.scores.scale = config.require::<f32>("query_pre_attn_scalar")?.sqrt().recip();
-        attention.scores.soft_cap = config.nullable("attn_logit_softcapping")?;
+        attention.scores.scale = config.positive("query_pre_attn_scalar")?.sqrt().recip();
+        attention.scores.soft_cap = config.soft_cap("attn_logit_softcapping")?;
         attention.scores.window = blocks.window(index, index % 2 == 0)?;
         Ok(blocks.sandwich_layer(attention, blocks.gated_mlp("hidden_activation", false)?))
     })?;
     model.embedding.scale = (model.hidden as f32).sqrt();
-    model.logits.soft_cap = config.nullable("final_logit_softcapping")?;
+    model.logits.soft_cap = config.soft_cap("final_logit_softcapping")?;
     model.printing.embedding_prefix = "Gemma2TextScaledWord";
     Ok(model)
 }

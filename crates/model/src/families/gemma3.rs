@@ -27,12 +27,12 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         blocks.add_head_norms(&mut attention);
         attention.rope = Some(RopeParameters::of_layer(config, slides, theta)?.whole(attention.head_dim)?);
         // transformers reads `attn_logit_softcapping`, and never applies it.
-        attention.scores.scale = config.require::<f32>("query_pre_attn_scalar")?.sqrt().recip();
+        attention.scores.scale = config.positive("query_pre_attn_scalar")?.sqrt().recip();
         attention.scores.window = blocks.window_if(slides)?;
         Ok(blocks.sandwich_layer(attention, blocks.gated_mlp("hidden_activation", false)?))
     })?;
     model.embedding.scale = (model.hidden as f32).sqrt();
-    model.logits.soft_cap = config.nullable("final_logit_softcapping")?;
+    model.logits.soft_cap = config.soft_cap("final_logit_softcapping")?;
     model.printing.embedding_prefix = "Gemma3TextScaledWord";
     Ok(model)
 }

@@ -72,7 +72,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         model.layer_embeddings = Some(layer_embeddings(config, &blocks)?);
     }
     model.embedding.scale = (model.hidden as f32).sqrt();
-    model.logits.soft_cap = config.nullable("final_logit_softcapping")?;
+    model.logits.soft_cap = config.soft_cap("final_logit_softcapping")?;
     model.printing.embedding_prefix = "Gemma4TextScaledWord";
     Ok(model)
 }

@@ -15,6 +15,11 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn spec(config: &Config) -> Result<ModelSpec> {
+    // transformers takes it for RoPE alone, which then turns another share of each head.
+    let head_dim = config.size("hidden_size")? / config.size("num_attention_heads")?;
+    if config.get("head_dim")?.is_some_and(|stated: usize| stated != head_dim) {
+        return Err("`head_dim` is not `hidden_size` / `num_attention_heads`, which is not supported".into());
+    }
     let config = &config
         .without(&["num_key_value_heads", "head_dim", "rope_theta", "partial_rotary_factor"])
         .with_aliases(&[("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")]);

@@ -46,13 +46,13 @@ fn spec(config: &Config, blocks: &Blocks, feed_forward: FeedForward) -> Result<M
     let residual_scale = config.require("residual_multiplier")?;
     let mut model = blocks.model(|_| {
         let mut attention = blocks.attention(config.flag("attention_bias")?)?;
-        attention.scores.scale = config.require("attention_multiplier")?;
+        attention.scores.scale = config.positive("attention_multiplier")?;
         let mut layer = blocks.pre_norm_layer(attention, feed_forward.clone());
         layer.mixer.residual_scale = residual_scale;
         layer.feed_forward[0].residual_scale = residual_scale;
         Ok(layer)
     })?;
     model.embedding.scale = config.require("embedding_multiplier")?;
-    model.logits.scale = config.require::<f32>("logits_scaling")?.recip();
+    model.logits.scale = config.positive("logits_scaling")?.recip();
     Ok(model)
 }

@@ -20,6 +20,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     if !config.section("rope_scaling")?.fields.is_empty() {
         return Err("`rope_scaling` is set, which is not supported".into());
     }
+    let config = &config.without(&["num_key_value_heads"]);
     let norm_kind = if config.flag("norm_bias")? { NormKind::Layer } else { NormKind::LayerWithoutBias };
     let blocks = Blocks::new(config, norm_kind, config.require("norm_eps")?)?;
     let mut model = blocks.model(|index| layer(config, &blocks, index))?;

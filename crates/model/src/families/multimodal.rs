@@ -1,5 +1,6 @@
 //! Checkpoints that hold a text model beside towers for pictures or sound. Only the text model is run.
 
+use super::mistral;
 use crate::config::{Config, Result};
 
 pub(super) struct Multimodal {
@@ -42,6 +43,10 @@ impl Multimodal {
     pub fn text_config(&self, config: &Config) -> Result<Config> {
         let mut text = Config::new(config.require("text_config")?).without(self.unread_keys);
         text.fields.entry("model_type").or_insert(self.text_type.into());
+        // Only at the top of a config does transformers take a Mistral with `layer_types` for a Ministral.
+        if text.fields["model_type"] == mistral::FAMILY.model_type {
+            text.fields.remove("layer_types");
+        }
         if config.get("tie_word_embeddings")?.unwrap_or(self.ties_by_default) {
             text.fields.insert("tie_word_embeddings".into(), true.into());
         }
