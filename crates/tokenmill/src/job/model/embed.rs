@@ -63,15 +63,11 @@ impl Embed {
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut setup = Setup::new(&self.input, &self.text, &self.engine, Needs::States, context)?;
         let read_out = self.read_out(&mut setup)?;
-        let overflow = self.texts(&setup)?.overflow;
-        run(setup, read_out, self.settings(overflow), &self.keep, destination)
+        let settings = self.settings(read_out.texts.overflow);
+        run(setup, Box::new(read_out), settings, &self.keep, destination)
     }
 
-    fn texts(&self, setup: &Setup) -> Result<WholeTexts> {
-        WholeTexts::new(setup, self.max_length, self.overflow, Overflow::Drop)
-    }
-
-    pub(super) fn read_out(&self, setup: &mut Setup) -> Result<Box<dyn ReadOut>> {
+    pub(super) fn read_out(&self, setup: &mut Setup) -> Result<States> {
         let layout = setup.reader.layout;
         if !self.labels.is_empty() && layout.has_responses() {
             return Err(Error::Usage(format!("`--labels` is for single conversations, and the layout is `{layout}`")));
@@ -88,10 +84,9 @@ impl Embed {
         if setup.encoding.repo.has("modules.json") {
             setup.input.notes.push(SENTENCE_TRANSFORMERS_NOTE.into());
         }
-        let mut texts = self.texts(setup)?;
-        setup.input.notes.extend(texts.notes_on_cutting(&setup.encoding));
+        let mut texts = WholeTexts::new(setup, self.max_length, self.overflow, Overflow::Drop)?;
         texts.finds_gating_token = reads_final_states && layout != Layout::Text && !setup.facts.is_encoder;
-        Ok(Box::new(States {
+        Ok(States {
             texts,
             reads_final_states,
             depths,
@@ -100,7 +95,7 @@ impl Embed {
             labels: self.labels.iter().map(|name| setup.input.column_key("--labels", name)).collect::<Result<_>>()?,
             hidden: setup.facts.hidden,
             stored: if setup.facts.dtype == Dtype::Bf16 { Stored::Bf16 } else { Stored::F32 },
-        }))
+        })
     }
 
     /// For each of the layers, how many come before its states.
@@ -143,7 +138,7 @@ impl Embed {
     }
 }
 
-struct States {
+pub(super) struct States {
     texts: WholeTexts,
     reads_final_states: bool,
     /// Those of `layer_embeddings`.

@@ -49,7 +49,7 @@ impl ReadOuts {
                     ));
                     Similarity::new(input, text).read_out(setup, false)
                 }
-                ModelJob::Embed => Embed::new(input, text).read_out(setup)?,
+                ModelJob::Embed => Box::new(Embed::new(input, text).read_out(setup)?),
                 ModelJob::Score => Box::new(Score::new(input, text).read_out(setup)?),
                 ModelJob::Logprobs => Logprobs::new(input, text).read_out(setup, true)?,
             });

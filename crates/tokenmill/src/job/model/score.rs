@@ -92,9 +92,8 @@ impl Score {
                 "each document is scored at an EOS after it. Pass `--no-eos` if the head was trained without one";
             setup.input.notes.push(note.into());
         }
-        let mut texts =
-            WholeTexts::new(setup, self.max_length.unwrap_or(setup.facts.context), self.overflow, Overflow::Left)?;
-        setup.input.notes.extend(texts.notes_on_cutting(&setup.encoding));
+        let max_length = self.max_length.unwrap_or(setup.facts.context);
+        let mut texts = WholeTexts::new(setup, max_length, self.overflow, Overflow::Left)?;
         texts.finds_gating_token = objectives.is_some();
         Ok(Rewards {
             scorer,

@@ -29,28 +29,29 @@ pub(super) struct WholeText {
 impl WholeTexts {
     /// `usual_overflow` is the job's own default. The texts that an encoder frames are cut on the right.
     pub fn new(
-        setup: &Setup,
+        setup: &mut Setup,
         max_length: usize,
         overflow: Option<Overflow>,
         usual_overflow: Overflow,
     ) -> crate::Result<Self> {
         let is_encoder = setup.facts.is_encoder;
         let has_frames = is_encoder && setup.encoding.template.is_none();
-        Ok(Self {
+        let texts = Self {
             limit: setup.length_limit(max_length),
             overflow: overflow.unwrap_or(if has_frames { Overflow::Right } else { usual_overflow }),
             finds_gating_token: false,
             is_encoder,
             frames: has_frames.then(|| EncoderTexts::new(&setup.encoding)).transpose()?,
-        })
+        };
+        if has_frames {
+            setup.input.notes.extend(texts.notes_on_cutting(&setup.encoding));
+        }
+        Ok(texts)
     }
 
     /// Where an encoder's tokenizer would cut a long text otherwise, as it may have done in training.
-    pub fn notes_on_cutting(&self, encoding: &Encoding) -> Vec<String> {
+    fn notes_on_cutting(&self, encoding: &Encoding) -> Vec<String> {
         let mut notes = Vec::new();
-        if self.frames.is_none() {
-            return notes;
-        }
         let settings = &encoding.tokenizer.settings;
         if let Some(length) = settings.model_max_length.filter(|&length| length < self.limit as u64) {
             notes.push(format!(
