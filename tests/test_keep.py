@@ -136,6 +136,14 @@ def test_a_folder_with_an_extension_type_opens():
     assert row["id"] == row["within"]["id"] == b"0123456789abcdef"
 
 
+def test_a_dataset_in_memory_has_the_stand_ins_of_a_folder():
+    identifiers = pa.array([b"0123456789abcdef"] * 3, pa.uuid())
+    within = pa.StructArray.from_arrays([identifiers, TYPED["counts"].chunk(0)], ["id", "counts"])
+    table = TYPED.append_column("within", pa.ListArray.from_arrays([0, 2, 2, 3], within))
+    tokenmill.convert(table, keep="counts,within", out="out")
+    assert tokenmill.convert(table, keep="counts,within").to_dataset()[:] == datasets.load_from_disk("out")[:]
+
+
 def test_a_frame_has_whole_integers_beside_a_null():
     table = pa.table({"text": ["a", "b"], "id": [2**60 + 1, None], "size": pa.array([None, 2**64 - 1], pa.uint64())})
     frame = tokenmill.convert(table, keep="id,size").to_pandas()

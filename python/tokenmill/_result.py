@@ -80,9 +80,9 @@ class Result:
             return [DroppedRow(int(row["row"]), row["reason"], row["detail"]) for row in csv.DictReader(file)]
 
     def to_dataset(self) -> datasets.Dataset:
-        import datasets
+        from tokenmill._datasets import to_dataset
 
-        return datasets.Dataset(self.table)
+        return to_dataset(self.table)
 
     def to_pandas(self) -> pd.DataFrame:
         from tokenmill._pandas import to_pandas
