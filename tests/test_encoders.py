@@ -66,9 +66,17 @@ def bert(word_piece):
     return checkpoints.save(checkpoints.small_encoder("bert"), "bert", word_piece)
 
 
-def test_settings_that_modernberts_descendants_have(word_piece):
-    folder = checkpoints.save(checkpoints.small_encoder("modernbert"), "model", word_piece)
-    folder = altered(folder, lambda config: config | {"is_causal": False, "sliding_window": 3})
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("modernbert", {"is_causal": False, "sliding_window": 3, "num_key_value_heads": 1}),
+        ("deberta-v2", {"pos_att_type": "P2C | c2p"}),
+        ("deberta-v2", {"pos_att_type": ["P2C", "c2p"]}),
+    ],
+)
+def test_settings_that_a_config_was_given_later(word_piece, architecture, settings):
+    folder = checkpoints.save(checkpoints.small_encoder(architecture), "model", word_piece)
+    folder = altered(folder, lambda config: config | settings)
     network = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     logits = [forward(network, word_piece, text)[0] for text in TEXTS]
     assert_close(tokenmill.score(DOCUMENTS, folder), {"scores": torch.stack(logits)[:, None]})
@@ -93,6 +101,17 @@ def test_token_types_are_given_only_where_the_tokenizer_gives_them(bert, setting
     assert_close(tokenmill.score([chat("Why?", "So it is.")], bert, engine=engine), {"scores": expected[None]})
 
 
+def test_distances_that_would_divide_by_zero_are_refused(word_piece):
+    network = checkpoints.small_encoder("deberta-v2", position_buckets=8, max_relative_positions=5)
+    with pytest.raises(tokenmill.Error, match="`position_buckets` is too many"):
+        tokenmill.score(DOCUMENTS, checkpoints.save(network, "model", word_piece))
+
+
+def test_a_default_template_that_the_tokenizer_lacks_is_not_taken_for_a_file(bert):
+    with pytest.raises(tokenmill.UsageError, match="bert has no default template"):
+        tokenmill.score(PAIRS, bert, chat_template="default")
+
+
 def test_labels_keep_their_names(bert):
     result = tokenmill.score(DOCUMENTS, bert, out="scores.parquet")
     names = ["poor", "fine/good"]
@@ -100,6 +119,9 @@ def test_labels_keep_their_names(bert):
     assert result.summary["labels"] == names
     good = [scores[0][1] for scores in pq.read_table("scores.parquet")["scores"].to_pylist()]
     assert result.summary["statistics"]["scores: fine/good"]["max"] == pytest.approx(max(good))
+    joined = tokenmill.select(DOCUMENTS, {"judge": "scores.parquet"}, with_scores=True)
+    assert "`judge_scores` has a value for each of `poor`, `fine/good`" in joined.summary["notes"]
+    assert joined.table["judge_scores"].to_pylist() == result.table["scores"].to_pylist()
     tokenmill.report("scores.parquet")
     assert "<h2>scores: poor</h2>" in Path("scores.parquet.html").read_text()
 

@@ -8,6 +8,7 @@ mod python;
 mod rewrite;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use chrono::NaiveDateTime;
@@ -87,6 +88,9 @@ impl Template {
                 let built_in = BUILT_IN.iter().find(|(other, _)| *other == name).map(|&(_, source)| source);
                 let templates = match own.get(name).map(String::as_str).or(built_in) {
                     Some(source) => lone(source),
+                    None if name == "default" && !Path::new(name).exists() => {
+                        return Err(refusal(format!("{} has no default template", tokenizer.name)));
+                    }
                     None => templates_of_file(name).map_err(refusal)?,
                 };
                 (format!("{CHOSEN}{name}"), templates)

@@ -53,8 +53,7 @@ impl Select {
         let options = self.input_options(&files);
         let mut input = Input::open(&options, context)?;
         input.notes.extend(self.note_on_inherited_options(&options, &files));
-        let by =
-            choice.goes_by(self.with_scores && files.iter().all(|file| file.key(Choice::DEFAULT_COLUMN).is_none()));
+        let by = choice.goes_by(self.with_scores && !files.iter().any(ScoreFile::has_default_value));
         let join = Join::new(&mut input, files, choice.condition.as_deref(), by, self.with_scores, &destination)?;
         let mut verdicts = Verdicts::evaluate(choice, &join, &input)?;
         let reader = self.response_reader(&verdicts, &mut input)?;
@@ -70,6 +69,7 @@ impl Select {
 
         let has_own_pairs = input.layout.is_some_and(|layout| Layout::PAIRS.contains(&layout));
         let own = OwnColumns::new(&join, choice.responses, has_own_pairs && lists_all, self.with_scores)?;
+        input.notes.extend(own.notes_on_labels());
         let picked = verdicts.picked_or_tied();
         input.dataset.selection = Selection::of_rows(picked.clone());
         let mut own_types = SurveyedColumns::default();

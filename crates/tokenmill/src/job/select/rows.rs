@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use tokenmill_data::{Fields, Layout};
-use tokenmill_record::{Chat, Record, Rejection};
+use tokenmill_record::{Chat, Record, Rejection, quoted};
 
 use super::join::Join;
 use super::sides::REFERENCE_COLUMNS;
@@ -74,6 +74,20 @@ impl<'a> OwnColumns<'a> {
                 }
             }
         }
+    }
+
+    /// The names of a classifier's labels lie beside its result, and are not copied with its values.
+    pub fn notes_on_labels(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for (file, names) in self.join.files.iter().zip(&self.scores) {
+            for (column, name) in names {
+                let labels = file.labels_of(column);
+                if !labels.is_empty() {
+                    notes.push(format!("`{name}` has a value for each of {}", quoted(labels)));
+                }
+            }
+        }
+        notes
     }
 
     fn responses(&self, chat: Chat, scored: Scored) -> Result<Fields, Rejection> {

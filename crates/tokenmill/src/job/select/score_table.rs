@@ -9,7 +9,7 @@ use tokenmill_data::{self as data, Fields, InputOptions, Layout, Spill, SpillWri
 use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Scores;
+use super::{Choice, Scores};
 use crate::output::Meta;
 use crate::output::stored::{INDEX_COLUMNS, row_index};
 use crate::{Error, Result};
@@ -75,6 +75,11 @@ impl<'a> ScoreFile<'a> {
 
     pub fn has_responses(&self) -> bool {
         self.layout().is_some_and(|layout| layout.has_responses())
+    }
+
+    /// Whether rows can go by it without a `--by`. Scores for several labels need one to be named.
+    pub fn has_default_value(&self) -> bool {
+        self.key(Choice::DEFAULT_COLUMN).is_some() && self.labels_of(Choice::DEFAULT_COLUMN).is_empty()
     }
 
     /// Without those that it has kept, which are the source's.
