@@ -3,8 +3,9 @@
 import datasets
 import pytest
 import torch
+import trl
 from binary import read_rows, write_rows
-from helpers import assistant, chat, reasons, user
+from helpers import assistant, chat, reasons, rows, user
 
 import tokenmill
 
@@ -19,6 +20,8 @@ def said(speaker, value):
 
 ASKED, TURNS = [user("q")], "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+GREETED = [assistant("Hello!"), user("q")]
+GREETED_SIDES = {"chosen": [*GREETED, assistant("a")], "rejected": [*GREETED, assistant("b")]}
 CASES = {
     "the only string": ({"id": 1, "body": "t"}, {"text": "t"}),
     "parts": ({"messages": [user([{"type": "text", "text": "q"}]), assistant("a")]}, chat("q", "a")),
@@ -55,6 +58,19 @@ CASES = {
         {"prompt": "q", "chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]},
         pair(ASKED, "a", "b"),
     ),
+    "a greeting": (GREETED_SIDES | {"source": "a forum, and its thread"}, pair(GREETED, "a", "b")),
+    "a greeting and its question": (GREETED_SIDES | {"prompt": "q"}, pair(GREETED, "a", "b")),
+    "a greeting and its prompt": (GREETED_SIDES | {"prompt": GREETED}, pair(GREETED, "a", "b")),
+    "a greeting in rejected messages": (
+        {"messages": GREETED_SIDES["chosen"], "rejected_messages": GREETED_SIDES["rejected"]},
+        pair(GREETED, "a", "b"),
+    ),
+    "a greeting in ranked responses": (
+        {"prompt": "q", "responses": list(GREETED_SIDES.values())},
+        {"prompt": GREETED, "responses": [[assistant("a")], [assistant("b")]]},
+    ),
+    "responses of several turns": (GREETED_SIDES | {"prompt": ASKED}, GREETED_SIDES | {"prompt": ASKED}),
+    "an answer that is a dict": ({"instruction": "q", "output": "{'from': 'Oslo'}"}, chat("q", "{'from': 'Oslo'}")),
     "transcripts": (
         {"chosen": TURNS + " yes", "rejected": TURNS + " yes, but"},
         pair(chat("a", "b", "c")["messages"], "yes", "yes, but"),
@@ -82,6 +98,25 @@ def test_a_layout_converts_and_converts_again_to_itself(name):
     tokenmill.convert("once.jsonl", out="twice.parquet")
     tokenmill.convert("twice.parquet", out="thrice.jsonl")
     assert read_rows("once.jsonl") == read_rows("thrice.jsonl") == [{"row": 0, **expected}]
+
+
+@pytest.mark.parametrize("opening", ["The sky is", "天空是", "问：为什么？", "Q: 天空是"])
+def test_strings_with_no_prompt_share_the_one_that_trl_finds(opening):
+    space = " " if opening.isascii() else ""
+    row = {"chosen": f"{opening}{space}blue", "rejected": f"{opening}{space}green"}
+    expected = trl.extract_prompt(row)
+    assert rows(tokenmill.convert([row]), "row") == [
+        pair([user(expected["prompt"])], expected["chosen"], expected["rejected"])
+    ]
+
+
+@pytest.mark.parametrize("is_ranked", [False, True])
+def test_a_turn_that_only_the_prompt_of_whole_conversations_has_is_warned_of(is_ranked):
+    sides = {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]}
+    row = {"responses": list(sides.values())} if is_ranked else sides
+    system = {"role": "system", "content": "Answer in French."}
+    assert "only the prompt has" in str(tokenmill.convert([row | {"prompt": [system]}]))
+    assert not tokenmill.convert([row | {"prompt": ASKED}]).summary["warnings"]
 
 
 def test_a_tie_is_not_a_win():

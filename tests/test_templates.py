@@ -167,6 +167,33 @@ def test_an_integer_over_64_bits_is_written_with_all_its_digits(bytewise, name, 
     assert ours(model, name, row(spell(arguments)))["text"] == theirs(tokenizer, name, row(arguments), tokenize=False)
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in MARKED])
+def test_text_parts_are_joined_only_where_the_template_cannot_write_them(bytewise, name):
+    tokenizer, model = bytewise
+    turns = [(user, ["Read this. ", "Then answer"]), (assistant, ["Well", "so it is."])]
+    parted = [turn([{"type": "text", "text": text} for text in texts]) for turn, texts in turns]
+    expected = ""
+    with contextlib.suppress(Exception):
+        expected = tokenizer.apply_chat_template(parted, chat_template=TEMPLATES[name].read_text(), tokenize=False)
+    if re.search("type.: .text", expected) or not all(text.strip() in expected for _, own in turns for text in own):
+        expected = theirs(tokenizer, name, chat(*("".join(texts) for _, texts in turns)), tokenize=False)
+    found = ours(model, name, {"messages": parted})
+    learned = tokenizer.decode([label for label in found["labels"] if label != IGNORE])
+    assert found["text"] == expected and re.search("(?s)Well.*so it is", learned) and "Then" not in learned
+
+
+@pytest.mark.parametrize("data", [{"rain": "<4 °C>"}, [{"day": 1}], 22.0])
+@pytest.mark.parametrize(("name", "spell"), [("llama3_1", None), ("gptoss", None), ("qwen2_5", json.dumps)])
+def test_a_result_that_is_no_string_is_written_as_json_once(bytewise, name, spell, data):
+    tokenizer, model = bytewise
+    call, result = step(1)
+    written = spell(data, ensure_ascii=False) if spell else data
+    messages = trace(call, result | {"content": written}, assistant("Cold."))["messages"]
+    source, tools = TEMPLATES[name].read_text(), CONVERSATIONS["tools"]["tools"]
+    expected = tokenizer.apply_chat_template(messages, tools, chat_template=source, tokenize=False)
+    assert ours(model, name, trace(call, result | {"content": data}, assistant("Cold.")))["text"] == expected
+
+
 @pytest.mark.parametrize("name", MARKED)
 def test_marks_decide_the_labels(bytewise, name):
     tokenizer, model = bytewise

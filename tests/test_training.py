@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+import checkpoints
 import datasets
 import peft
 import pytest
@@ -172,6 +173,21 @@ def test_scores_are_those_of_a_reward_trainer_with_an_adapter_on_strings(model, 
         adapter = tokenmill.Model("adapter", engine=engine, tokenizer=tokenizer, chat_template="none")
         assert_close(tokenmill.score(data, adapter, read_at="non-pad"), {"scores": expected})
         assert "ends in the pad token" in str(tokenmill.score(data, adapter))
+
+
+def test_transcripts_get_the_ids_that_a_reward_trainer_gives_their_strings(llama2):
+    tokenizer = transformers.TokenizersBackend.from_pretrained(llama2)
+    network = checkpoints.small("llama", labels=1, vocab_size=len(tokenizer))
+    base = checkpoints.save(network, "base", tokenizer)
+    opening = "\n\nHuman: Hello\n\nAssistant: Hi.\n\nHuman: What is 2 + 2?\n\nAssistant:"
+    data = [{"chosen": f"{opening} Four", "rejected": f"{opening} Five"}]
+    config, dataset = trl.RewardConfig(**ONE_STEP), datasets.Dataset.from_list(data)
+    [expected] = trl.RewardTrainer(base, config, train_dataset=dataset, processing_class=tokenizer).train_dataset
+    [found] = tokenmill.tokenize(data, base, chat_template="transcript").table.to_pylist()
+    assert found["input_ids"] == [expected["chosen_ids"], expected["rejected_ids"]]
+    learned = tokenizer.convert_ids_to_tokens([label for label in found["labels"][0] if label != IGNORE])
+    assert "".join(learned) == "▁Hi.▁Four</s>"
+    assert "`chat_template='transcript'`" in str(tokenmill.tokenize(data, base, chat_template="none"))
 
 
 def test_a_trainers_folder_without_a_final_model_names_the_last_checkpoint(model):

@@ -5,12 +5,14 @@ mod fault;
 pub mod json;
 mod message;
 mod record;
+mod script;
 mod warnings;
 
 pub use fault::{Fault, Rejection, quoted, shell_word};
 pub use message::{
-    ASSISTANT, Arguments, CALLS_AS_CODE, DEVELOPER, KNOWN_ROLES, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL,
-    TOOL_CALLS, USER, function_tool,
+    ASSISTANT, Arguments, CALLS_AS_CODE, ContentForm, DEVELOPER, KNOWN_ROLES, Message, REASONING, REASONING_KEYS,
+    SYSTEM, TOOL, TOOL_CALLS, USER, function_tool,
 };
 pub use record::{Chat, PromptForm, Record};
+pub use script::is_unspaced;
 pub use warnings::{Warning, Warnings};

@@ -21,10 +21,22 @@ pub const REASONING_KEYS: [&str; 4] = [REASONING, "thinking", "reasoning", "tool
 pub struct Message {
     pub role: String,
     pub content: String,
+    pub form: ContentForm,
     /// False for a message that a flag such as `weight` turns off.
     pub learned: bool,
     /// Its other keys, such as `tool_calls`, which go to the template.
     pub extra: Map<String, Value>,
+}
+
+/// What a message's content was in the row. A template may write that otherwise than the same as one string.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ContentForm {
+    #[default]
+    Text,
+    /// Several text parts, with the bytes of each but the last.
+    Parts(Vec<usize>),
+    /// A tool's result that was no string. The content is its JSON.
+    Data,
 }
 
 /// The form in which a tool call's arguments are handed on.
@@ -37,7 +49,7 @@ pub enum Arguments {
 
 impl Message {
     pub fn new(role: &str, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), learned: true, extra: Map::new() }
+        Self { role: role.into(), content: content.into(), form: ContentForm::Text, learned: true, extra: Map::new() }
     }
 
     pub fn is_assistant(&self) -> bool {
@@ -47,6 +59,21 @@ impl Message {
     /// `developer` is OpenAI's newer name for it.
     pub fn is_system(&self) -> bool {
         self.role == SYSTEM || self.role == DEVELOPER
+    }
+
+    /// The content, cut where the row had it in parts.
+    pub fn text_parts(&self) -> Vec<&str> {
+        let mut parts = Vec::new();
+        let mut rest = self.content.as_str();
+        if let ContentForm::Parts(lengths) = &self.form {
+            for &length in lengths {
+                let Some((part, after)) = rest.split_at_checked(length) else { break };
+                parts.push(part);
+                rest = after;
+            }
+        }
+        parts.push(rest);
+        parts
     }
 
     /// Reasoning that stands apart from the content.

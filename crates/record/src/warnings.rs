@@ -22,9 +22,11 @@ pub enum Warning {
     FewerValues,
     PromptCounted,
     NoAccuracy,
+    PromptLeftOut,
+    NoRoles,
 }
 
-const MESSAGES: [(Warning, &str); 20] = [
+const MESSAGES: [(Warning, &str); 22] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -51,6 +53,11 @@ const MESSAGES: [(Warning, &str); 20] = [
     (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),
     (Warning::PromptCounted, "a whole text parts from its prompt's tokens, so each response is counted from there"),
     (Warning::NoAccuracy, "no response has a rank or score, so the row counts in no accuracy of `--group-by`"),
+    (Warning::PromptLeftOut, "the responses are whole conversations, so a turn that only the prompt has was left out"),
+    (
+        Warning::NoRoles,
+        "turns were joined without roles. `--chat-template transcript` writes `Human:` and `Assistant:`",
+    ),
 ];
 
 /// The warnings of one row.

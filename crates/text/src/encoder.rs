@@ -224,6 +224,9 @@ impl Encoder {
     }
 
     fn note_contents(&self, chat: &Chat, warnings: &mut Warnings) {
+        if self.template.is_none() && chat.prompt_form == PromptForm::Messages && !chat.prompt.is_empty() {
+            warnings.add(Warning::NoRoles);
+        }
         if chat.prompt_form == PromptForm::Templated {
             warnings.add(Warning::Templated);
         } else {

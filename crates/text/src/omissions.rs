@@ -13,7 +13,7 @@ use tokenmill_record::{
     Arguments, CALLS_AS_CODE, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word,
 };
 
-use crate::search::{holds_near_end, telling_stretch};
+use crate::search::{Search, holds_near_end, telling_stretch};
 use crate::template::Rendered;
 use crate::writer::Writer;
 
@@ -141,25 +141,6 @@ impl Guard<'_> {
             remedy = format!("Say what the role means, as in `--role {}`", shell_word(&format!("{role}=user")));
         }
         Fault::new(format!("{} does not write {what}. {remedy}", self.writer.name()))
-    }
-}
-
-/// Looks for texts in their order, each after the last, which keeps it linear.
-struct Search<'a> {
-    rest: &'a str,
-}
-
-impl Search<'_> {
-    fn finds(&mut self, text: &str) -> bool {
-        let stretch = telling_stretch(text);
-        let Some(at) = memmem::find(self.rest.as_bytes(), stretch.as_bytes()) else { return false };
-        self.rest = &self.rest[at + stretch.len()..];
-        true
-    }
-
-    /// Even an empty text is not found in a turn for which nothing was written.
-    fn finds_in_turn(&mut self, text: &str) -> bool {
-        !self.rest.is_empty() && self.finds(text)
     }
 }
 

@@ -94,7 +94,8 @@ pub struct TextFlags {
     /// Another tokenizer than the model's: a Hub id or a folder
     #[arg(long)]
     tokenizer: Option<String>,
-    /// A Jinja file, one of the model's named templates, or: chatml, starling-llama, starling-yi, starling-qwen, none
+    /// A Jinja file, one of the model's named templates, or: chatml, transcript, starling-llama, starling-yi,
+    /// starling-qwen, none
     #[arg(long, value_name = "TEMPLATE")]
     chat_template: Option<String>,
     /// A variable for the template, as in enable_thinking=false. A value that is JSON is read as JSON

@@ -1,17 +1,17 @@
 //! Preference pairs, in each of their shapes.
 
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Rejection, USER, shell_word};
+use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Rejection, USER, Warnings, is_unspaced, shell_word};
 
 use super::Reader;
 use super::columns::Columns;
 use super::messages::looks_like_messages;
 use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Shape, Verdict};
-use super::turns::{Turns, exchange, of_conversations};
+use super::turns::{Turns, exchange, of_conversations, warn_of_lost_prompt};
 use super::values::{is_text, number, same_name};
 
 impl Reader {
-    pub(super) fn pair(&self, row: &mut Columns) -> Result<Chat, Fault> {
+    pub(super) fn pair(&self, row: &mut Columns, warnings: &mut Warnings) -> Result<Chat, Fault> {
         let [chosen_column, rejected_column] = [self.required[0], self.required[1]];
         // One side that is JSON may be what the model is to write.
         let is_json = |column| row.peek(column).is_some_and(|value| self.is_json_of_messages(&value));
@@ -21,6 +21,12 @@ impl Reader {
         let rejected = row.require(rejected_column, read)?;
 
         if let (Some(chosen), Some(rejected)) = (chosen.whole(), rejected.whole()) {
+            let prompt = row.find(&PAIR_PROMPT).and_then(|column| row.peek(column));
+            if let Some(messages) = prompt.filter(|prompt| prompt.is_array())
+                && let Ok(messages) = self.dialect.messages(messages.into_owned())
+            {
+                warn_of_lost_prompt(&messages, &chosen, warnings);
+            }
             return Ok(of_conversations(vec![chosen, rejected]));
         }
         if [&chosen, &rejected].iter().any(|side| matches!(side, Turns::Messages(_)) && side.whole().is_some()) {
@@ -30,7 +36,9 @@ impl Reader {
         let chat = match self.pair_prompt(row)? {
             Some(prompt) => exchange(prompt, vec![chosen, rejected], true),
             None => {
-                refuse_unnamed_prompt(row)?;
+                if !chosen.messages().is_some_and(|messages| messages.iter().any(|message| message.role == USER)) {
+                    refuse_unnamed_prompt(row)?;
+                }
                 with_shared_opening(chosen, rejected)
             }
         };
@@ -56,7 +64,8 @@ impl Reader {
             return Err(Fault::new("it must end with an assistant's turn, which is the chosen answer")
                 .within(chosen_column.name));
         }
-        if let Some(rejected) = rejected.whole() {
+        let with_same_greeting = rejected.messages().filter(|messages| messages.len() > 1 && messages[0] == prompt[0]);
+        if let Some(rejected) = rejected.whole().or(with_same_greeting.map(<[_]>::to_vec)) {
             return Ok(of_conversations(vec![prompt, rejected]));
         }
         let start = match rejected {
@@ -113,11 +122,20 @@ fn with_shared_opening(mut chosen: Turns, mut rejected: Turns) -> Chat {
     let mut prompt = Turns::Messages(Vec::new());
     if let (Turns::Text(chosen), Turns::Text(rejected)) = (&mut chosen, &mut rejected) {
         let alike = chosen.bytes().zip(rejected.bytes()).take_while(|(a, b)| a == b).count();
-        if let Some(shared) = chosen.as_bytes()[..alike].iter().rposition(u8::is_ascii_whitespace) {
+        if let Some(shared) = end_of_words(&chosen[..chosen.floor_char_boundary(alike)]) {
             rejected.drain(..shared);
             prompt = Turns::Text(chosen.drain(..shared).collect());
         }
     }
     let is_prompt_implicit = matches!(prompt, Turns::Text(_));
     Chat { is_prompt_implicit, ..exchange(prompt, vec![chosen, rejected], false) }
+}
+
+/// Where the last word ends that is sure to be whole.
+fn end_of_words(opening: &str) -> Option<usize> {
+    opening.char_indices().rev().find_map(|(at, character)| match character {
+        _ if character.is_ascii_whitespace() => Some(at),
+        _ if is_unspaced(character) => Some(at + character.len_utf8()),
+        _ => None,
+    })
 }

@@ -6,7 +6,7 @@ use tokenmill_record::{ASSISTANT, Chat, Fault, REASONING, TOOL_CALLS, Warning, W
 use super::Reader;
 use super::columns::Columns;
 use super::spellings::{RANKS, SCORES};
-use super::turns::{Turns, exchange, of_conversations};
+use super::turns::{Turns, exchange, of_conversations, warn_of_lost_prompt};
 use super::values::{each, find, into_fields, number, same_name, take, unpack, unpacked};
 use crate::{Fields, as_number};
 
@@ -30,9 +30,9 @@ impl Reader {
         let prompt = self.prompt(row, self.required[0])?;
         let responses = row.require(self.required[1], |value| self.responses(value))?;
         let ranks = ranks(row, &responses, warnings)?;
-        let whole =
-            |response: &Response| if let Turns::Messages(_) = response.turns { response.turns.whole() } else { None };
-        if let Some(conversations) = responses.iter().map(whole).collect() {
+        let whole = |response: &Response| response.turns.messages().and_then(|_| response.turns.whole());
+        if let Some(conversations) = responses.iter().map(whole).collect::<Option<Vec<_>>>() {
+            warn_of_lost_prompt(prompt.messages().unwrap_or_default(), &conversations[0], warnings);
             return Ok(Chat { ranks, ..of_conversations(conversations) });
         }
         let turns = responses.into_iter().map(|response| response.turns).collect();

@@ -81,7 +81,7 @@ impl Reader {
             Shape::Conversation => Record::Chat(self.chat(row)?),
             Shape::Completion => self.completion(row)?,
             Shape::Instruction => Record::Chat(self.instruction(row)?),
-            Shape::Pair => Record::Chat(self.pair(row)?),
+            Shape::Pair => Record::Chat(self.pair(row, warnings)?),
             Shape::ConversationAndRejected => Record::Chat(self.conversation_and_rejected(row)?),
             Shape::Judged(verdict) => Record::Chat(self.judged(row, verdict)?),
             Shape::Ranked => Record::Chat(self.ranked(row, warnings)?),

@@ -1,7 +1,9 @@
 //! Prompts and answers, which a column may hold as a string, a transcript or messages.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Chat, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER};
+use tokenmill_record::{ASSISTANT, Chat, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER, Warning, Warnings};
 
 use super::columns::{Bound, Columns};
 use super::spellings::{HISTORY, INPUT, Shape};
@@ -31,6 +33,10 @@ impl Turns {
         }
     }
 
+    pub fn messages(&self) -> Option<&[Message]> {
+        if let Self::Messages(messages) = self { Some(messages) } else { None }
+    }
+
     /// The same, as a prompt whose earlier answers are only context.
     pub fn unlearned(mut self) -> Self {
         if let Self::Messages(messages) = &mut self {
@@ -44,13 +50,8 @@ impl Turns {
 
 impl Reader {
     pub(super) fn turns(&self, value: Value) -> Result<Turns, Fault> {
-        let is_repr = |text: &str| {
-            ["{'role': ", "{'content': ", "{'from': "]
-                .iter()
-                .any(|open| text.strip_prefix('[').unwrap_or(text).starts_with(open))
-        };
         match value {
-            Value::String(ref text) if is_repr(text) => self.turns(unpack(value)?),
+            Value::String(ref text) if is_repr_of_messages(text) => self.turns(unpack(value)?),
             Value::String(text) => Ok(Turns::Text(text)),
             Value::Array(_) | Value::Object(_) => self.dialect.messages(value).map(Turns::Messages),
             other => Err(Fault::expected("a string or messages", &other)),
@@ -101,6 +102,13 @@ impl Reader {
     }
 }
 
+/// One of a message's keys is not enough, since an answer may be any dict.
+fn is_repr_of_messages(text: &str) -> bool {
+    let first = text.strip_prefix('[').unwrap_or(text);
+    let keys = [("{'role': ", "'content': "), ("{'content': ", "'role': "), ("{'from': ", "'value': ")];
+    keys.iter().any(|(opening, other)| first.starts_with(opening) && first.contains(other))
+}
+
 /// The turns that whole conversations share are their prompt.
 pub(super) fn of_conversations(mut conversations: Vec<Vec<Message>>) -> Chat {
     let first = &conversations[0];
@@ -111,8 +119,22 @@ pub(super) fn of_conversations(mut conversations: Vec<Vec<Message>>) -> Chat {
     Chat { prompt: conversations.swap_remove(0), responses, ..Chat::default() }
 }
 
+/// A whole conversation may open with the assistant's greeting. It is then known by repeating the prompt.
+fn repeating_the_prompt(prompt: &Turns, responses: &[Turns]) -> Option<Chat> {
+    let several_turns = |response: &Turns| Some(response.messages().filter(|messages| messages.len() > 1)?.to_vec());
+    let chat = of_conversations(responses.iter().map(several_turns).collect::<Option<_>>()?);
+    let is_repeated = match prompt {
+        Turns::Text(text) => chat.prompt.iter().any(|message| message.role == USER && message.content == *text),
+        Turns::Messages(messages) => chat.prompt.starts_with(messages),
+    };
+    is_repeated.then_some(chat)
+}
+
 /// A prompt and its responses.
 pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcript: bool) -> Chat {
+    if let Some(chat) = repeating_the_prompt(&prompt, &responses) {
+        return chat;
+    }
     let mut prompt_form = PromptForm::Messages;
     let mut prompt = match prompt {
         Turns::Text(text) if may_be_transcript && transcript::is_transcript_prompt(&text) => {
@@ -143,4 +165,12 @@ pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcri
         prompt.pop_if(|last| last.is_assistant() && last.content == first.content && last.calls() == first.calls());
     }
     Chat { prompt, prompt_form, responses, ..Chat::default() }
+}
+
+/// Whole conversations win over a prompt of messages, where TRL would put it before them.
+pub(super) fn warn_of_lost_prompt(prompt: &[Message], conversation: &[Message], warnings: &mut Warnings) {
+    let contents: HashSet<&str> = conversation.iter().map(|message| message.content.trim()).collect();
+    if !prompt.iter().all(|message| contents.contains(message.content.trim())) {
+        warnings.add(Warning::PromptLeftOut);
+    }
 }

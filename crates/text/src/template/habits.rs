@@ -1,15 +1,21 @@
 //! What a template does, found by rendering small conversations with it.
 
 use serde_json::{Value, json};
-use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL_CALLS, USER, function_tool};
+use tokenmill_record::{
+    ASSISTANT, Arguments, Chat, ContentForm, Message, SYSTEM, TOOL, TOOL_CALLS, USER, function_tool,
+};
 
 use super::Template;
-use crate::search::common_prefix;
+use crate::search::{Search, common_prefix};
 
 /// How a template wants its messages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Style {
     pub has_parts: bool,
+    /// Whether a content of several parts is given as those, and not joined.
+    pub keeps_parts_apart: bool,
+    /// Whether a tool's result that was no string is given as it was, and not as JSON text.
+    pub keeps_data: bool,
     /// Whether a bare function is given as `{"type": "function", "function": …}`.
     pub wraps_tools: bool,
     pub calls: CallStyle,
@@ -17,7 +23,13 @@ pub(super) struct Style {
 
 impl Style {
     /// That of transformers' documentation.
-    pub const USUAL: Self = Self { has_parts: false, wraps_tools: false, calls: CallStyle::USUAL };
+    pub const USUAL: Self = Self {
+        has_parts: false,
+        keeps_parts_apart: false,
+        keeps_data: false,
+        wraps_tools: false,
+        calls: CallStyle::USUAL,
+    };
 }
 
 /// How a template wants a tool call.
@@ -33,9 +45,7 @@ impl CallStyle {
 
     /// The first style in which the template writes a call's name and arguments.
     pub fn of(template: &Template, has_tools: bool, style: Style) -> Self {
-        let function = json!({"name": "probed_name", "arguments": {"key": "probed_value"}});
-        let mut call = Message::new(ASSISTANT, "");
-        call.extra.insert(TOOL_CALLS.into(), json!([{"type": "function", "id": "call12345", "function": function}]));
+        let call = probed_call();
         let mut chat = Chat::default();
         if has_tools {
             chat.tools.push(wrapped(&probed_tool()));
@@ -73,6 +83,22 @@ pub(super) fn wants_parts(template: &Template) -> bool {
     !writes(false) && writes(true)
 }
 
+/// Whether a rendering has each part of the messages that have several, and not a dump of their list.
+pub(super) fn has_written_parts(text: &str, messages: &[&Message]) -> bool {
+    let is_dump = text.contains("'type': 'text'") || text.contains(r#""type": "text""#);
+    let parted = messages.iter().filter(|message| matches!(message.form, ContentForm::Parts(_)));
+    let mut search = Search { rest: text };
+    !is_dump && parted.flat_map(|message| message.text_parts()).all(|part| search.finds(part))
+}
+
+/// Whether the template writes a tool's result as JSON, as Llama 3.1's does. JSON text would be encoded twice.
+pub(super) fn encodes_results(template: &Template) -> bool {
+    let question = Message::new(USER, "Well?");
+    let result = Message::new(TOOL, "probed\"text");
+    let rendered = template.render(&[&question, &probed_call(), &result], &Chat::default(), false);
+    rendered.is_ok_and(|rendered| rendered.text.contains(r#"probed\"text"#))
+}
+
 /// Whether an answer's turn ends with its text, as in GLM's template. The next turn's opening token then ends it.
 pub(super) fn has_no_closer(template: &Template) -> bool {
     let question = Message::new(USER, "Well?");
@@ -93,6 +119,13 @@ pub(super) fn wants_wrapped_tools(template: &Template, style: Style) -> bool {
 pub(super) fn wrapped(tool: &Value) -> Value {
     let is_bare = tool.get("name").is_some() && tool.get("function").is_none();
     if is_bare { function_tool(tool.clone()) } else { tool.clone() }
+}
+
+fn probed_call() -> Message {
+    let function = json!({"name": "probed_name", "arguments": {"key": "probed_value"}});
+    let mut call = Message::new(ASSISTANT, "");
+    call.extra.insert(TOOL_CALLS.into(), json!([{"type": "function", "id": "call12345", "function": function}]));
+    call
 }
 
 fn probed_tool() -> Value {

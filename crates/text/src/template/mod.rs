@@ -22,14 +22,18 @@ use minijinja::{Environment, ErrorKind, Value};
 pub use python::{jinja_value, strip};
 use rewrite::Marks;
 use serde_json::{Map, Value as Json, json};
-use tokenmill_record::{Chat, DEVELOPER, Fault, Message, REASONING_KEYS, SYSTEM, TOOL_CALLS, json, quoted};
+use tokenmill_record::{
+    Chat, ContentForm, DEVELOPER, Fault, Message, REASONING_KEYS, SYSTEM, TOOL_CALLS, json, quoted,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tokenizer::templates_in;
 use crate::{Error, Result, TextOptions, Tokenizer};
 
-const BUILT_IN: [(&str, &str); 4] = [
+const TRANSCRIPT: &str = include_str!("builtin/transcript.jinja");
+const BUILT_IN: [(&str, &str); 5] = [
     ("chatml", include_str!("builtin/chatml.jinja")),
+    ("transcript", TRANSCRIPT),
     ("starling-llama", include_str!("builtin/starling-llama.jinja")),
     ("starling-yi", include_str!("builtin/starling-yi.jinja")),
     ("starling-qwen", include_str!("builtin/starling-qwen.jinja")),
@@ -59,6 +63,7 @@ pub struct Template {
     wants_parts: OnceLock<bool>,
     wants_wrapped_tools: OnceLock<bool>,
     has_no_closer: OnceLock<bool>,
+    encodes_results: OnceLock<bool>,
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     frame: OnceLock<Option<Frame>>,
@@ -107,8 +112,7 @@ impl Template {
 
     /// `<|prompter|>` prompt `<|assistant|>`, for a tokenizer that has been given [`PROMPTER_TOKENS`].
     pub fn prompter(tokenizer: &Tokenizer, options: &TextOptions) -> Result<Self> {
-        let template = Self::new(PROMPTER_TOKENS.join("…"), [("default", PROMPTER.into())].into(), tokenizer, options)?;
-        Ok(Self { is_bare: true, ..template })
+        Self::new(PROMPTER_TOKENS.join("…"), [("default", PROMPTER.into())].into(), tokenizer, options)
     }
 
     fn new(
@@ -143,13 +147,14 @@ impl Template {
         Ok(Self {
             name,
             environment,
-            is_bare: false,
+            is_bare: sources.values().any(|source| [TRANSCRIPT, PROMPTER].contains(&source.as_str())),
             knows_developer: sources.values().any(names_developer),
             sources,
             marks,
             wants_parts: OnceLock::new(),
             wants_wrapped_tools: OnceLock::new(),
             has_no_closer: OnceLock::new(),
+            encodes_results: OnceLock::new(),
             call_styles: Default::default(),
             frame: OnceLock::new(),
             fixed_generation_prompt: OnceLock::new(),
@@ -203,6 +208,17 @@ impl Template {
         if messages.iter().any(|message| !message.calls().is_empty()) {
             style.calls =
                 *self.call_styles[usize::from(has_tools)].get_or_init(|| CallStyle::of(self, has_tools, style));
+        }
+        if messages.iter().any(|message| message.form == ContentForm::Data) {
+            style.keeps_data = *self.encodes_results.get_or_init(|| habits::encodes_results(self));
+        }
+        // Whether a template takes parts can depend on a message's role and place, so no probe would tell.
+        if messages.iter().any(|message| matches!(message.form, ContentForm::Parts(_)))
+            && let Ok(rendered) =
+                self.render_in(Style { keeps_parts_apart: true, ..style }, messages, chat, generation_prompt)
+            && habits::has_written_parts(&rendered.text, messages)
+        {
+            return Ok(rendered);
         }
         self.render_in(style, messages, chat, generation_prompt)
     }
@@ -259,15 +275,7 @@ impl Template {
     /// A message as transformers hands it over, in this template's terms.
     fn fields(&self, message: &Message, style: Style) -> Vec<(Value, Value)> {
         let role = if message.role == DEVELOPER && !self.knows_developer { SYSTEM } else { &message.role };
-        let is_null = style.calls.has_null_content && message.content.is_empty() && !message.calls().is_empty();
-        let content = if is_null {
-            Value::from(())
-        } else if style.has_parts {
-            jinja_value(&json!([{"type": "text", "text": message.content}]))
-        } else {
-            message.content.as_str().into()
-        };
-        let mut fields = vec![("role".into(), role.into()), ("content".into(), content)];
+        let mut fields = vec![("role".into(), role.into()), ("content".into(), content(message, style))];
         for (key, value) in present(&message.extra) {
             let value = if key == TOOL_CALLS {
                 message.calls_with(style.calls.arguments).iter().map(jinja_value).collect()
@@ -282,6 +290,24 @@ impl Template {
             fields.extend(missing.map(|&key| (key.into(), reasoning.into())));
         }
         fields
+    }
+}
+
+fn content(message: &Message, style: Style) -> Value {
+    let parts = |texts: &[&str]| texts.iter().map(|text| jinja_value(&json!({"type": "text", "text": text}))).collect();
+    match message.form {
+        _ if style.calls.has_null_content && message.content.is_empty() && !message.calls().is_empty() => {
+            Value::from(())
+        }
+        ContentForm::Parts(_) if style.keeps_parts_apart => parts(&message.text_parts()),
+        ContentForm::Data
+            if style.keeps_data
+                && let Ok(data) = json::parse(&message.content) =>
+        {
+            jinja_value(&data)
+        }
+        _ if style.has_parts => parts(&[&message.content]),
+        _ => message.content.as_str().into(),
     }
 }
 

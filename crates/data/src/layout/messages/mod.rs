@@ -234,6 +234,7 @@ impl Conversation {
         let message = self.messages.last_mut().expect("one is continued or new");
         if message.content.is_empty() {
             message.content = content.text;
+            message.form = content.form;
         }
         message.extra.extend(extra);
         if let Some(reasoning) = content.reasoning {

@@ -1,7 +1,7 @@
 //! A message's content: a string, or parts that hold text, reasoning, tool calls and their results.
 
 use serde_json::Value;
-use tokenmill_record::{Fault, Message, TOOL, json, quoted};
+use tokenmill_record::{ContentForm, Fault, Message, TOOL, json, quoted};
 
 use super::names::{
     CALL, CALL_ID_FIELDS, FLAGS, JSON_FIELDS, PARTIAL_FLAGS, PARTS, PartKind, REASONING_FIELDS, RESULT_FIELDS,
@@ -19,6 +19,9 @@ const PARTLY_LEARNED: &str = "it marks only a part of the turn for training, and
 #[derive(Default)]
 pub(super) struct Content {
     pub text: String,
+    pub form: ContentForm,
+    /// Where the last text part starts, once there is one.
+    last_part: Option<usize>,
     pub reasoning: Option<String>,
     pub calls: Vec<Value>,
     /// Each becomes a turn of its own, before the rest.
@@ -34,7 +37,10 @@ impl Content {
             Value::String(text) if role == CALL => content.add_written_calls(&text)?,
             Value::String(text) => content.text = text,
             calls if role == CALL && !are_parts(&calls) => content.calls = tools::calls(calls)?,
-            data if role == TOOL && !are_parts(&data) => content.text = json::spaced(&data),
+            data if role == TOOL && !are_parts(&data) => {
+                content.text = json::spaced(&data);
+                content.form = ContentForm::Data;
+            }
             Value::Array(parts) if parts.is_empty() => {}
             Value::Array(_) => _ = each(value, "parts", |part| content.add_part(part))?,
             Value::Object(_) => content.add_part(value)?,
@@ -69,10 +75,21 @@ impl Content {
         if self.calls.is_empty() { Err(Fault::new("expected a tool call, and found none")) } else { Ok(()) }
     }
 
+    fn add_text(&mut self, part: &str) {
+        if let Some(start) = self.last_part.replace(self.text.len()) {
+            let length = self.text.len() - start;
+            match &mut self.form {
+                ContentForm::Parts(lengths) => lengths.push(length),
+                form => *form = ContentForm::Parts(vec![length]),
+            }
+        }
+        self.text += part;
+    }
+
     fn add_part(&mut self, part: Value) -> Result<(), Fault> {
         let mut fields = match into_fields(part) {
             Ok(fields) => fields,
-            Err(other) => return string(other).map(|text| self.text += &text),
+            Err(other) => return string(other).map(|text| self.add_text(&text)),
         };
         fields.retain(|_, value| !value.is_null());
         if let Some(learned) = take_flag(&mut fields)? {
@@ -88,11 +105,11 @@ impl Content {
         let is_thought = fields.get("thought") == Some(&Value::Bool(true));
         let (kind, body) = open(fields)?;
         match kind {
-            PartKind::Text if !is_thought => self.text += &text_in(body, TEXT_FIELDS)?,
+            PartKind::Text if !is_thought => self.add_text(&text_in(body, TEXT_FIELDS)?),
             PartKind::Text | PartKind::Reasoning => {
                 *self.reasoning.get_or_insert_default() += &text_in(body, REASONING_FIELDS)?;
             }
-            PartKind::Json => self.text += &json::spaced(&body),
+            PartKind::Json => self.add_text(&json::spaced(&body)),
             PartKind::Call => match body.get("value") {
                 Some(written) => self.calls.extend(tools::calls(written.clone())?),
                 None => self.calls.extend(tools::calls(body)?),

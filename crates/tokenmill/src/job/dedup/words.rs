@@ -1,6 +1,7 @@
 //! A text as the hashes of its lower-cased words.
 
 use serde_json::Value;
+use tokenmill_record::is_unspaced;
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Adds each word's hash. A word is a run of letters, digits and `_`, or one character of a script without spaces.
@@ -44,13 +45,4 @@ pub(super) fn unescaped(value: &Value) -> String {
 
 pub(super) fn hash_of_run(words: &[u64]) -> u64 {
     xxh3_64(bytemuck::cast_slice(words))
-}
-
-fn is_unspaced(character: char) -> bool {
-    matches!(character,
-        '\u{e00}'..='\u{109f}' // Thai, Lao, Tibetan and Myanmar
-        | '\u{1780}'..='\u{17ff}' // Khmer
-        | '\u{3005}'..='\u{312f}' | '\u{31f0}'..='\u{31ff}' | '\u{ff66}'..='\u{ff9f}' // Kana and Bopomofo
-        | '\u{3400}'..='\u{a4cf}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{3ffff}' // Han and Yi
-    )
 }
