@@ -17,9 +17,10 @@ use source::SourceRows;
 
 use crate::account::wording::grouped;
 use crate::output::{META, Meta, read_dropped, refuse_inputs, write_whole};
-use crate::{Context, DroppedRow, Error, Finished, Result};
+use crate::{Context, DroppedRow, Error, Finished, Result, Summary};
 
 const DROPPED_SHOWN: usize = 5;
+const FACTS_PER_HEADING: usize = 200;
 
 /// One HTML page about a result.
 #[derive(Clone, Debug)]
@@ -84,13 +85,12 @@ impl Report {
         ));
 
         let data = meta.plan.input.iter().flat_map(|input| &input.data).map(|name| name.rsplit('/').next());
-        let facts = summary.lines().into_iter().map(|(heading, line)| (heading, format!("{line:.600}")));
         let page = json!({
             "name": self.result.file_name().map(|name| name.to_string_lossy()),
             "meta": {"command": meta.plan.command, "started": meta.started.date(), "version": meta.tokenmill_version},
             "model": meta.plan.model.adapter.as_ref().or(meta.plan.model.name.as_ref()).or(meta.plan.model.tokenizer.as_ref()),
             "data": Vec::from_iter(data.take(3)),
-            "facts": Vec::from_iter(facts.take(200)),
+            "facts": facts(&summary),
             "sections": sections,
             "galleries": scores.galleries(&source),
             "coloured": coloured,
@@ -123,4 +123,17 @@ impl Report {
             .map(|(reason, &rows)| (reason.clone(), grouped(rows), examples.remove(reason).unwrap_or_default()))
             .collect())
     }
+}
+
+/// The summary's lines. There may be a group for each row, and the page must not grow with those.
+fn facts(summary: &Summary) -> Vec<(&'static str, String)> {
+    let mut facts = Vec::new();
+    for lines in summary.lines().chunk_by(|(heading, _), (next, _)| heading == next) {
+        facts.extend(lines.iter().take(FACTS_PER_HEADING).map(|(heading, line)| (*heading, format!("{line:.600}"))));
+        if let Some(&(heading, _)) = lines.get(FACTS_PER_HEADING) {
+            let rest = grouped((lines.len() - FACTS_PER_HEADING) as u64);
+            facts.push((heading, format!("and {rest} more, which are in the result's .{META} file")));
+        }
+    }
+    facts
 }

@@ -149,8 +149,10 @@ impl Scores {
     fn extremes(&self) -> [Vec<(u64, &[f64])>; 2] {
         let key = |values: &[f64]| values[0] - values.get(1).unwrap_or(&0.0);
         let values = self.columns.first().into_iter().flat_map(|column| column.values.iter().map(Vec::as_slice));
+        // Beside pairs, a lone response leads no other.
+        let width = if values.clone().any(|values| values.len() == 2) { 2 } else { 1 };
         let mut rows: Vec<_> =
-            self.rows.iter().copied().zip(values).filter(|(_, values)| (1..=2).contains(&values.len())).collect();
+            self.rows.iter().copied().zip(values).filter(|(_, values)| values.len() == width).collect();
         rows.sort_by(|a, b| key(b.1).total_cmp(&key(a.1)));
         let shown = PAIRS_SHOWN.min(rows.len().div_ceil(2));
         [rows[..shown].into(), rows[shown..].iter().rev().take(shown).copied().collect()]
