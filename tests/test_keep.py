@@ -264,3 +264,20 @@ def test_results_are_merged_by_their_files():
     assert tokenmill.merge(shards, out="merged.parquet").table["text"].to_pylist() == ["a", "b"]
     with pytest.raises(tokenmill.UsageError, match="Give their jobs an `out`"):
         tokenmill.merge([tokenmill.convert(rows)], out="other.parquet")
+
+
+def test_a_skipped_row_changes_no_type():
+    source = write_rows("a.jsonl", [{"text": "first"}, {"text": 7}, {"text": "third"}])
+    for result in (
+        tokenmill.dedup(source, skip_bad_rows=True),
+        tokenmill.convert(source, skip_bad_rows=True, keep="all"),
+    ):
+        assert result.table.columns[-1].to_pylist() == ["first", "third"]
+
+
+def test_a_column_that_no_selected_row_has_is_kept_as_nulls():
+    source = write_rows("a.jsonl", [{"text": "a", "early": 1}, *[{"text": "b"}] * 200, {"text": "c", "late": 2}])
+    tokenmill.convert(source, split="train[1:2]", keep="early,late", out="out.parquet")
+    assert pq.read_table("out.parquet").to_pylist() == [{"row": 1, "text": "b", "early": None, "late": None}]
+    with pytest.raises(tokenmill.Error, match="there is no such column"):
+        tokenmill.convert(source, keep="never")

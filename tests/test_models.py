@@ -8,6 +8,7 @@ from pathlib import Path
 
 import checkpoints
 import datasets
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -251,6 +252,33 @@ def test_accuracy_is_counted_by_group(small, pairs):
     ).summary
     assert summary["agreement"] == {"agreeing": sum(wins), "pairs": 21}
     assert summary["agreement_by_group"]["maths"] == {"agreeing": sum(wins[4:8]), "pairs": 4}
+
+
+def test_groups_and_labels_may_first_appear_after_the_first_rows(model):
+    source = write_rows("a.jsonl", [*[chat("a", "b")] * 120, chat("c", "d") | {"late": 3}])
+    groups = tokenmill.logprobs(source, model, group_by="late").summary["perplexity_by_group"]
+    assert groups.keys() == {"null", "3"}
+    assert tokenmill.embed(source, model, labels="late").table["labels"][-1].as_py() == [3]
+
+
+def test_a_csv_file_spells_labels_and_filters_as_pandas_does(model):
+    frame = pd.DataFrame({"text": ["a", "b", "c"], "grade": [2, None, 20], "is_safe": [True, False, False]})
+    frame.to_csv("a.csv", index=False)
+    result = tokenmill.embed("a.csv", model, labels="grade,is_safe", where={"grade": 2, "is_safe": "true"})
+    assert result.table["labels"].to_pylist() == [[2, 1]]
+
+
+def test_a_report_counts_the_groups_that_it_leaves_out(model):
+    data = [chat("a", "b") | {"id": row} for row in range(250)]
+    page = tokenmill.report(tokenmill.logprobs(data, model, group_by="id"), data=data).html
+    assert "and 50 more" in page and "ran on" in page
+
+
+def test_a_report_shows_both_ends_of_the_pairs_among_lone_responses(model):
+    data = [{"prompt": "q", "responses": ["a" * count]} for count in range(1, 12)]
+    data += [{"prompt": "q", "responses": responses} for responses in (["a", "b"], ["b", "a"])]
+    page = tokenmill.report(tokenmill.logprobs(data, model), data=data).html
+    assert "leads by most" in page and "leads by least" in page
 
 
 def test_a_group_has_the_name_of_its_class(small, pairs):

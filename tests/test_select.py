@@ -191,6 +191,13 @@ def test_a_kept_column_that_a_later_job_would_read_is_named():
         assert not any("A later job" in note for note in job(data, keep="reward").summary["notes"])
 
 
+def test_a_lone_response_has_its_score_as_a_number_too(small):
+    data = [{"prompt": "q", "responses": ["a", "b", "c"]}, {"prompt": "r", "responses": ["d"]}]
+    scores = tokenmill.score(data, small(labels=1))
+    best = tokenmill.select(data, scores, responses="best", with_scores=True)
+    assert best.table["scores"].to_pylist() == list(map(max, scores.table["scores"].to_pylist()))
+
+
 def test_a_row_with_more_scores_than_responses_is_listed_wherever_its_best_is():
     data = [{"prompt": "?", "chosen": "a", "rejected": "b", "reward": reward} for reward in ([1, 9], [1, 9, 5])]
     assert reasons(tokenmill.select(data, by="reward")) == {1: "more scores than responses"}

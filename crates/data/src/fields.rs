@@ -73,3 +73,14 @@ pub fn as_number(value: &Value) -> Option<f64> {
     let spelled = || value.as_str().or(json::big_integer(value))?.trim().parse().ok();
     value.as_f64().or_else(spelled).filter(|number| number.is_finite())
 }
+
+/// The null, switch, number or list that a CSV file's cell spells, if it spells one.
+pub fn csv_value(cell: &Value) -> Option<Value> {
+    match cell.as_str()?.trim() {
+        "" => Some(Value::Null),
+        text if text.parse().is_ok_and(|number: f64| !number.is_finite()) => Some(Value::Null),
+        text if text.eq_ignore_ascii_case("true") => Some(true.into()),
+        text if text.eq_ignore_ascii_case("false") => Some(false.into()),
+        text => serde_json::from_str(text).ok().filter(|value: &Value| !value.is_string()),
+    }
+}

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokenmill_record::{json, quoted};
 
 use crate::source::declared::class_names;
-use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names};
+use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names, csv_value};
 
 /// Rows by their index in the source.
 enum Picks {
@@ -171,7 +171,9 @@ impl Selection {
             if let Ok(fields) = row.parse() {
                 for ((name, wanted), (has_column, has_value)) in filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
-                    let is_match = value.is_some_and(|value| holds(value, wanted));
+                    // pandas writes 2 as `2.0` in a column that has a gap.
+                    let spelled = value.filter(|_| source.is_csv()).and_then(csv_value);
+                    let is_match = value.into_iter().chain(&spelled).any(|value| holds(value, wanted));
                     *has_column |= value.is_some();
                     *has_value |= is_match;
                     passes &= is_match;

@@ -12,7 +12,7 @@ pub(crate) use survey::json_cells;
 use tokenmill_data::{
     self as data, Dataset, Fields, InputOptions, InputSettings, Layout, Reader, Row, Rows, Unread, digest,
 };
-use tokenmill_record::{Rejection, Warnings};
+use tokenmill_record::{Rejection, Warnings, quoted};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::runtime::ordered;
@@ -30,6 +30,8 @@ pub(crate) struct Input<'a> {
     pub layout: Option<Layout>,
     /// The layout, where the first release would have read the rows as another.
     pub new_layout: Option<Layout>,
+    /// It is known once the layout is.
+    reader: Option<Reader>,
     /// A resumed job keeps to the choice of its first run, which its digests depend on.
     unread: Mutex<Unread>,
     /// What a job joins to each row, which counts towards a chunk's size.
@@ -69,6 +71,7 @@ impl<'a> Input<'a> {
             context,
             layout: None,
             new_layout: None,
+            reader: None,
             unread: Mutex::default(),
             joined_bytes: 0,
         })
@@ -83,7 +86,13 @@ impl<'a> Input<'a> {
         self.notes.extend_from_slice(&reader.notes);
         self.layout = Some(reader.layout);
         self.new_layout = (!reader.is_standard).then_some(reader.layout);
+        self.reader = Some(reader.clone());
         Ok(reader)
+    }
+
+    fn is_read_by_layout(&self, column: &str) -> bool {
+        let mut uses = self.reader.iter().flat_map(|reader| &reader.uses);
+        uses.any(|used| used.column == column && used.meaning.is_some())
     }
 
     pub fn unread(&self) -> Unread {
@@ -101,15 +110,30 @@ impl<'a> Input<'a> {
 
     /// The dataset's own spelling of a column that `flag` names. From here on, it is read.
     pub fn column_key(&self, flag: &str, name: &str) -> Result<String> {
-        let keys = || self.dataset.sample.iter().flat_map(Fields::keys);
-        data::column_key(keys(), name).cloned().inspect(|key| self.read_too(|column| column == key)).ok_or_else(|| {
-            let found = tokenmill_record::quoted(std::collections::BTreeSet::from_iter(keys()));
-            data::Error::input(
-                &self.dataset.source.name,
-                format!("`{flag} {name}`: there is no such column. Found: {found}"),
-            )
-            .into()
-        })
+        let keys = data::column_names(&self.dataset.sample);
+        let early = data::column_key(keys.iter().copied(), name).cloned();
+        let Some(key) = early.map_or_else(|| self.late_column_key(name), |key| Ok(Some(key)))? else {
+            let cause = format!("`{flag} {name}`: there is no such column. Found: {}", quoted(keys));
+            return Err(data::Error::input(&self.dataset.source.name, cause).into());
+        };
+        self.read_too(|column| column == key);
+        Ok(key)
+    }
+
+    /// Without a schema or a header, a column may first appear in any row.
+    fn late_column_key(&self, name: &str) -> Result<Option<String>> {
+        let source = &self.dataset.source;
+        if source.is_table() || source.is_csv() {
+            return Ok(None);
+        }
+        for row in source.rows(0, Unread::NONE) {
+            self.context.check_stop()?;
+            let fields = row?.parse().unwrap_or_default();
+            if let Some(key) = data::column_key(fields.keys(), name) {
+                return Ok(Some(key.clone()));
+            }
+        }
+        Ok(None)
     }
 
     pub fn pass(&self, stage: &'static str) -> Pass<'static> {

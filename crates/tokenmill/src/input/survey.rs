@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokenmill_data::{self as data, Cell, Fields, Selection, column_key, column_names};
-use tokenmill_record::{Rejection, quoted};
+use tokenmill_data::sink::ColumnType;
+use tokenmill_data::{self as data, Cell, Fields, Selection, column_key};
+use tokenmill_record::{Rejection, Warnings};
 
-use super::{Cells, Input, Outcome, Pass, SurveyedColumns, TEMPLATE_ARGUMENTS};
+use super::{Cells, Input, MALFORMED, Outcome, Pass, SurveyedColumns, TEMPLATE_ARGUMENTS};
 use crate::Result;
 
 const MAX_COLUMNS: usize = 4096;
@@ -58,13 +59,13 @@ impl SurveyedColumns {
         }
         let mut kept = Self::default();
         for name in keep {
-            let Some(key) = column_key(found.columns.iter().map(|(key, _)| key), name) else {
-                let names = quoted(column_names(&input.dataset.sample));
-                let cause = format!("`--keep {name}`: there is no such column. Found: {names}");
-                return Err(data::Error::input(&input.dataset.source.name, cause).into());
+            let key = match column_key(found.columns.iter().map(|(key, _)| key), name) {
+                Some(key) => key.clone(),
+                // Only rows that are not selected may have it.
+                None => input.column_key("--keep", name)?,
             };
-            let (key, column_type) = found.columns.iter().find(|(other, _)| other == key).expect("it was found");
-            kept.add(key.clone(), column_type.clone());
+            let column_type = found.columns.iter().find(|(other, _)| *other == key).map(|(_, own)| own.clone());
+            kept.add(key, column_type.unwrap_or_default());
         }
         Ok(kept)
     }
@@ -77,7 +78,11 @@ impl SurveyedColumns {
             keeps_all || keep.iter().any(|name| column_key(key.iter(), name).is_some())
         };
         input.read_too(is_named);
-        Self::survey(input, &is_named, |_, _| Ok(Fields::new()))
+        let reader = input.reader.as_ref().filter(|_| input.options.skip_bad_rows);
+        Self::survey(input, &is_named, |_, fields| {
+            reader.map(|reader| reader.read(fields, &mut Warnings::default())).transpose()?;
+            Ok(Fields::new())
+        })
     }
 
     /// The source's columns that are kept, and those that `convert` makes.
@@ -100,7 +105,12 @@ impl SurveyedColumns {
         let of_chunk = |outcomes: Vec<Outcome<Fields>>| {
             let mut columns = Self::default();
             for Outcome { kept, result, .. } in outcomes {
-                columns.add_row(kept);
+                let is_malformed = result.as_ref().is_err_and(|dropped| dropped.reason == MALFORMED);
+                for (name, cell) in kept {
+                    // What is wrong with a row that is skipped must not change the type of the others.
+                    let is_suspect = is_malformed && input.is_read_by_layout(&name);
+                    columns.add(name, if is_suspect { ColumnType::default() } else { ColumnType::of(cell) });
+                }
                 columns.add_row(json_cells(result.unwrap_or_default()));
             }
             Ok(columns)

@@ -1,7 +1,7 @@
 //! `embed`: the states that a reward head or a gate is trained on.
 
 use serde_json::Value;
-use tokenmill_data::{Fields, InputOptions, Layout, as_number};
+use tokenmill_data::{Fields, InputOptions, Layout, as_number, csv_value};
 use tokenmill_model::{Dtype, Read, Readings, Sequence};
 use tokenmill_record::{Fault, Rejection, Warnings};
 use tokenmill_text::{Overflow, TextOptions};
@@ -213,21 +213,25 @@ impl ReadOut for States {
     }
 
     fn prepare(&self, setup: &Setup, fields: Fields, warnings: &mut Warnings) -> Result<Prepared<'_>, Rejection> {
-        let label = |name: &String| match fields.get(name).unwrap_or_default() {
-            Value::Null => Ok(f64::NAN),
-            Value::String(text) if text.trim().is_empty() => Ok(f64::NAN),
-            Value::Bool(flag) => Ok(f64::from(*flag)),
-            other => match as_number(other) {
-                Some(number) if (number as f32).is_finite() => Ok(number),
-                Some(_) => Err(Fault::new("it is too large for f32").within(name)),
-                None => Err(Fault::expected("a number", other).within(name)),
-            },
-        };
+        let label = |name: &String| label(fields.get(name).unwrap_or_default()).map_err(|fault| fault.within(name));
         let labels = self.labels.iter().map(label).collect::<Result<_, _>>()?;
         let record = setup.encoding.record(&setup.reader, fields, warnings)?;
         let texts = self.texts.texts(&setup.encoding, record, warnings)?;
         let sequences: Vec<Sequence> = texts.into_iter().map(|text| self.sequence(text)).collect();
         let lengths = sequences.iter().map(|sequence| sequence.tokens.len()).collect();
         Ok(Prepared::new(sequences, move |readings, _| self.cells(readings, lengths, labels)))
+    }
+}
+
+/// A CSV file has made a string of it.
+fn label(value: &Value) -> Result<f64, Fault> {
+    match csv_value(value).as_ref().unwrap_or(value) {
+        Value::Null => Ok(f64::NAN),
+        Value::Bool(flag) => Ok(f64::from(*flag)),
+        _ => match as_number(value) {
+            Some(number) if (number as f32).is_finite() => Ok(number),
+            Some(_) => Err(Fault::new("it is too large for f32")),
+            None => Err(Fault::expected("a number", value)),
+        },
     }
 }

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde_json::Value as Json;
-use tokenmill_data::{Fields, column, column_key, column_names};
+use tokenmill_data::{Fields, column, column_key, column_names, csv_value};
 use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{Expression, jinja_value};
 
-use super::score_table::{ScoreFile, csv_value};
+use super::score_table::ScoreFile;
 use crate::input::{Input, SurveyedColumns};
 use crate::{Error, Result};
 

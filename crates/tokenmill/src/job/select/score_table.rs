@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use arrow_schema::SchemaRef;
 use serde_json::Value;
 use tokenmill_data::sink::{Format, first_row, first_schema, reread_rows};
-use tokenmill_data::{self as data, Fields, InputOptions, Layout, Spill, SpillWriter, Unread, column_key};
+use tokenmill_data::{self as data, Fields, InputOptions, Layout, Spill, SpillWriter, Unread, column_key, csv_value};
 use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -155,16 +155,5 @@ impl ScoreTable {
     pub fn values(&self, row: u64) -> data::Result<Fields> {
         let Some(entry) = self.entry(row) else { return Ok(Fields::new()) };
         Ok(serde_json::from_slice(&self.values.read(entry)?).expect("it was written as JSON"))
-    }
-}
-
-/// The null, switch, number or list that a CSV file's cell spells, if it spells one.
-pub(super) fn csv_value(cell: &Value) -> Option<Value> {
-    match cell.as_str()?.trim() {
-        "" => Some(Value::Null),
-        text if text.parse().is_ok_and(|number: f64| !number.is_finite()) => Some(Value::Null),
-        text if text.eq_ignore_ascii_case("true") => Some(true.into()),
-        text if text.eq_ignore_ascii_case("false") => Some(false.into()),
-        text => serde_json::from_str(text).ok().filter(|value: &Value| !value.is_string()),
     }
 }

@@ -35,7 +35,7 @@ impl Scored {
     }
 
     pub fn as_first_two(self) -> Self {
-        Self { best: 0, worst: 1, ..self }
+        Self { best: 0, worst: usize::from(self.count > 1), ..self }
     }
 
     /// For a row that is a pair.
