@@ -279,5 +279,6 @@ def test_a_column_that_no_selected_row_has_is_kept_as_nulls():
     source = write_rows("a.jsonl", [{"text": "a", "early": 1}, *[{"text": "b"}] * 200, {"text": "c", "late": 2}])
     tokenmill.convert(source, split="train[1:2]", keep="early,late", out="out.parquet")
     assert pq.read_table("out.parquet").to_pylist() == [{"row": 1, "text": "b", "early": None, "late": None}]
+    assert tokenmill.mix([source], split="train[1:2]", keep="late").table["late"].to_pylist() == [None]
     with pytest.raises(tokenmill.Error, match="there is no such column"):
         tokenmill.convert(source, keep="never")

@@ -22,6 +22,9 @@ ASKED, TURNS = [user("q")], "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssista
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 GREETED = [assistant("Hello!"), user("q")]
 GREETED_SIDES = {"chosen": [*GREETED, assistant("a")], "rejected": [*GREETED, assistant("b")]}
+SYSTEM = {"role": "system", "content": "s"}
+FORKED = {"prompt": chat("q", "a"), "chosen": chat("r", "b"), "rejected": chat("s", "c")}
+FORKED = {name: row["messages"] for name, row in FORKED.items()}
 CASES = {
     "the only string": ({"id": 1, "body": "t"}, {"text": "t"}),
     "parts": ({"messages": [user([{"type": "text", "text": "q"}]), assistant("a")]}, chat("q", "a")),
@@ -69,7 +72,32 @@ CASES = {
         {"prompt": "q", "responses": list(GREETED_SIDES.values())},
         {"prompt": GREETED, "responses": [[assistant("a")], [assistant("b")]]},
     ),
-    "responses of several turns": (GREETED_SIDES | {"prompt": ASKED}, GREETED_SIDES | {"prompt": ASKED}),
+    "a greeting before a prompt of messages": (GREETED_SIDES | {"prompt": [user("q\n")]}, pair(GREETED, "a", "b")),
+    "a greeting that is the history too": (GREETED_SIDES | {"history": GREETED[:1]}, pair(GREETED, "a", "b")),
+    "sides that part at a question": (FORKED, FORKED),
+    "sides that part at a role": (FORKED | {"prompt": ASKED, "rejected": [assistant("b")]},) * 2,
+    "sides after a system prompt": (FORKED | {"prompt": [SYSTEM]},) * 2,
+    "a question that one side has in parts": (
+        {"chosen": [user(["", "q"]), assistant("a")], "rejected": chat("q", "b")["messages"]},
+        pair(ASKED, "a", "b"),
+    ),
+    "transcripts after a system text": (
+        {"chosen": "s\n\nHuman: q\n\nAssistant: so a", "rejected": "s\n\nHuman: q\n\nAssistant: so b"},
+        pair([SYSTEM, *ASKED], "so a", "so b"),
+    ),
+    "a rejected answer that quotes a transcript": (
+        chat("q", "a") | {"rejected_response": "Human: x\n\nAssistant: y"},
+        pair(ASKED, "a", "Human: x\n\nAssistant: y"),
+    ),
+    "a completion that repeats its prompt": (
+        {"prompt": ASKED, "completion": chat("q", "a")["messages"]},
+        {"prompt": ASKED, "completion": [assistant("a")]},
+    ),
+    "a result that is an empty list": (
+        {"messages": [*ASKED, {"role": "tool", "content": []}]},
+        {"messages": [*ASKED, {"role": "tool", "content": "[]"}]},
+    ),
+    "responses of several turns": (GREETED_SIDES | {"prompt": [user("p")]},) * 2,
     "an answer that is a dict": ({"instruction": "q", "output": "{'from': 'Oslo'}"}, chat("q", "{'from': 'Oslo'}")),
     "transcripts": (
         {"chosen": TURNS + " yes", "rejected": TURNS + " yes, but"},
@@ -114,9 +142,24 @@ def test_strings_with_no_prompt_share_the_one_that_trl_finds(opening):
 def test_a_turn_that_only_the_prompt_of_whole_conversations_has_is_warned_of(is_ranked):
     sides = {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]}
     row = {"responses": list(sides.values())} if is_ranked else sides
-    system = {"role": "system", "content": "Answer in French."}
-    assert "only the prompt has" in str(tokenmill.convert([row | {"prompt": [system]}]))
+    assert "only the prompt has" in str(tokenmill.convert([row | {"prompt": [SYSTEM, *ASKED]}]))
     assert not tokenmill.convert([row | {"prompt": ASKED}]).summary["warnings"]
+
+
+@pytest.mark.parametrize("file", ["once.jsonl", "once.csv"])
+def test_sides_that_share_no_prompt_are_warned_of_and_read_again(file):
+    row = {"chosen": [assistant("a")], "rejected": [assistant("b")]}
+    assert "share no prompt" in str(tokenmill.convert([row], out=file))
+    assert rows(tokenmill.convert(file), "row") == [row | {"prompt": []}]
+
+
+def test_an_answer_that_differs_in_its_reasoning_stays_in_the_prompt():
+    row = pair([*ASKED, assistant("a", reasoning_content="Earlier.")], "a", "b")
+    assert "Earlier." in str(rows(tokenmill.convert([row])))
+
+
+def test_labelled_messages_are_said_to_be_no_use_to_the_kto_trainer():
+    assert "KTOTrainer" in str(tokenmill.convert([{"instruction": "q", "output": "a", "kto_tag": True}]))
 
 
 def test_a_tie_is_not_a_win():

@@ -266,6 +266,13 @@ def test_a_csv_file_spells_labels_and_filters_as_pandas_does(model):
     frame.to_csv("a.csv", index=False)
     result = tokenmill.embed("a.csv", model, labels="grade,is_safe", where={"grade": 2, "is_safe": "true"})
     assert result.table["labels"].to_pylist() == [[2, 1]]
+    Path("b.csv").write_text("text,version\na,3.1\nb,3.10\n")
+    assert tokenmill.convert("b.csv", where={"version": "3.10"}).table["text"].to_pylist() == ["b"]
+
+
+def test_similarity_says_that_it_leaves_reasoning_aside(model):
+    row = {"prompt": [user("q")], "chosen": [assistant("a", reasoning_content="So.")], "rejected": [assistant("b")]}
+    assert "without the reasoning" in str(tokenmill.similarity([row], model))
 
 
 def test_a_report_counts_the_groups_that_it_leaves_out(model):

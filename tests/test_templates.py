@@ -182,7 +182,22 @@ def test_text_parts_are_joined_only_where_the_template_cannot_write_them(bytewis
     assert found["text"] == expected and re.search("(?s)Well.*so it is", learned) and "Then" not in learned
 
 
-@pytest.mark.parametrize("data", [{"rain": "<4 °C>"}, [{"day": 1}], 22.0])
+def test_parts_are_joined_only_in_the_role_whose_template_would_lose_one(bytewise):
+    tokenizer, model = bytewise
+    parts = [{"type": "text", "text": text} for text in ("Give no answer. ", "Be brief.")]
+    answer = assistant('{"type": "text"}')
+    joined = [{"role": "system", "content": "Give no answer. Be brief."}, user(parts), answer]
+    expected = tokenizer.apply_chat_template(joined, chat_template=TEMPLATES["gemma3"].read_text(), tokenize=False)
+    assert ours(model, "gemma3", {"messages": [joined[0] | {"content": parts}, *joined[1:]]})["text"] == expected
+
+
+def test_a_call_that_is_not_to_be_learned_is_never_merged_into_an_answer_that_is(bytewise):
+    row = {"messages": [user("Weather?"), assistant("", tool_calls=[CALL], weight=0), assistant("It rains.")]}
+    with pytest.raises(tokenmill.Error, match="message 2 cannot be found"):
+        ours(bytewise[1], "mistral_medium_3_5", row)
+
+
+@pytest.mark.parametrize("data", [{"rain": "<4 °C>"}, [{"day": 1}], [], 22.0, 1e-10])
 @pytest.mark.parametrize(("name", "spell"), [("llama3_1", None), ("gptoss", None), ("qwen2_5", json.dumps)])
 def test_a_result_that_is_no_string_is_written_as_json_once(bytewise, name, spell, data):
     tokenizer, model = bytewise

@@ -187,6 +187,8 @@ def test_transcripts_get_the_ids_that_a_reward_trainer_gives_their_strings(llama
     assert found["input_ids"] == [expected["chosen_ids"], expected["rejected_ids"]]
     learned = tokenizer.convert_ids_to_tokens([label for label in found["labels"][0] if label != IGNORE])
     assert "".join(learned) == "▁Hi.▁Four</s>"
+    [unended] = tokenmill.tokenize(data, base, chat_template="transcript", no_eos=True).table.to_pylist()
+    assert unended["input_ids"][0] == expected["chosen_ids"][:-1]
     assert "`chat_template='transcript'`" in str(tokenmill.tokenize(data, base, chat_template="none"))
 
 

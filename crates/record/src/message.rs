@@ -17,7 +17,7 @@ pub const CALLS_AS_CODE: &str = "function_calls";
 pub const REASONING: &str = "reasoning_content";
 pub const REASONING_KEYS: [&str; 4] = [REASONING, "thinking", "reasoning", "tool_plan"];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Message {
     pub role: String,
     pub content: String,
@@ -26,6 +26,14 @@ pub struct Message {
     pub learned: bool,
     /// Its other keys, such as `tool_calls`, which go to the template.
     pub extra: Map<String, Value>,
+}
+
+/// Two sides share a turn, even if only one of them has it in parts.
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { role, content, form: _, learned, extra } = self;
+        (role, content, learned, extra) == (&other.role, &other.content, &other.learned, &other.extra)
+    }
 }
 
 /// What a message's content was in the row. A template may write that otherwise than the same as one string.
@@ -74,6 +82,14 @@ impl Message {
         }
         parts.push(rest);
         parts
+    }
+
+    /// The end of the content, as far as no template puts anything within it.
+    pub fn last_part(&self) -> &str {
+        match self.form {
+            ContentForm::Parts(_) => self.text_parts().into_iter().rfind(|part| !part.trim().is_empty()).unwrap_or(""),
+            _ => &self.content,
+        }
     }
 
     /// Reasoning that stands apart from the content.

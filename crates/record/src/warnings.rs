@@ -24,9 +24,11 @@ pub enum Warning {
     NoAccuracy,
     PromptLeftOut,
     NoRoles,
+    NoPrompt,
+    ReasoningNotCompared,
 }
 
-const MESSAGES: [(Warning, &str); 22] = [
+const MESSAGES: [(Warning, &str); 24] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -58,6 +60,8 @@ const MESSAGES: [(Warning, &str); 22] = [
         Warning::NoRoles,
         "turns were joined without roles. `--chat-template transcript` writes `Human:` and `Assistant:`",
     ),
+    (Warning::NoPrompt, "the responses share no prompt, so all that each has counts as its response"),
+    (Warning::ReasoningNotCompared, "`similarity` compares the responses' texts, without the reasoning beside them"),
 ];
 
 /// The warnings of one row.

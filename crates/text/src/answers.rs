@@ -111,7 +111,7 @@ impl Conversation<'_> {
     fn holds_content(&self, index: usize) -> bool {
         let turn = &self.rendered.text[self.rendered.turns[index].clone()];
         let message = self.messages[index];
-        let last_word = message.content.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
+        let last_word = message.last_part().rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
         let may_be_left_out = || !message.extra.is_empty() || message.content.contains("</think>");
         !turn.is_empty() && (holds_near_end(turn, last_word.unwrap_or_default()) || may_be_left_out())
     }
@@ -188,7 +188,14 @@ impl Conversation<'_> {
         };
         let start = opening(text, &before);
         let end = through.trim_end().len();
-        let is_sound = text.starts_with(through.trim_end()) && start < end && (index == 0 || start > 0);
+        // A template that merges two answers may write the calls of the first after the text of the second.
+        let follows_calls = index.checked_sub(1).is_some_and(|before| {
+            let before = self.messages[before];
+            !before.learned && !before.calls().is_empty()
+        });
+        let has_moved_calls = follows_calls && !text.starts_with(self.render(index, false)?.trim_end());
+        let is_placed = start < end && (index == 0 || start > 0);
+        let is_sound = text.starts_with(through.trim_end()) && is_placed && !has_moved_calls;
         if is_sound { Ok(start..end) } else { Err(self.not_found(index)) }
     }
 

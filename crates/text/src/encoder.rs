@@ -199,7 +199,8 @@ impl Encoder {
                 Some(Conversation { template, tokenizer, chat, messages, rendered: &rendered }.answers(wanted)?)
             }
         };
-        let ends_with_eos = self.template.is_none() && !self.options.no_eos;
+        let is_open_ended = self.template.as_ref().is_none_or(|template| template.is_open_ended);
+        let ends_with_eos = is_open_ended && !self.options.no_eos;
         Ok(Text { text: rendered.text, learned, is_plain: self.leaves_bos(), ends_with_eos })
     }
 

@@ -10,10 +10,10 @@ use std::sync::LazyLock;
 use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill_record::{
-    Arguments, CALLS_AS_CODE, Chat, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word,
+    Arguments, CALLS_AS_CODE, Chat, ContentForm, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word,
 };
 
-use crate::search::{Search, holds_near_end, telling_stretch};
+use crate::search::{holds_near_end, telling_stretch};
 use crate::template::Rendered;
 use crate::writer::Writer;
 
@@ -50,7 +50,7 @@ impl Guard<'_> {
             warnings.add(Warning::NoTools);
         }
         let system = self.messages.first().filter(|first| first.is_system());
-        if system.is_some_and(|system| !Search { rest: text }.finds(&system.content)) {
+        if system.is_some_and(|system| !Search { rest: text }.finds(system.last_part())) {
             warnings.add(Warning::NoSystem);
         }
         let answers = self.messages.iter().filter(|message| message.is_assistant());
@@ -144,6 +144,25 @@ impl Guard<'_> {
     }
 }
 
+/// Looks for texts in their order, each after the last, which keeps it linear.
+struct Search<'a> {
+    rest: &'a str,
+}
+
+impl Search<'_> {
+    fn finds(&mut self, text: &str) -> bool {
+        let stretch = telling_stretch(text);
+        let Some(at) = memmem::find(self.rest.as_bytes(), stretch.as_bytes()) else { return false };
+        self.rest = &self.rest[at + stretch.len()..];
+        true
+    }
+
+    /// Even an empty text is not found in a turn for which nothing was written.
+    fn finds_in_turn(&mut self, text: &str) -> bool {
+        !self.rest.is_empty() && self.finds(text)
+    }
+}
+
 /// An answer's inline reasoning, and what follows it.
 fn split_reasoning(message: &Message) -> (Option<&str>, &str) {
     static FINDER: LazyLock<memmem::Finder> = LazyLock::new(|| memmem::Finder::new(CLOSER));
@@ -184,7 +203,13 @@ fn text_of(message: &Message, part: Part) -> &str {
 
 fn mark(message: &mut Message, part: Part, marker: String) {
     let value = match part {
-        Part::Content => return message.content += &marker,
+        Part::Content => {
+            // After a number, the marker would be read as more of its digits.
+            if message.form == ContentForm::Data {
+                message.form = ContentForm::Text;
+            }
+            return message.content += &marker;
+        }
         Part::Field(key) => &mut message.extra[key],
         Part::CallName(call) => &mut message.extra[TOOL_CALLS][call]["function"]["name"],
         Part::CallArguments(call) => &mut message.extra[TOOL_CALLS][call]["function"]["arguments"],

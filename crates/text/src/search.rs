@@ -42,22 +42,3 @@ pub(crate) fn telling_stretch(text: &str) -> &str {
     let longest = stretches.map(str::trim).filter(|stretch| *stretch != "think").max_by_key(|stretch| stretch.len());
     longest.filter(|stretch| !stretch.is_empty()).unwrap_or(if text.ends_with("think>") { "" } else { end.trim() })
 }
-
-/// Looks for texts in their order, each after the last, which keeps it linear.
-pub(crate) struct Search<'a> {
-    pub rest: &'a str,
-}
-
-impl Search<'_> {
-    pub fn finds(&mut self, text: &str) -> bool {
-        let stretch = telling_stretch(text);
-        let Some(at) = memchr::memmem::find(self.rest.as_bytes(), stretch.as_bytes()) else { return false };
-        self.rest = &self.rest[at + stretch.len()..];
-        true
-    }
-
-    /// Even an empty text is not found in a turn for which nothing was written.
-    pub fn finds_in_turn(&mut self, text: &str) -> bool {
-        !self.rest.is_empty() && self.finds(text)
-    }
-}

@@ -13,6 +13,7 @@ mod spellings;
 pub mod transcript;
 mod turns;
 mod values;
+mod whole;
 
 use std::collections::HashSet;
 use std::fmt;

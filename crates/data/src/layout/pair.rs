@@ -3,12 +3,13 @@
 use serde_json::Value;
 use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Rejection, USER, Warnings, is_unspaced, shell_word};
 
-use super::Reader;
 use super::columns::Columns;
 use super::messages::looks_like_messages;
 use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Shape, Verdict};
-use super::turns::{Turns, exchange, of_conversations, warn_of_lost_prompt};
-use super::values::{is_text, number, same_name};
+use super::turns::{Turns, exchange};
+use super::values::{is_text, number, same_name, unpacked};
+use super::whole::{self, of_conversations};
+use super::{Reader, transcript};
 
 impl Reader {
     pub(super) fn pair(&self, row: &mut Columns, warnings: &mut Warnings) -> Result<Chat, Fault> {
@@ -17,39 +18,61 @@ impl Reader {
         let is_json = |column| row.peek(column).is_some_and(|value| self.is_json_of_messages(&value));
         let are_json = is_json(chosen_column) && is_json(rejected_column);
         let read = |value| if are_json { self.turns_or_json(value) } else { self.turns(value) };
-        let chosen = row.require(chosen_column, read)?;
-        let rejected = row.require(rejected_column, read)?;
+        let sides = [row.require(chosen_column, read)?, row.require(rejected_column, read)?];
 
-        if let (Some(chosen), Some(rejected)) = (chosen.whole(), rejected.whole()) {
-            let prompt = row.find(&PAIR_PROMPT).and_then(|column| row.peek(column));
-            if let Some(messages) = prompt.filter(|prompt| prompt.is_array())
-                && let Ok(messages) = self.dialect.messages(messages.into_owned())
-            {
-                warn_of_lost_prompt(&messages, &chosen, warnings);
+        let listed_prompt = self.listed_prompt(row);
+        if !whole::go_on_after(&listed_prompt, &sides.each_ref()) {
+            if let Some(conversations) = sides.iter().map(Turns::whole).collect() {
+                let prompt = listed_prompt.messages().unwrap_or_default();
+                return Ok(whole::in_place_of(prompt, of_conversations(conversations), warnings));
             }
-            return Ok(of_conversations(vec![chosen, rejected]));
-        }
-        if [&chosen, &rejected].iter().any(|side| matches!(side, Turns::Messages(_)) && side.whole().is_some()) {
-            let cause = "one of `chosen` and `rejected` is a whole conversation, and the other only an answer";
-            return Err(Fault::new(cause));
-        }
-        let chat = match self.pair_prompt(row)? {
-            Some(prompt) => exchange(prompt, vec![chosen, rejected], true),
-            None => {
-                if !chosen.messages().is_some_and(|messages| messages.iter().any(|message| message.role == USER)) {
-                    refuse_unnamed_prompt(row)?;
-                }
-                with_shared_opening(chosen, rejected)
+            if sides.iter().any(|side| side.messages().is_some() && side.whole().is_some()) {
+                let cause = "one of `chosen` and `rejected` is a whole conversation, and the other only an answer";
+                return Err(Fault::new(cause));
             }
+        }
+        match self.pair_prompt(row, sides[0].messages().is_some())? {
+            Some(prompt) => self.responses_to(row, prompt, sides.into(), true, warnings),
+            None => self.without_prompt(row, sides),
+        }
+    }
+
+    /// The prompt's messages, which stay in the row. There are none unless it is a sound list.
+    fn listed_prompt(&self, row: &Columns) -> Turns {
+        let prompt = row.find(&PAIR_PROMPT).and_then(|column| row.peek(column));
+        let list = prompt.map(|prompt| unpacked(&prompt).into_owned()).filter(Value::is_array);
+        Turns::Messages(list.and_then(|list| self.dialect.messages(list).ok()).unwrap_or_default())
+    }
+
+    fn without_prompt(&self, row: &mut Columns, sides: [Turns; 2]) -> Result<Chat, Fault> {
+        if let Some(chat) = whole::after_greeting(&sides) {
+            return Ok(chat);
+        }
+        let turns = |side: &Turns| match side {
+            Turns::Text(text) if transcript::has_exchange(text) => Some(transcript::turns(text)),
+            _ => None,
+        };
+        if let Some(conversations) = sides.iter().map(turns).collect() {
+            return Ok(of_conversations(conversations));
+        }
+        refuse_unnamed_prompt(row)?;
+        let chat = match sides {
+            [Turns::Messages(chosen), Turns::Messages(rejected)] => of_conversations(vec![chosen, rejected]),
+            [chosen, rejected] => with_shared_opening(chosen, rejected),
         };
         self.after_history(row, chat)
     }
 
-    pub(super) fn pair_prompt(&self, row: &mut Columns) -> Result<Option<Turns>, Fault> {
+    /// `convert` writes an empty list for sides that share no prompt, and a CSV file makes a string of it.
+    pub(super) fn pair_prompt(&self, row: &mut Columns, has_messages: bool) -> Result<Option<Turns>, Fault> {
         if let Some(messages) = row.optional(&PAIR_CONVERSATION, |value| self.conversation(value))? {
             return Ok(Some(Turns::Messages(messages)));
         }
-        row.find(&PAIR_PROMPT).map(|column| self.prompt(row, column)).transpose()
+        let Some(column) = row.find(&PAIR_PROMPT) else { return Ok(None) };
+        if has_messages && row.peek(column).is_some_and(|prompt| *unpacked(&prompt) == Value::Array(Vec::new())) {
+            return row.require(column, |_| Ok(Some(Turns::Messages(Vec::new()))));
+        }
+        self.prompt(row, column).map(Some)
     }
 
     /// A string takes the place of the last answer, and messages that of all that follows the last user's turn.
@@ -64,8 +87,15 @@ impl Reader {
             return Err(Fault::new("it must end with an assistant's turn, which is the chosen answer")
                 .within(chosen_column.name));
         }
-        let with_same_greeting = rejected.messages().filter(|messages| messages.len() > 1 && messages[0] == prompt[0]);
-        if let Some(rejected) = rejected.whole().or(with_same_greeting.map(<[_]>::to_vec)) {
+        // A string may only quote a transcript, and a conversation may open with a greeting.
+        let asks_the_same = |messages: &Vec<Message>| whole::ask_the_same(&prompt, messages);
+        let conversation = match &rejected {
+            Turns::Text(_) => rejected.whole().filter(asks_the_same),
+            Turns::Messages(messages) => {
+                rejected.whole().or_else(|| Some(messages).filter(|own| asks_the_same(own)).cloned())
+            }
+        };
+        if let Some(rejected) = conversation {
             return Ok(of_conversations(vec![prompt, rejected]));
         }
         let start = match rejected {
@@ -76,7 +106,12 @@ impl Reader {
         Ok(Chat { prompt, responses, ..Chat::default() })
     }
 
-    pub(super) fn judged(&self, row: &mut Columns, verdict: Verdict) -> Result<Chat, Rejection> {
+    pub(super) fn judged(
+        &self,
+        row: &mut Columns,
+        verdict: Verdict,
+        warnings: &mut Warnings,
+    ) -> Result<Chat, Rejection> {
         let prompt = self.prompt(row, self.required[0])?;
         let first = row.require(self.required[1], |value| self.turns(value))?;
         let second = row.require(self.required[2], |value| self.turns(value))?;
@@ -87,7 +122,7 @@ impl Reader {
             (Verdict::Sign, preference) if preference > 0.0 => vec![second, first],
             _ => return Err(Rejection::Dropped("a tie")),
         };
-        Ok(self.after_history(row, exchange(prompt, responses, false))?)
+        Ok(self.responses_to(row, prompt, responses, false, warnings)?)
     }
 
     /// The columns of two responses, if a third says which of them is the chosen one.

@@ -6,8 +6,9 @@ use tokenmill_record::{ASSISTANT, Chat, Fault, REASONING, TOOL_CALLS, Warning, W
 use super::Reader;
 use super::columns::Columns;
 use super::spellings::{RANKS, SCORES};
-use super::turns::{Turns, exchange, of_conversations, warn_of_lost_prompt};
+use super::turns::Turns;
 use super::values::{each, find, into_fields, number, same_name, take, unpack, unpacked};
+use super::whole::{self, of_conversations};
 use crate::{Fields, as_number};
 
 const MAX_RESPONSES: usize = 1024;
@@ -30,23 +31,25 @@ impl Reader {
         let prompt = self.prompt(row, self.required[0])?;
         let responses = row.require(self.required[1], |value| self.responses(value))?;
         let ranks = ranks(row, &responses, warnings)?;
-        let whole = |response: &Response| response.turns.messages().and_then(|_| response.turns.whole());
-        if let Some(conversations) = responses.iter().map(whole).collect::<Option<Vec<_>>>() {
-            warn_of_lost_prompt(prompt.messages().unwrap_or_default(), &conversations[0], warnings);
-            return Ok(Chat { ranks, ..of_conversations(conversations) });
-        }
-        let turns = responses.into_iter().map(|response| response.turns).collect();
-        self.after_history(row, Chat { ranks, ..exchange(prompt, turns, true) })
+        let responses = Vec::from_iter(responses.into_iter().map(|response| response.turns));
+        let conversation = |response: &Turns| response.messages().and_then(|_| response.whole());
+        let chat = match responses.iter().map(conversation).collect() {
+            Some(conversations) if !whole::go_on_after(&prompt, &Vec::from_iter(&responses)) => {
+                whole::in_place_of(prompt.messages().unwrap_or_default(), of_conversations(conversations), warnings)
+            }
+            _ => self.responses_to(row, prompt, responses, true, warnings)?,
+        };
+        Ok(Chat { ranks, ..chat })
     }
 
-    pub(super) fn chosen_and_rejected_lists(&self, row: &mut Columns) -> Result<Chat, Fault> {
+    pub(super) fn chosen_and_rejected_lists(&self, row: &mut Columns, warnings: &mut Warnings) -> Result<Chat, Fault> {
         let chosen = row.require(self.required[0], |value| self.responses(value))?;
         let rejected = row.require(self.required[1], |value| self.responses(value))?;
         check_count(chosen.len() + rejected.len())?;
-        let prompt = self.pair_prompt(row)?.ok_or_else(|| Fault::new("it is missing").within("prompt"))?;
+        let prompt = self.pair_prompt(row, false)?.ok_or_else(|| Fault::new("it is missing").within("prompt"))?;
         let ranks = [vec![Some(1.0); chosen.len()], vec![Some(2.0); rejected.len()]].concat();
         let turns = chosen.into_iter().chain(rejected).map(|response| response.turns).collect();
-        self.after_history(row, Chat { ranks, ..exchange(prompt, turns, true) })
+        Ok(Chat { ranks, ..self.responses_to(row, prompt, turns, true, warnings)? })
     }
 
     fn responses(&self, value: Value) -> Result<Vec<Response>, Fault> {

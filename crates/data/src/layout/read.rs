@@ -83,13 +83,16 @@ impl Reader {
             Shape::Instruction => Record::Chat(self.instruction(row)?),
             Shape::Pair => Record::Chat(self.pair(row, warnings)?),
             Shape::ConversationAndRejected => Record::Chat(self.conversation_and_rejected(row)?),
-            Shape::Judged(verdict) => Record::Chat(self.judged(row, verdict)?),
+            Shape::Judged(verdict) => Record::Chat(self.judged(row, verdict, warnings)?),
             Shape::Ranked => Record::Chat(self.ranked(row, warnings)?),
-            Shape::ChosenAndRejectedLists => Record::Chat(self.chosen_and_rejected_lists(row)?),
+            Shape::ChosenAndRejectedLists => Record::Chat(self.chosen_and_rejected_lists(row, warnings)?),
         };
         if let Record::Chat(chat) = &mut record {
             if Layout::PAIRS.contains(&self.layout) {
                 chat.ranks = vec![Some(1.0), Some(2.0)];
+            }
+            if self.layout.has_responses() && chat.prompt.is_empty() {
+                warnings.add(Warning::NoPrompt);
             }
             add_system_prompt(row, chat, warnings)?;
             chat.tools = row.optional(&TOOLS, tool_definitions)?.unwrap_or_default();

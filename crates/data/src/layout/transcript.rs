@@ -13,6 +13,11 @@ pub fn is_transcript(text: &str) -> bool {
     text.starts_with("\n\nHuman:") || text.trim_start().starts_with("Human:") && text.contains("\n\nAssistant:")
 }
 
+/// Whether a string is a transcript, perhaps after a system prompt or a greeting. An answer may only quote one.
+pub(super) fn has_exchange(text: &str) -> bool {
+    text.split_once("\n\nHuman:").is_some_and(|(_, rest)| rest.contains("\n\nAssistant:"))
+}
+
 /// Whether a prompt is a transcript, which it may also show by ending where an answer goes.
 pub(super) fn is_transcript_prompt(text: &str) -> bool {
     is_transcript(text) || text.strip_suffix(' ').unwrap_or(text).ends_with("\n\nAssistant:")

@@ -1,14 +1,12 @@
 //! Prompts and answers, which a column may hold as a string, a transcript or messages.
 
-use std::collections::HashSet;
-
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Chat, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER, Warning, Warnings};
+use tokenmill_record::{ASSISTANT, Chat, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER, Warnings};
 
 use super::columns::{Bound, Columns};
 use super::spellings::{HISTORY, INPUT, Shape};
 use super::values::{is_blank, string, unpack, unpacked};
-use super::{Reader, transcript};
+use super::{Reader, transcript, whole};
 
 pub(super) enum Turns {
     Text(String),
@@ -70,10 +68,11 @@ impl Reader {
 
     /// After a prompt that is text, JSON is what the model is to write.
     pub(super) fn answer_to(&self, prompt: &Turns, value: Value) -> Result<Turns, Fault> {
-        match prompt {
-            Turns::Text(_) => self.turns(value),
-            Turns::Messages(_) => self.turns_or_json(value),
-        }
+        let answer = match prompt {
+            Turns::Text(_) => self.turns(value)?,
+            Turns::Messages(_) => self.turns_or_json(value)?,
+        };
+        Ok(whole::without_prompt(answer, prompt))
     }
 
     /// A prompt column, with the `input` that follows an instruction.
@@ -86,6 +85,21 @@ impl Reader {
             text.extend(["\n", &input]);
         }
         Ok(prompt)
+    }
+
+    /// A prompt and several responses, which may be whole conversations that open with a greeting.
+    pub(super) fn responses_to(
+        &self,
+        row: &mut Columns,
+        prompt: Turns,
+        responses: Vec<Turns>,
+        may_be_transcript: bool,
+        warnings: &mut Warnings,
+    ) -> Result<Chat, Fault> {
+        match whole::after_greeting(&responses).filter(|chat| whole::repeats(chat.conversation(0), &prompt)) {
+            Some(chat) => Ok(whole::in_place_of(prompt.messages().unwrap_or_default(), chat, warnings)),
+            None => self.after_history(row, exchange(prompt, responses, may_be_transcript)),
+        }
     }
 
     /// Puts the row's `history` before the prompt, but after a system prompt.
@@ -102,39 +116,17 @@ impl Reader {
     }
 }
 
-/// One of a message's keys is not enough, since an answer may be any dict.
+/// Outside a list, one of a message's keys is not enough, since an answer may be any dict.
 fn is_repr_of_messages(text: &str) -> bool {
-    let first = text.strip_prefix('[').unwrap_or(text);
     let keys = [("{'role': ", "'content': "), ("{'content': ", "'role': "), ("{'from': ", "'value': ")];
-    keys.iter().any(|(opening, other)| first.starts_with(opening) && first.contains(other))
-}
-
-/// The turns that whole conversations share are their prompt.
-pub(super) fn of_conversations(mut conversations: Vec<Vec<Message>>) -> Chat {
-    let first = &conversations[0];
-    let shared_with =
-        |other: &Vec<Message>| first.iter().zip(other).take_while(|(a, b)| a == b).count().min(other.len() - 1);
-    let shared = conversations.iter().map(shared_with).min().unwrap_or(0);
-    let responses = conversations.iter_mut().map(|messages| messages.split_off(shared)).collect();
-    Chat { prompt: conversations.swap_remove(0), responses, ..Chat::default() }
-}
-
-/// A whole conversation may open with the assistant's greeting. It is then known by repeating the prompt.
-fn repeating_the_prompt(prompt: &Turns, responses: &[Turns]) -> Option<Chat> {
-    let several_turns = |response: &Turns| Some(response.messages().filter(|messages| messages.len() > 1)?.to_vec());
-    let chat = of_conversations(responses.iter().map(several_turns).collect::<Option<_>>()?);
-    let is_repeated = match prompt {
-        Turns::Text(text) => chat.prompt.iter().any(|message| message.role == USER && message.content == *text),
-        Turns::Messages(messages) => chat.prompt.starts_with(messages),
-    };
-    is_repeated.then_some(chat)
+    keys.iter().any(|(opening, other)| match text.strip_prefix('[') {
+        Some(items) => items.starts_with(opening),
+        None => text.starts_with(opening) && text.contains(other),
+    })
 }
 
 /// A prompt and its responses.
 pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcript: bool) -> Chat {
-    if let Some(chat) = repeating_the_prompt(&prompt, &responses) {
-        return chat;
-    }
     let mut prompt_form = PromptForm::Messages;
     let mut prompt = match prompt {
         Turns::Text(text) if may_be_transcript && transcript::is_transcript_prompt(&text) => {
@@ -162,15 +154,10 @@ pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcri
     let responses: Vec<_> = responses.into_iter().map(|response| response.into_messages(ASSISTANT)).collect();
     // The column of the prompt may hold the whole conversation with the first response.
     if let [first] = &responses[0][..] {
-        prompt.pop_if(|last| last.is_assistant() && last.content == first.content && last.calls() == first.calls());
+        let is_first = |last: &Message| {
+            last.content == first.content && last.calls() == first.calls() && last.reasoning() == first.reasoning()
+        };
+        prompt.pop_if(|last| last.is_assistant() && is_first(last));
     }
     Chat { prompt, prompt_form, responses, ..Chat::default() }
-}
-
-/// Whole conversations win over a prompt of messages, where TRL would put it before them.
-pub(super) fn warn_of_lost_prompt(prompt: &[Message], conversation: &[Message], warnings: &mut Warnings) {
-    let contents: HashSet<&str> = conversation.iter().map(|message| message.content.trim()).collect();
-    if !prompt.iter().all(|message| contents.contains(message.content.trim())) {
-        warnings.add(Warning::PromptLeftOut);
-    }
 }

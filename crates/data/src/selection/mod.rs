@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokenmill_record::{json, quoted};
 
 use crate::source::declared::class_names;
-use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names, csv_value};
+use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names};
 
 /// Rows by their index in the source.
 enum Picks {
@@ -171,9 +171,9 @@ impl Selection {
             if let Ok(fields) = row.parse() {
                 for ((name, wanted), (has_column, has_value)) in filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
-                    // pandas writes 2 as `2.0` in a column that has a gap.
-                    let spelled = value.filter(|_| source.is_csv()).and_then(csv_value);
-                    let is_match = value.into_iter().chain(&spelled).any(|value| holds(value, wanted));
+                    let is_spelled =
+                        source.is_csv() && value.and_then(Value::as_str).is_some_and(|cell| spells(cell, wanted));
+                    let is_match = is_spelled || value.is_some_and(|value| holds(value, wanted));
                     *has_column |= value.is_some();
                     *has_value |= is_match;
                     passes &= is_match;
@@ -221,6 +221,12 @@ fn as_stored(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(Stri
         }
     }
     filters
+}
+
+/// Whether a CSV cell is the value as pandas writes it: `2.0` in a column that has a gap, or `True`.
+fn spells(cell: &str, wanted: &str) -> bool {
+    let is_switch = ["true", "false"].iter().any(|switch| wanted.eq_ignore_ascii_case(switch));
+    cell.strip_suffix(".0") == Some(wanted) || is_switch && cell.eq_ignore_ascii_case(wanted)
 }
 
 fn holds(value: &Value, wanted: &str) -> bool {

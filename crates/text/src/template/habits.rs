@@ -1,19 +1,18 @@
 //! What a template does, found by rendering small conversations with it.
 
 use serde_json::{Value, json};
-use tokenmill_record::{
-    ASSISTANT, Arguments, Chat, ContentForm, Message, SYSTEM, TOOL, TOOL_CALLS, USER, function_tool,
-};
+use tokenmill_record::{ASSISTANT, Arguments, Chat, Message, SYSTEM, TOOL, TOOL_CALLS, USER, function_tool};
 
 use super::Template;
-use crate::search::{Search, common_prefix};
+use super::parts::Places;
+use crate::search::common_prefix;
 
 /// How a template wants its messages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Style {
     pub has_parts: bool,
-    /// Whether a content of several parts is given as those, and not joined.
-    pub keeps_parts_apart: bool,
+    /// Where a content of several parts is given as those, and not joined.
+    pub parted_places: Places,
     /// Whether a tool's result that was no string is given as it was, and not as JSON text.
     pub keeps_data: bool,
     /// Whether a bare function is given as `{"type": "function", "function": …}`.
@@ -25,7 +24,7 @@ impl Style {
     /// That of transformers' documentation.
     pub const USUAL: Self = Self {
         has_parts: false,
-        keeps_parts_apart: false,
+        parted_places: Places::NONE,
         keeps_data: false,
         wraps_tools: false,
         calls: CallStyle::USUAL,
@@ -83,14 +82,6 @@ pub(super) fn wants_parts(template: &Template) -> bool {
     !writes(false) && writes(true)
 }
 
-/// Whether a rendering has each part of the messages that have several, and not a dump of their list.
-pub(super) fn has_written_parts(text: &str, messages: &[&Message]) -> bool {
-    let is_dump = text.contains("'type': 'text'") || text.contains(r#""type": "text""#);
-    let parted = messages.iter().filter(|message| matches!(message.form, ContentForm::Parts(_)));
-    let mut search = Search { rest: text };
-    !is_dump && parted.flat_map(|message| message.text_parts()).all(|part| search.finds(part))
-}
-
 /// Whether the template writes a tool's result as JSON, as Llama 3.1's does. JSON text would be encoded twice.
 pub(super) fn encodes_results(template: &Template) -> bool {
     let question = Message::new(USER, "Well?");
@@ -121,14 +112,14 @@ pub(super) fn wrapped(tool: &Value) -> Value {
     if is_bare { function_tool(tool.clone()) } else { tool.clone() }
 }
 
-fn probed_call() -> Message {
+pub(super) fn probed_call() -> Message {
     let function = json!({"name": "probed_name", "arguments": {"key": "probed_value"}});
     let mut call = Message::new(ASSISTANT, "");
     call.extra.insert(TOOL_CALLS.into(), json!([{"type": "function", "id": "call12345", "function": function}]));
     call
 }
 
-fn probed_tool() -> Value {
+pub(super) fn probed_tool() -> Value {
     json!({"name": "tool", "description": "A tool", "parameters": {"type": "object", "properties": {}}})
 }
 

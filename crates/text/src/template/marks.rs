@@ -118,7 +118,7 @@ impl Recorder {
         let unplaced = Vec::from_iter((0..turns.len()).filter(is_unplaced));
         // The copies are in the answers' order, unless the template has merged some, or has examples of its own.
         let is_copy = |(&index, turn): (&usize, &Range<usize>)| {
-            holds_near_end(&text[turn.clone()], telling_stretch(&messages[index].content))
+            holds_near_end(&text[turn.clone()], telling_stretch(messages[index].last_part()))
         };
         if unplaced.len() == copied_answers.len() && unplaced.iter().zip(&copied_answers).all(is_copy) {
             for (index, turn) in unplaced.into_iter().zip(copied_answers) {

@@ -4,6 +4,7 @@ mod expression;
 mod generation_prompt;
 mod habits;
 mod marks;
+mod parts;
 mod python;
 mod rewrite;
 
@@ -19,6 +20,7 @@ use habits::{CallStyle, Style};
 pub(crate) use marks::Rendered;
 use marks::{Recorder, Turn};
 use minijinja::{Environment, ErrorKind, Value};
+use parts::Places;
 pub use python::{jinja_value, strip};
 use rewrite::Marks;
 use serde_json::{Map, Value as Json, json};
@@ -59,6 +61,8 @@ pub struct Template {
     marks: BTreeMap<&'static str, Marks>,
     /// Whether it leaves BOS to the tokenizer.
     pub(crate) is_bare: bool,
+    /// Whether it leaves EOS to be added as to a document.
+    pub is_open_ended: bool,
     knows_developer: bool,
     wants_parts: OnceLock<bool>,
     wants_wrapped_tools: OnceLock<bool>,
@@ -66,6 +70,7 @@ pub struct Template {
     encodes_results: OnceLock<bool>,
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
+    parted_places: [OnceLock<Places>; 2],
     frame: OnceLock<Option<Frame>>,
     fixed_generation_prompt: OnceLock<Option<FixedPrompt>>,
 }
@@ -148,6 +153,7 @@ impl Template {
             name,
             environment,
             is_bare: sources.values().any(|source| [TRANSCRIPT, PROMPTER].contains(&source.as_str())),
+            is_open_ended: sources.values().any(|source| source == TRANSCRIPT),
             knows_developer: sources.values().any(names_developer),
             sources,
             marks,
@@ -156,6 +162,7 @@ impl Template {
             has_no_closer: OnceLock::new(),
             encodes_results: OnceLock::new(),
             call_styles: Default::default(),
+            parted_places: Default::default(),
             frame: OnceLock::new(),
             fixed_generation_prompt: OnceLock::new(),
         })
@@ -212,13 +219,9 @@ impl Template {
         if messages.iter().any(|message| message.form == ContentForm::Data) {
             style.keeps_data = *self.encodes_results.get_or_init(|| habits::encodes_results(self));
         }
-        // Whether a template takes parts can depend on a message's role and place, so no probe would tell.
-        if messages.iter().any(|message| matches!(message.form, ContentForm::Parts(_)))
-            && let Ok(rendered) =
-                self.render_in(Style { keeps_parts_apart: true, ..style }, messages, chat, generation_prompt)
-            && habits::has_written_parts(&rendered.text, messages)
-        {
-            return Ok(rendered);
+        if messages.iter().any(|message| matches!(message.form, ContentForm::Parts(_))) {
+            style.parted_places =
+                *self.parted_places[usize::from(has_tools)].get_or_init(|| Places::of(self, has_tools, style));
         }
         self.render_in(style, messages, chat, generation_prompt)
     }
@@ -241,7 +244,7 @@ impl Template {
         let turns = messages
             .iter()
             .enumerate()
-            .map(|(index, message)| Value::from_object(Turn { index, fields: self.fields(message, style) }));
+            .map(|(index, message)| Value::from_object(Turn { index, fields: self.fields(index, message, style) }));
         let mut context = BTreeMap::new();
         context.extend(present(&chat.template_args).map(|(name, value)| (name.as_str(), jinja_value(value))));
         context.insert("messages", turns.collect::<Vec<_>>().into());
@@ -273,9 +276,9 @@ impl Template {
     }
 
     /// A message as transformers hands it over, in this template's terms.
-    fn fields(&self, message: &Message, style: Style) -> Vec<(Value, Value)> {
+    fn fields(&self, index: usize, message: &Message, style: Style) -> Vec<(Value, Value)> {
         let role = if message.role == DEVELOPER && !self.knows_developer { SYSTEM } else { &message.role };
-        let mut fields = vec![("role".into(), role.into()), ("content".into(), content(message, style))];
+        let mut fields = vec![("role".into(), role.into()), ("content".into(), content(index, message, style))];
         for (key, value) in present(&message.extra) {
             let value = if key == TOOL_CALLS {
                 message.calls_with(style.calls.arguments).iter().map(jinja_value).collect()
@@ -293,13 +296,13 @@ impl Template {
     }
 }
 
-fn content(message: &Message, style: Style) -> Value {
+fn content(index: usize, message: &Message, style: Style) -> Value {
     let parts = |texts: &[&str]| texts.iter().map(|text| jinja_value(&json!({"type": "text", "text": text}))).collect();
     match message.form {
         _ if style.calls.has_null_content && message.content.is_empty() && !message.calls().is_empty() => {
             Value::from(())
         }
-        ContentForm::Parts(_) if style.keeps_parts_apart => parts(&message.text_parts()),
+        ContentForm::Parts(_) if style.parted_places.has(index, message) => parts(&message.text_parts()),
         ContentForm::Data
             if style.keeps_data
                 && let Ok(data) = json::parse(&message.content) =>

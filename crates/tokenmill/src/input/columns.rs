@@ -28,7 +28,7 @@ impl Worked for SurveyedColumns {}
 
 impl SurveyedColumns {
     /// Adds the column, or widens its type to hold `more` too.
-    pub(super) fn add(&mut self, name: String, more: ColumnType) {
+    pub fn add(&mut self, name: String, more: ColumnType) {
         match self.positions.get(&name) {
             Some(&position) => self.columns[position].1.add(more),
             None => {

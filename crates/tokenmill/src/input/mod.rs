@@ -110,10 +110,9 @@ impl<'a> Input<'a> {
 
     /// The dataset's own spelling of a column that `flag` names. From here on, it is read.
     pub fn column_key(&self, flag: &str, name: &str) -> Result<String> {
-        let keys = data::column_names(&self.dataset.sample);
-        let early = data::column_key(keys.iter().copied(), name).cloned();
-        let Some(key) = early.map_or_else(|| self.late_column_key(name), |key| Ok(Some(key)))? else {
-            let cause = format!("`{flag} {name}`: there is no such column. Found: {}", quoted(keys));
+        let Some(key) = self.find_column(name)? else {
+            let found = quoted(data::column_names(&self.dataset.sample));
+            let cause = format!("`{flag} {name}`: there is no such column. Found: {found}");
             return Err(data::Error::input(&self.dataset.source.name, cause).into());
         };
         self.read_too(|column| column == key);
@@ -121,10 +120,11 @@ impl<'a> Input<'a> {
     }
 
     /// Without a schema or a header, a column may first appear in any row.
-    fn late_column_key(&self, name: &str) -> Result<Option<String>> {
+    pub fn find_column(&self, name: &str) -> Result<Option<String>> {
         let source = &self.dataset.source;
-        if source.is_table() || source.is_csv() {
-            return Ok(None);
+        let early = data::column_key(self.dataset.sample.iter().flat_map(Fields::keys), name);
+        if early.is_some() || source.is_table() || source.is_csv() {
+            return Ok(early.cloned());
         }
         for row in source.rows(0, Unread::NONE) {
             self.context.check_stop()?;

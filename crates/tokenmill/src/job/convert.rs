@@ -9,6 +9,9 @@ use crate::options::{JobSettings, OutputOptions};
 use crate::output::{Destination, Output, Plan, ResultTable};
 use crate::{Context, Finished, Result};
 
+const KTO_NOTE: &str = "TRL's `KTOTrainer` takes no `messages`. \
+    `mix` writes labelled instructions as the `prompt` and `completion` that it needs";
+
 /// The rows in TRL's layouts.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -46,6 +49,9 @@ impl Convert {
             Ok(fields)
         };
         let own = SurveyedColumns::converted(&input, |_, fields| convert(fields, &mut Warnings::default()))?;
+        if own.has("messages") && own.has("label") {
+            input.notes.push(KTO_NOTE.into());
+        }
         let table = ResultTable::of_converted(destination.format, own, kept)?;
         input.notes.extend(table.note_on_kept_layout_columns());
         Output::begin(destination, Plan::new(self.settings(), &input)?, &table.table, Some(&input))?.fill(|output| {

@@ -80,7 +80,7 @@ impl<'a> Encoding<'a> {
             unread.map(|(name, _)| format!("the template has no variable `{name}`, so it had no effect"));
         let of_template = if needs_template(layout) { self.note_on_foreign_template() } else { None };
         let mut notes = Vec::from_iter(of_template.into_iter().chain(of_arguments));
-        if *no_eos && needs_template(layout) && self.template.is_some() {
+        if *no_eos && needs_template(layout) && self.template.as_ref().is_some_and(|template| !template.is_open_ended) {
             notes.push("`--no-eos` had no effect, since only the template says how a chat ends".into());
         }
         notes

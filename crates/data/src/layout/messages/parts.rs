@@ -37,7 +37,7 @@ impl Content {
             Value::String(text) if role == CALL => content.add_written_calls(&text)?,
             Value::String(text) => content.text = text,
             calls if role == CALL && !are_parts(&calls) => content.calls = tools::calls(calls)?,
-            data if role == TOOL && !are_parts(&data) => {
+            data if role == TOOL && (!are_parts(&data) || is_blank(&data)) => {
                 content.text = json::spaced(&data);
                 content.form = ContentForm::Data;
             }
@@ -184,7 +184,12 @@ fn text_in(body: Value, names: &[&str]) -> Result<String, Fault> {
 
 fn result(body: Value) -> Result<Message, Fault> {
     let Value::Object(mut fields) = body else { return Ok(Message::new(TOOL, string(body)?)) };
-    let content = take_body(&mut fields, RESULT_FIELDS, |value| Content::read(value, TOOL))?.unwrap_or_default();
+    // Within a part, an empty list is one of parts, and no data.
+    let read = |value: Value| match value {
+        Value::Array(parts) if parts.is_empty() => Ok(Content::default()),
+        other => Content::read(other, TOOL),
+    };
+    let content = take_body(&mut fields, RESULT_FIELDS, read)?.unwrap_or_default();
     let mut message = Message::new(TOOL, only_text(content)?);
     if let Some(name) = fields.shift_remove("name") {
         message.extra.insert("name".into(), name);

@@ -1,5 +1,6 @@
 //! The columns that a mix carries along from any of its sources.
 
+use tokenmill_data::sink::ColumnType;
 use tokenmill_data::{Reader, column_key, column_names};
 
 use crate::input::{Input, SurveyedColumns};
@@ -16,13 +17,17 @@ pub(super) fn survey(keep: &[String], sources: &[(Input, Reader)]) -> Result<Sur
     }
     // A later job would read them in place of the mix's own columns.
     kept.renames_layout_columns = keep == ["all"];
-    let is_found = |name: &String| column_key(kept.columns.iter().map(|(key, _)| key), name).is_some();
-    match keep.iter().find(|name| *name != "all" && !is_found(name)) {
-        Some(name) => {
+    for name in keep.iter().filter(|name| *name != "all") {
+        if column_key(kept.columns.iter().map(|(key, _)| key), name).is_some() {
+            continue;
+        }
+        // Only rows that are not selected may have it.
+        let Some(key) = sources.iter().find_map(|(input, _)| input.find_column(name).transpose()).transpose()? else {
             let columns = sources.iter().flat_map(|(input, _)| column_names(&input.dataset.sample));
             let found = tokenmill_record::quoted(columns);
-            Err(Error::Usage(format!("`--keep {name}`: no source has such a column. Found: {found}")))
-        }
-        None => Ok(kept),
+            return Err(Error::Usage(format!("`--keep {name}`: no source has such a column. Found: {found}")));
+        };
+        kept.add(key, ColumnType::default());
     }
+    Ok(kept)
 }

@@ -190,7 +190,7 @@ fn move_earlier_turns_to_prompt(chat: &mut Chat, warnings: &mut Warnings) -> Res
         return Err(Rejection::Dropped("a side ends with a tool call"));
     }
     if chat.responses.iter().any(|response| response[0].reasoning().is_some_and(|reasoning| !reasoning.is_empty())) {
-        warnings.add(Warning::NoReasoning);
+        warnings.add(Warning::ReasoningNotCompared);
     }
     chat.prompt.extend(chosen_earlier);
     Ok(())

@@ -1,0 +1,87 @@
+//! Telling responses that are whole conversations from those that go on after their prompt.
+
+use std::collections::HashSet;
+
+use tokenmill_record::{Chat, Message, USER, Warning, Warnings};
+
+use super::turns::Turns;
+
+/// The turns that whole conversations share are their prompt.
+pub(super) fn of_conversations(mut conversations: Vec<Vec<Message>>) -> Chat {
+    let first = &conversations[0];
+    let shared_with =
+        |other: &Vec<Message>| first.iter().zip(other).take_while(|(a, b)| a == b).count().min(other.len() - 1);
+    let shared = conversations.iter().map(shared_with).min().unwrap_or(0);
+    let responses = conversations.iter_mut().map(|messages| messages.split_off(shared)).collect();
+    Chat { prompt: conversations.swap_remove(0), responses, ..Chat::default() }
+}
+
+/// Responses that open with the assistant can be whole only if they share a user's turn.
+pub(super) fn after_greeting(responses: &[Turns]) -> Option<Chat> {
+    let has_question = |messages: &[Message]| messages.iter().any(|message| message.role == USER);
+    let conversation = |response: &Turns| Some(response.messages().filter(|own| has_question(own))?.to_vec());
+    let chat = of_conversations(responses.iter().map(conversation).collect::<Option<_>>()?);
+    has_question(&chat.prompt).then_some(chat)
+}
+
+/// Whether a response has the prompt within it. A string may be any of its questions.
+pub(super) fn repeats<'a>(response: impl IntoIterator<Item = &'a Message>, prompt: &Turns) -> bool {
+    let response = dialogue(response);
+    match prompt {
+        Turns::Text(text) => response.contains(&(USER, text.trim())),
+        Turns::Messages(messages) => {
+            let prompt = dialogue(messages);
+            !prompt.is_empty() && response.starts_with(&prompt)
+        }
+    }
+}
+
+/// Whether the responses go on after the prompt, as in TRL, even if some open with a user's turn.
+pub(super) fn go_on_after(prompt: &Turns, responses: &[&Turns]) -> bool {
+    let Some(last) = prompt.messages().and_then(<[_]>::last) else { return false };
+    let Some(responses) = responses.iter().map(|response| response.messages()).collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    let starts_afresh = responses.iter().any(|response| response[0].is_system() || repeats(*response, prompt));
+    // The prompt's question may only be worded otherwise.
+    let all_ask_again = last.role == USER && responses.iter().all(|response| response[0].role == USER);
+    !starts_afresh && !all_ask_again
+}
+
+/// Whole conversations win over a prompt, and the user hears of what only that has.
+pub(super) fn in_place_of(prompt: &[Message], chat: Chat, warnings: &mut Warnings) -> Chat {
+    let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).collect();
+    if !prompt.iter().all(|message| contents.contains(message.content.trim())) {
+        warnings.add(Warning::PromptLeftOut);
+    }
+    chat
+}
+
+/// A lone answer, less the prompt where it opens with that.
+pub(super) fn without_prompt(mut answer: Turns, prompt: &Turns) -> Turns {
+    let Turns::Messages(messages) = &mut answer else { return answer };
+    let asked = match prompt {
+        Turns::Text(text) => vec![(USER, text.trim())],
+        Turns::Messages(prompt) => prompt.iter().map(said).collect(),
+    };
+    let asks = asked.iter().any(|&(role, _)| role == USER);
+    if asks && messages.len() > asked.len() && messages.iter().zip(&asked).all(|(own, asked)| said(own) == *asked) {
+        messages.drain(..asked.len());
+    }
+    answer
+}
+
+/// Whether two conversations open with the same question.
+pub(super) fn ask_the_same(ours: &[Message], theirs: &[Message]) -> bool {
+    dialogue(ours).first().is_some_and(|question| dialogue(theirs).first() == Some(question))
+}
+
+/// What is said from the first question on. Copies of a prompt often differ in its system prompt, flags or spaces.
+fn dialogue<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Vec<(&'a str, &'a str)> {
+    let from_question = messages.into_iter().skip_while(|message| message.role != USER);
+    from_question.filter(|message| !message.is_system()).map(said).collect()
+}
+
+fn said(message: &Message) -> (&str, &str) {
+    (&message.role, message.content.trim())
+}
