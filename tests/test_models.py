@@ -266,6 +266,8 @@ def test_a_csv_file_spells_labels_and_filters_as_pandas_does(model):
     frame.to_csv("a.csv", index=False)
     result = tokenmill.embed("a.csv", model, labels="grade,is_safe", where={"grade": 2, "is_safe": "true"})
     assert result.table["labels"].to_pylist() == [[2, 1]]
+    with pytest.raises(tokenmill.Error, match="expected a number"):
+        tokenmill.embed([{"text": "a", "grade": "inf"}], model, labels="grade")
     Path("b.csv").write_text("text,version\na,3.1\nb,3.10\n")
     assert tokenmill.convert("b.csv", where={"version": "3.10"}).table["text"].to_pylist() == ["b"]
 

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use spellings::Shape;
 pub(crate) use spellings::is_text_column;
 pub use spellings::{columns_beside_prompt, is_layout_column};
-pub use values::unpacked;
+pub use values::{as_boolean, unpacked};
 
 /// The shapes that rows can have, each known by its columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -87,7 +87,7 @@ pub(super) fn number(value: Value) -> Result<f64, Fault> {
 }
 
 /// A boolean, also where a CSV file has made it a string.
-pub(super) fn as_boolean(value: &Value) -> Option<bool> {
+pub fn as_boolean(value: &Value) -> Option<bool> {
     value.as_bool().or_else(|| value.as_str()?.trim().to_lowercase().parse().ok())
 }
 

@@ -1,7 +1,7 @@
 //! `embed`: the states that a reward head or a gate is trained on.
 
 use serde_json::Value;
-use tokenmill_data::{Fields, InputOptions, Layout, as_number, csv_value};
+use tokenmill_data::{Fields, InputOptions, Layout, as_boolean, as_number};
 use tokenmill_model::{Dtype, Read, Readings, Sequence};
 use tokenmill_record::{Fault, Rejection, Warnings};
 use tokenmill_text::{Overflow, TextOptions};
@@ -223,15 +223,14 @@ impl ReadOut for States {
     }
 }
 
-/// A CSV file has made a string of it.
+/// A CSV file may have made a string of it.
 fn label(value: &Value) -> Result<f64, Fault> {
-    match csv_value(value).as_ref().unwrap_or(value) {
-        Value::Null => Ok(f64::NAN),
-        Value::Bool(flag) => Ok(f64::from(*flag)),
-        _ => match as_number(value) {
-            Some(number) if (number as f32).is_finite() => Ok(number),
-            Some(_) => Err(Fault::new("it is too large for f32")),
-            None => Err(Fault::expected("a number", value)),
-        },
+    if value.is_null() || value.as_str().is_some_and(|text| text.trim().is_empty()) {
+        return Ok(f64::NAN);
+    }
+    match as_boolean(value).map(f64::from).or_else(|| as_number(value)) {
+        Some(number) if (number as f32).is_finite() => Ok(number),
+        Some(_) => Err(Fault::new("it is too large for f32")),
+        None => Err(Fault::expected("a number", value)),
     }
 }
