@@ -20,31 +20,45 @@ impl Reader {
         let read = |value| if are_json { self.turns_or_json(value) } else { self.turns(value) };
         let sides = [row.require(chosen_column, read)?, row.require(rejected_column, read)?];
 
-        let listed_prompt = self.listed_prompt(row);
-        if !whole::go_on_after(&listed_prompt, &sides.each_ref()) {
-            if let Some(conversations) = sides.iter().map(Turns::whole).collect() {
-                let prompt = listed_prompt.messages().unwrap_or_default();
-                return Ok(whole::in_place_of(prompt, of_conversations(conversations), warnings));
-            }
-            if sides.iter().any(|side| side.messages().is_some() && side.whole().is_some()) {
-                let cause = "one of `chosen` and `rejected` is a whole conversation, and the other only an answer";
-                return Err(Fault::new(cause));
-            }
+        if let Some(chat) = self.whole_pair(row, &sides, warnings)? {
+            return Ok(chat);
         }
         match self.pair_prompt(row, sides[0].messages().is_some())? {
             Some(prompt) => self.responses_to(row, prompt, sides.into(), true, warnings),
-            None => self.without_prompt(row, sides),
+            None => self.pair_without_prompt(row, sides),
+        }
+    }
+
+    /// `None` unless the sides are whole conversations, which need no prompt.
+    fn whole_pair(&self, row: &Columns, sides: &[Turns; 2], warnings: &mut Warnings) -> Result<Option<Chat>, Fault> {
+        let conversations = sides.each_ref().map(Turns::whole);
+        if conversations.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let prompt = self.listed_prompt(row);
+        if whole::go_on_after(&prompt, sides) {
+            return Ok(None);
+        }
+        match (conversations, sides) {
+            ([Some(chosen), Some(rejected)], _) => {
+                Ok(Some(whole::in_place_of(&prompt, of_conversations(vec![chosen, rejected]), warnings)))
+            }
+            ([Some(_), _], [Turns::Messages(_), _]) | ([_, Some(_)], [_, Turns::Messages(_)]) => {
+                Err(Fault::new("one of `chosen` and `rejected` is a whole conversation, and the other only an answer"))
+            }
+            // A lone string may only quote a transcript.
+            _ => Ok(None),
         }
     }
 
     /// The prompt's messages, which stay in the row. There are none unless it is a sound list.
     fn listed_prompt(&self, row: &Columns) -> Turns {
         let prompt = row.find(&PAIR_PROMPT).and_then(|column| row.peek(column));
-        let list = prompt.map(|prompt| unpacked(&prompt).into_owned()).filter(Value::is_array);
-        Turns::Messages(list.and_then(|list| self.dialect.messages(list).ok()).unwrap_or_default())
+        let list = prompt.as_deref().map(unpacked).filter(|prompt| prompt.is_array());
+        Turns::Messages(list.and_then(|list| self.dialect.messages(list.into_owned()).ok()).unwrap_or_default())
     }
 
-    fn without_prompt(&self, row: &mut Columns, sides: [Turns; 2]) -> Result<Chat, Fault> {
+    fn pair_without_prompt(&self, row: &mut Columns, sides: [Turns; 2]) -> Result<Chat, Fault> {
         if let Some(chat) = whole::after_greeting(&sides) {
             return Ok(chat);
         }

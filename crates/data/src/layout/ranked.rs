@@ -34,8 +34,8 @@ impl Reader {
         let responses = Vec::from_iter(responses.into_iter().map(|response| response.turns));
         let conversation = |response: &Turns| response.messages().and_then(|_| response.whole());
         let chat = match responses.iter().map(conversation).collect() {
-            Some(conversations) if !whole::go_on_after(&prompt, &Vec::from_iter(&responses)) => {
-                whole::in_place_of(prompt.messages().unwrap_or_default(), of_conversations(conversations), warnings)
+            Some(conversations) if !whole::go_on_after(&prompt, &responses) => {
+                whole::in_place_of(&prompt, of_conversations(conversations), warnings)
             }
             _ => self.responses_to(row, prompt, responses, true, warnings)?,
         };

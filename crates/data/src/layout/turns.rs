@@ -97,7 +97,7 @@ impl Reader {
         warnings: &mut Warnings,
     ) -> Result<Chat, Fault> {
         match whole::after_greeting(&responses).filter(|chat| whole::repeats(chat.conversation(0), &prompt)) {
-            Some(chat) => Ok(whole::in_place_of(prompt.messages().unwrap_or_default(), chat, warnings)),
+            Some(chat) => Ok(whole::in_place_of(&prompt, chat, warnings)),
             None => self.after_history(row, exchange(prompt, responses, may_be_transcript)),
         }
     }

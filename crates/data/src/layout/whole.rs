@@ -37,9 +37,9 @@ pub(super) fn repeats<'a>(response: impl IntoIterator<Item = &'a Message>, promp
 }
 
 /// Whether the responses go on after the prompt, as in TRL, even if some open with a user's turn.
-pub(super) fn go_on_after(prompt: &Turns, responses: &[&Turns]) -> bool {
+pub(super) fn go_on_after(prompt: &Turns, responses: &[Turns]) -> bool {
     let Some(last) = prompt.messages().and_then(<[_]>::last) else { return false };
-    let Some(responses) = responses.iter().map(|response| response.messages()).collect::<Option<Vec<_>>>() else {
+    let Some(responses) = responses.iter().map(Turns::messages).collect::<Option<Vec<_>>>() else {
         return false;
     };
     let starts_afresh = responses.iter().any(|response| response[0].is_system() || repeats(*response, prompt));
@@ -49,7 +49,8 @@ pub(super) fn go_on_after(prompt: &Turns, responses: &[&Turns]) -> bool {
 }
 
 /// Whole conversations win over a prompt, and the user hears of what only that has.
-pub(super) fn in_place_of(prompt: &[Message], chat: Chat, warnings: &mut Warnings) -> Chat {
+pub(super) fn in_place_of(prompt: &Turns, chat: Chat, warnings: &mut Warnings) -> Chat {
+    let Some(prompt @ [_, ..]) = prompt.messages() else { return chat };
     let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).collect();
     if !prompt.iter().all(|message| contents.contains(message.content.trim())) {
         warnings.add(Warning::PromptLeftOut);

@@ -21,7 +21,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         return Err("`head_dim` is not `hidden_size` / `num_attention_heads`, which is not supported".into());
     }
     let config = &config
-        .without(&["num_key_value_heads", "head_dim", "rope_theta", "partial_rotary_factor"])
+        .without(&["num_key_value_heads", "rope_theta", "partial_rotary_factor"])
         .with_aliases(&[("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")]);
     let blocks = Blocks::new(config, NormKind::Layer, config.require("layer_norm_eps")?)?;
     let intermediate = config.size("intermediate_size")?;

@@ -45,10 +45,7 @@ impl CallStyle {
     /// The first style in which the template writes a call's name and arguments.
     pub fn of(template: &Template, has_tools: bool, style: Style) -> Self {
         let call = probed_call();
-        let mut chat = Chat::default();
-        if has_tools {
-            chat.tools.push(wrapped(&probed_tool()));
-        }
+        let chat = probed_chat(has_tools);
 
         let question = Message::new(USER, "Well?");
         for arguments in [Arguments::Object, Arguments::JsonText] {
@@ -119,7 +116,11 @@ pub(super) fn probed_call() -> Message {
     call
 }
 
-pub(super) fn probed_tool() -> Value {
+pub(super) fn probed_chat(has_tools: bool) -> Chat {
+    Chat { tools: Vec::from_iter(has_tools.then(|| wrapped(&probed_tool()))), ..Chat::default() }
+}
+
+fn probed_tool() -> Value {
     json!({"name": "tool", "description": "A tool", "parameters": {"type": "object", "properties": {}}})
 }
 

@@ -1,10 +1,10 @@
 //! Where a template writes a content of several text parts. It may trim or separate them, so joining them differs.
 
 use serde_json::json;
-use tokenmill_record::{ASSISTANT, Chat, ContentForm, Message, SYSTEM, TOOL, USER};
+use tokenmill_record::{ASSISTANT, ContentForm, Message, SYSTEM, TOOL, USER};
 
 use super::Template;
-use super::habits::{Style, probed_call, probed_tool, wrapped};
+use super::habits::{Style, probed_call, probed_chat};
 
 /// The kinds of message that templates treat apart.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +40,7 @@ impl Places {
 
     /// Those where the template writes every part of whatever it would write as one string.
     pub fn of(template: &Template, has_tools: bool, style: Style) -> Self {
-        let chat = Chat { tools: Vec::from_iter(has_tools.then(|| wrapped(&probed_tool()))), ..Chat::default() };
+        let chat = probed_chat(has_tools);
         let conversations = probes();
         Self(Place::ALL.map(|place| {
             let parted_places = Self(Place::ALL.map(|other| other == place));
