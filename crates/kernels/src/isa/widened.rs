@@ -16,20 +16,25 @@ const RESIDENT_DEPTH: usize = 5 * PANEL;
 pub(super) const STREAMED_DEPTH: usize = 18 * PANEL;
 /// How many rows ahead of its use a streamed panel is fetched into L1.
 const STREAM_LEAD: usize = 8;
-/// The depths of one unrolled step, which spreads the cost of its addresses.
-const UNROLLED: usize = 4;
 
-/// Where a part of each panel is left in f32.
-type Widened = [*mut f32; 2];
+/// Where a tile leaves each panel in f32, if it does.
+type Widened = [Option<*mut f32>; 2];
 
 /// Whether the panels of a tile of so many vectors stream from L2.
 const fn streams(tile_vectors: usize) -> bool {
     tile_vectors > PANEL_VECTORS
 }
 
+/// The depths of one unrolled step, which spreads the cost of its addresses. The compiler gathers a step's loads, and
+/// with four depths of a wide tile they would not fit the registers.
+const fn unrolled(tile_vectors: usize) -> usize {
+    if streams(tile_vectors) { 2 } else { 4 }
+}
+
 impl<A: Element, B: Element> Tile<A, B> {
-    /// Multiplies in tiles of `ROWS` by `WIDE` vectors. All the rows go past one part of the panels. The first tile
-    /// widens a bf16 part for the others, so that the multipliers have work while its stores wait for the cache.
+    /// Multiplies in tiles of `ROWS` by `WIDE` vectors. All the rows go past one part of the panels. The first tiles
+    /// widen a bf16 part for the others, a panel each, so that the multipliers have work while the stores wait for the
+    /// cache.
     ///
     /// # Safety
     /// The tile is valid for `rows` rows, rounded up to a multiple of [`SHORT_ROWS`]. It has two panels just if `WIDE`
@@ -41,25 +46,28 @@ impl<A: Element, B: Element> Tile<A, B> {
         let most_depth = if streams(WIDE) { STREAMED_DEPTH } else { RESIDENT_DEPTH };
         let step = even_part(self.depth, most_depth, PANEL);
         let mut room = [[[MaybeUninit::<S::Vector>::uninit(); PANEL_VECTORS]; STREAMED_DEPTH]; 2];
-        let widened: Widened = room.each_mut().map(|panel| panel.as_mut_ptr().cast());
+        let [first, second] = room.each_mut().map(|panel| panel.as_mut_ptr().cast::<f32>());
         for start in (0..self.depth).step_by(step) {
             let mut part = self.part(start..self.depth.min(start + step));
             let mut floats = part.panels().map(<*const B>::cast::<f32>);
             let mut done = 0;
-            // SAFETY: the caller's contract. `widened` has room for a part, and is filled before it is read.
+            // SAFETY: the caller's contract. `room` holds a part, and is filled before it is read.
             unsafe {
                 if B::PER_WORD == 2 {
-                    done += part.multiply_next::<S, SHORT_ROWS, WIDE>(isa, widened);
-                    floats = widened.map(<*mut f32>::cast_const);
+                    done += part.multiply_next::<S, SHORT_ROWS, WIDE>(isa, [Some(first), None]);
+                    if streams(WIDE) && done < rows {
+                        done += part.multiply_next::<S, SHORT_ROWS, WIDE>(isa, [None, Some(second)]);
+                    }
+                    floats = [first.cast_const(), second.cast_const()];
                 }
                 let mut part = part.with_panels(floats);
                 while done < rows {
                     let left = rows - done;
                     let ends_in_short_tiles = left <= SHORT_ROWS || (ROWS < left && left <= 2 * SHORT_ROWS);
                     done += if ROWS > SHORT_ROWS && ends_in_short_tiles {
-                        part.multiply_next::<S, SHORT_ROWS, WIDE>(isa, widened)
+                        part.multiply_next::<S, SHORT_ROWS, WIDE>(isa, [None; 2])
                     } else {
-                        part.multiply_next::<S, ROWS, WIDE>(isa, widened)
+                        part.multiply_next::<S, ROWS, WIDE>(isa, [None; 2])
                     };
                 }
             }
@@ -99,7 +107,7 @@ impl<A: Element, B: Element> Tile<A, B> {
         column: usize,
         widened: Widened,
     ) {
-        let runs = self.depth / UNROLLED;
+        let runs = self.depth / unrolled(WIDE);
         let fetch_step = self.fetch_step(ROWS, runs);
         // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
         unsafe {
@@ -112,7 +120,7 @@ impl<A: Element, B: Element> Tile<A, B> {
                     isa.prefetch(upcoming);
                     isa.prefetch(upcoming.wrapping_add(self.upcoming_gap));
                 }
-                for depth in (0..UNROLLED).map(|offset| run * UNROLLED + offset) {
+                for depth in (0..unrolled(WIDE)).map(|offset| run * unrolled(WIDE) + offset) {
                     let b = self.load_weights::<S, WIDE>(isa, depth, column, widened);
                     for (row, sums) in rows.iter().zip(&mut sums) {
                         let a = isa.splat((*row.add(depth)).widen());
@@ -126,7 +134,7 @@ impl<A: Element, B: Element> Tile<A, B> {
         }
     }
 
-    /// The weights at one depth. Those in bf16 are also written to `widened`.
+    /// The weights at one depth. They are also written to `widened`.
     ///
     /// # Safety
     /// The panels have this depth and `WIDE` vectors from `column`, and `widened` has room for them.
@@ -156,7 +164,9 @@ impl<A: Element, B: Element> Tile<A, B> {
                     } else {
                         isa.mask_bits(*weights, 0xffff_0000)
                     };
-                    let target = widened[panel].add(depth * PANEL + left);
+                }
+                if let Some(widened) = widened[panel] {
+                    let target = widened.add(depth * PANEL + left);
                     if streams(WIDE) {
                         // Stores that miss L1 would wait one after another.
                         isa.prefetch_near(target.wrapping_add(STREAM_LEAD * PANEL).cast());
