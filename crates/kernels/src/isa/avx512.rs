@@ -1,5 +1,6 @@
 //! AVX-512, alone or with a unit for bf16 products. A vector is one register.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -46,16 +47,18 @@ impl<const LEVEL: u8> Avx512<LEVEL> {
     unsafe fn multiply_pairs<A: Element, B: Element>(self, tile: Tile<A, B>, fetch_step: usize) {
         // SAFETY: every access is to one of the tile's rows, below `depth`, within the panel.
         unsafe {
-            let a_word = |row: usize, word| tile.a.add(row * tile.a_stride).cast::<f32>().add(word).read_unaligned();
+            let rows = tile.rows::<TILE_ROWS>();
             let mut sums = tile.load_sums::<Self, TILE_ROWS, 2>(self, 0);
             for run in 0..tile.depth / 2 / RUN_WORDS {
                 self.prefetch(tile.upcoming.wrapping_add(run * fetch_step));
                 for word in (0..RUN_WORDS).map(|word| run * RUN_WORDS + word) {
                     let words = tile.b.cast::<f32>().add(word * PANEL).cast::<[f32; LANES]>();
                     let b = [self.load(&*words), self.load(&*words.add(1))];
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let a = self.splat(a_word(row, word));
-                        *sums = [self.dot_pairs(a, b[0], sums[0]), self.dot_pairs(a, b[1], sums[1])];
+                    for (row, sums) in rows.iter().zip(&mut sums) {
+                        let a = self.splat(row.cast::<f32>().add(word).read_unaligned());
+                        for (sum, b) in sums.iter_mut().zip(b) {
+                            *sum = self.in_order(self.dot_pairs(a, b, *sum));
+                        }
                     }
                 }
             }
@@ -72,6 +75,15 @@ fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
 fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
     work()
+}
+
+/// No instruction, but the compiler must have the value by here, and cannot move a load across it.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn barrier(mut value: __m512) -> __m512 {
+    // SAFETY: the template is only a comment.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
+    value
 }
 
 /// 16 sums in flight cover the multiplier's latency, and eight rows' addresses fit the integer registers.
@@ -159,6 +171,12 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
     fn mask_bits(self, [vector]: Self::Vector, mask: u32) -> Self::Vector {
         // SAFETY: the token proves the instruction set.
         [unsafe { _mm512_and_ps(vector, _mm512_set1_ps(f32::from_bits(mask))) }]
+    }
+
+    #[inline(always)]
+    fn in_order(self, [sum]: Self::Vector) -> Self::Vector {
+        // SAFETY: the token proves the instruction set.
+        [unsafe { barrier(sum) }]
     }
 
     #[inline(always)]

@@ -69,6 +69,13 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     fn shift_bits_left(self, vector: Self::Vector, bits: i32) -> Self::Vector;
     fn mask_bits(self, vector: Self::Vector, mask: u32) -> Self::Vector;
 
+    /// The same sum, computed before any load that follows it in the source. A compiler may otherwise gather the loads
+    /// of an unrolled loop, and spill them.
+    #[inline(always)]
+    fn in_order(self, sum: Self::Vector) -> Self::Vector {
+        sum
+    }
+
     #[inline(always)]
     fn sum_lanes(self, vector: Self::Vector) -> f32 {
         fold_lanes(self, vector, |a, b| a + b)

@@ -165,6 +165,12 @@ impl<A: Element, B: Element> Tile<A, B> {
         Tile { a, a_stride, b, beside, depth, c, c_stride, accumulate, upcoming, upcoming_gap, lines_per_row }
     }
 
+    /// The start of each row. Left to itself, the compiler works out each from the last, at every step.
+    #[inline(always)]
+    pub(super) fn rows<const ROWS: usize>(&self) -> [*const A; ROWS] {
+        std::array::from_fn(|row| black_box(self.a.wrapping_add(row * self.a_stride)))
+    }
+
     /// # Safety
     /// The tile is valid for `ROWS` rows, and `WIDE` vectors from `column` lie within its panels.
     #[inline(always)]

@@ -1,6 +1,5 @@
 //! The product by f32 multiply-adds, which every instruction set has. Panels in bf16 are widened on the way.
 
-use std::hint::black_box;
 use std::mem::MaybeUninit;
 
 use super::{Element, Isa, LANES, PANEL, Tile, even_part};
@@ -25,8 +24,7 @@ const fn streams(tile_vectors: usize) -> bool {
     tile_vectors > PANEL_VECTORS
 }
 
-/// The depths of one unrolled step, which spreads the cost of its addresses. The compiler gathers a step's loads, and
-/// with four depths of a wide tile they would not fit the registers.
+/// The depths of one unrolled step, which spreads the cost of its addresses. A wide tile is fastest with fewer.
 const fn unrolled(tile_vectors: usize) -> usize {
     if streams(tile_vectors) { 2 } else { 4 }
 }
@@ -112,8 +110,7 @@ impl<A: Element, B: Element> Tile<A, B> {
         // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
         unsafe {
             let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
-            // Left to itself, the compiler works out each row's address from the last, at every step.
-            let rows: [*const A; ROWS] = black_box(std::array::from_fn(|row| self.a.add(row * self.a_stride)));
+            let rows = self.rows::<ROWS>();
             for run in 0..runs {
                 if streams(WIDE) {
                     let upcoming = self.upcoming.wrapping_add(run * fetch_step);
@@ -125,7 +122,7 @@ impl<A: Element, B: Element> Tile<A, B> {
                     for (row, sums) in rows.iter().zip(&mut sums) {
                         let a = isa.splat((*row.add(depth)).widen());
                         for (sum, b) in sums.iter_mut().zip(b) {
-                            *sum = isa.mul_add(a, b, *sum);
+                            *sum = isa.in_order(isa.mul_add(a, b, *sum));
                         }
                     }
                 }
