@@ -93,7 +93,7 @@ impl<A: Element, B: Element> Tile<A, B> {
         ROWS
     }
 
-    /// Where the panels stream, it asks for a little of the upcoming ones in each unrolled step. A burst of prefetches
+    /// Where the panels stream, each unrolled step asks for a little of the upcoming ones, in turn. A burst of prefetches
     /// would fill the queue that its own loads need.
     ///
     /// # Safety
@@ -106,16 +106,16 @@ impl<A: Element, B: Element> Tile<A, B> {
         widened: Widened,
     ) {
         let runs = self.depth / unrolled(WIDE);
-        let fetch_step = self.fetch_step(ROWS, runs);
+        let fetch_step = self.fetch_step(ROWS, runs / 2);
+        let mut upcoming = [self.upcoming, self.upcoming.wrapping_add(self.upcoming_gap)];
         // SAFETY: every access is to one of `ROWS` rows, below `depth`, in the columns that the caller vouches for.
         unsafe {
             let mut sums = self.load_sums::<S, ROWS, WIDE>(isa, column);
             let rows = self.rows::<ROWS>();
             for run in 0..runs {
                 if streams(WIDE) {
-                    let upcoming = self.upcoming.wrapping_add(run * fetch_step);
-                    isa.prefetch(upcoming);
-                    isa.prefetch(upcoming.wrapping_add(self.upcoming_gap));
+                    isa.prefetch(upcoming[0]);
+                    upcoming = [upcoming[1], upcoming[0].wrapping_add(fetch_step)];
                 }
                 for depth in (0..unrolled(WIDE)).map(|offset| run * unrolled(WIDE) + offset) {
                     let b = self.load_weights::<S, WIDE>(isa, depth, column, widened);
