@@ -44,14 +44,16 @@ impl Isa for Neon {
     #[inline(always)]
     fn load(self, from: &[f32; LANES]) -> Self::Vector {
         // SAFETY: the token proves the instruction set, and the array is four registers long.
-        let float32x4x4_t(a, b, c, d) = unsafe { vld1q_f32_x4(from.as_ptr()) };
-        [a, b, c, d]
+        [0, 4, 8, 12].map(|lane| unsafe { vld1q_f32(from.as_ptr().add(lane)) })
     }
 
+    /// One store of all four would need them in consecutive registers, which makes a product spill its sums.
     #[inline(always)]
-    fn store(self, [a, b, c, d]: Self::Vector, to: &mut [f32; LANES]) {
-        // SAFETY: the token proves the instruction set, and the array is four registers long.
-        unsafe { vst1q_f32_x4(to.as_mut_ptr(), float32x4x4_t(a, b, c, d)) }
+    fn store(self, vector: Self::Vector, to: &mut [f32; LANES]) {
+        for (part, to) in vector.into_iter().zip(to.as_chunks_mut::<4>().0) {
+            // SAFETY: the token proves the instruction set, and the array is one register long.
+            unsafe { vst1q_f32(to.as_mut_ptr(), part) }
+        }
     }
 
     #[inline(always)]
