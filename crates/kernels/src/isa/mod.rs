@@ -69,8 +69,8 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     fn shift_bits_left(self, vector: Self::Vector, bits: i32) -> Self::Vector;
     fn mask_bits(self, vector: Self::Vector, mask: u32) -> Self::Vector;
 
-    /// The same sum, computed before any load that follows it in the source. A compiler may otherwise gather the loads
-    /// of an unrolled loop, and spill them.
+    /// The same sum. Where the compiler would gather an unrolled loop's loads and spill them, this makes it compute the
+    /// sum before any later load.
     #[inline(always)]
     fn in_order(self, sum: Self::Vector) -> Self::Vector {
         sum

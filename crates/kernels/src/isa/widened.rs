@@ -93,8 +93,8 @@ impl<A: Element, B: Element> Tile<A, B> {
         ROWS
     }
 
-    /// Where the panels stream, each unrolled step asks for a little of the upcoming ones, in turn. A burst of prefetches
-    /// would fill the queue that its own loads need.
+    /// Where the panels stream, each unrolled step asks for a little of the upcoming ones, in turn. A burst of
+    /// prefetches would fill the queue that its own loads need.
     ///
     /// # Safety
     /// As for [`Tile::load_sums`], and `widened` has room for the panels.
