@@ -198,6 +198,16 @@ def test_a_lone_response_has_its_score_as_a_number_too(small):
     assert best.table["scores"].to_pylist() == list(map(max, scores.table["scores"].to_pylist()))
 
 
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_the_best_of_one_response_is_that_response(small, suffix):
+    data = [{"prompt": "?", "responses": [text], "length": len(text)} for text in ("a", "bb")]
+    scores = tokenmill.score(data, small(labels=1), out=f"scores{suffix}")
+    best = tokenmill.select(data, scores, responses="best")
+    assert best.table["messages"].to_pylist() == [[user("?"), assistant(text)] for text in ("a", "bb")]
+    with pytest.raises(tokenmill.UsageError, match="has one for each row"):
+        tokenmill.select(data, by="length", responses="best")
+
+
 def test_a_row_with_more_scores_than_responses_is_listed_wherever_its_best_is():
     data = [{"prompt": "?", "chosen": "a", "rejected": "b", "reward": reward} for reward in ([1, 9], [1, 9, 5])]
     assert reasons(tokenmill.select(data, by="reward")) == {1: "more scores than responses"}

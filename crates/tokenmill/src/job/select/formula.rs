@@ -262,7 +262,7 @@ impl Formula {
     }
 
     /// One number, or one for each response.
-    pub fn numbers(&self, joined: &JoinedRow, quantile: &Value) -> Result<Vec<f64>, Rejection> {
+    pub fn numbers(&self, joined: &JoinedRow, quantile: &Value) -> Result<Numbers, Rejection> {
         let value = self.evaluate_for_responses(joined, quantile)?;
         let json = to_json(&value);
         if json.is_null() || json.as_array().is_some_and(|list| list.contains(&Json::Null)) {
@@ -272,8 +272,14 @@ impl Formula {
         let fault = || {
             Fault::new(format!("{}: {:.80} is neither a number nor a list of them", self.title, format!("{value:?}")))
         };
-        Ok(numbers.ok_or_else(fault)?)
+        Ok(Numbers { values: numbers.ok_or_else(fault)?, is_list: json.is_array() })
     }
+}
+
+/// What a formula gives for a row: at least one value.
+pub(super) struct Numbers {
+    pub values: Vec<f64>,
+    pub is_list: bool,
 }
 
 /// Whether a path such as `review.quality` names a field that is not there. It may end in a method.

@@ -125,7 +125,7 @@ impl<'a> Join<'a> {
                 pass,
                 |joined| formula.numbers(joined, &Value::UNDEFINED),
                 |outcome| match outcome.result {
-                    Ok(numbers) => values.extend(numbers),
+                    Ok(numbers) => values.extend(numbers.values),
                     Err(dropped) => _ = first_fault.get_or_insert(dropped),
                 },
             )?;

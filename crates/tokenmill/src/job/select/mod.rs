@@ -16,7 +16,7 @@ use score_table::ScoreFile;
 use sides::KeptSides;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
 use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
-use verdicts::Verdicts;
+use verdicts::{LAYOUTS_WITH_CHOICE, Verdicts};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
@@ -169,7 +169,7 @@ impl Select {
     /// `None` where each row has one value, and is written as it is.
     fn response_reader(&self, verdicts: &Verdicts, input: &mut Input) -> Result<Option<Reader>> {
         if verdicts.is_per_response {
-            let reader = input.reader(&[Layout::Pair, Layout::AlpacaFarm, Layout::Ranked])?;
+            let reader = input.reader(&LAYOUTS_WITH_CHOICE)?;
             if self.choice.drop_swapped && reader.layout == Layout::Ranked {
                 return Err(Error::Usage("`--drop-swapped` needs rows with a chosen and a rejected response".into()));
             }

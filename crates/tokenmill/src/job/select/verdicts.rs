@@ -3,13 +3,16 @@
 use tokenmill_data::Layout;
 use tokenmill_record::Rejection;
 
-use super::formula::JoinedRow;
+use super::formula::{JoinedRow, Numbers};
 use super::join::Join;
 use super::{Choice, Rank};
 use crate::account::wording::{counted, short};
 use crate::input::{Input, Pass};
 use crate::options::{Amount, SelectedResponses};
 use crate::{DroppedRow, Error, Result};
+
+/// Those whose rows have responses to choose among.
+pub(super) const LAYOUTS_WITH_CHOICE: [Layout; 3] = [Layout::Pair, Layout::AlpacaFarm, Layout::Ranked];
 
 const NOT_SCORED: &str = "not in the scores";
 const TIE: &str = "no response scores above another";
@@ -18,6 +21,7 @@ const TIE: &str = "no response scores above another";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Scored {
     pub count: usize,
+    is_list: bool,
     pub best: usize,
     pub worst: usize,
     best_value: f64,
@@ -26,12 +30,12 @@ pub(super) struct Scored {
 
 impl Scored {
     /// Of equals, the first is the best and the last the worst.
-    fn new(values: &[f64], lower_is_better: bool) -> Self {
+    fn new(Numbers { values, is_list }: Numbers, lower_is_better: bool) -> Self {
         let merit = |index: usize| if lower_is_better { -values[index] } else { values[index] };
         let by_merit = |a: &usize, b: &usize| merit(*a).total_cmp(&merit(*b)).then(b.cmp(a));
         let best = (0..values.len()).max_by(by_merit).expect("a row has a value");
         let worst = (0..values.len()).min_by(by_merit).expect("a row has a value");
-        Self { count: values.len(), best, worst, best_value: values[best], margin: merit(best) - merit(worst) }
+        Self { count: values.len(), is_list, best, worst, best_value: values[best], margin: merit(best) - merit(worst) }
     }
 
     pub fn as_first_two(self) -> Self {
@@ -66,8 +70,8 @@ impl Verdicts {
             {
                 return Ok(Verdict::PassedOver("`--if` does not hold"));
             }
-            let values = join.by.as_ref().map(|by| by.numbers(joined, &join.quantile)).transpose()?;
-            let scored = values.map(|values| Scored::new(&values, choice.lower_is_better));
+            let numbers = join.by.as_ref().map(|by| by.numbers(joined, &join.quantile)).transpose()?;
+            let scored = numbers.map(|numbers| Scored::new(numbers, choice.lower_is_better));
             Ok::<_, Rejection>(Verdict::Picked(scored.unwrap_or_default()))
         };
         let not_scored =
@@ -79,7 +83,12 @@ impl Verdicts {
         rows.sort_by_key(|&(row, _)| row);
         rows.dedup_by_key(|&mut (row, _)| row);
         let mut verdicts = Self { rows, is_per_response: false };
-        let is_per_response = verdicts.picked().any(|(_, scored)| scored.count > 1);
+        // One response makes no pair, but it is its row's best.
+        let has_lists = verdicts.picked().any(|(_, scored)| scored.is_list);
+        let reader = || input.dataset.reader(input.options, &LAYOUTS_WITH_CHOICE);
+        let is_ranked = || reader().is_ok_and(|reader| reader.layout == Layout::Ranked);
+        let has_best_of_one = choice.responses == SelectedResponses::Best && has_lists && is_ranked();
+        let is_per_response = has_best_of_one || verdicts.picked().any(|(_, scored)| scored.count > 1);
         verdicts.is_per_response = is_per_response;
         Ok(verdicts)
     }
