@@ -85,6 +85,22 @@ def test_a_merge_has_the_quartiles_of_all_its_shards_scores(small, pairs, suffix
         assert quartiles == pytest.approx(np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
 
 
+@pytest.mark.parametrize("suffix", READERS)
+def test_shards_that_have_no_rows_merge(model, pairs, suffix):
+    for shard in ("1/2", "2/2"):
+        tokenmill.tokenize(pairs, model, max_length=5, shard=shard, out=f"out{suffix}")
+    merged = tokenmill.merge(f"out{suffix}", out=f"out{suffix}")
+    assert READERS[suffix](f"out{suffix}") == []
+    assert [row.row for row in merged.dropped] == list(range(len(pairs)))
+
+
+def test_tensors_that_are_merged_into_a_table_name_their_labels(small, pairs):
+    for shard in ("1/2", "2/2"):
+        tokenmill.score(pairs, small(labels=2), shard=shard, out="out.safetensors")
+    tokenmill.merge(sorted(Path().glob("out-*")), out="out.parquet")
+    assert json.loads(pq.read_schema("out.parquet").field("scores").metadata[b"labels"]) == ["LABEL_0", "LABEL_1"]
+
+
 def test_a_merge_has_the_notes_that_all_its_shards_have(model, pairs):
     for shard in ("1/2", "2/2"):
         tokenmill.pack(pairs, model, 70, shard=shard, out="out.jsonl")

@@ -146,7 +146,8 @@ fn tensors<E: From<Error>>(
     let total = stored.first().and_then(|tensor| tensor.shape.first().copied()).unwrap_or(0);
     let step =
         (CHUNK_BYTES / stored.iter().map(|tensor| row_bytes(tensor.dtype, &tensor.shape)).sum::<usize>().max(1)).max(1);
-    for first in (0..total).step_by(step) {
+    // A file with no rows gives one empty batch, which has its types.
+    for first in (0..total.max(1)).step_by(step) {
         let rows = step.min(total - first);
         let mut fields = Vec::new();
         let mut columns = Vec::new();

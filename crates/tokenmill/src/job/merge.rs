@@ -1,14 +1,16 @@
 //! `merge`: one result from its shards.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use tokenmill_data::Shard;
 use tokenmill_data::sink::{Column, Encoded, Format, Table, first_schema, reread, with_stand_ins_of};
 use tokenmill_record::quoted;
 
 use crate::account::Ledger;
 use crate::options::OutputOptions;
+use crate::output::arrays::with_labels;
 use crate::output::{
     DROPPED, Destination, META, Meta, Output, Part, RESUMED_NOTE, read_dropped, read_measures, shard_path,
 };
@@ -217,11 +219,18 @@ impl LineCounter {
 
 /// That of the first batch of any shard. Text formats need only the names.
 fn schema(files: &[ShardFile]) -> Result<SchemaRef> {
-    if let Some(file) = files.iter().find(|file| file.meta.tally.result_rows > 0)
-        && let Some(schema) = first_schema(&file.path, file.meta.format)?
-    {
+    let ShardFile { path, meta, .. } = files.iter().find(|file| file.meta.tally.result_rows > 0).unwrap_or(&files[0]);
+    let Some(schema) = first_schema(path, meta.format)? else {
+        let fields = Vec::from_iter(meta.columns.iter().map(|name| Field::new(name, DataType::Null, true)));
+        return Ok(Schema::new(fields).into());
+    };
+    if !meta.format.is_tensors() {
         return Ok(schema);
     }
-    let fields: Vec<_> = files[0].meta.columns.iter().map(|name| Field::new(name, DataType::Null, true)).collect();
-    Ok(Schema::new(fields).into())
+    // A file of tensors has no place for the names of labels, and a table has.
+    let labels: HashMap<&str, &[String]> = meta.plan.labelled_columns().into_iter().collect();
+    let labelled = |field: &FieldRef| {
+        with_labels(Field::clone(field), labels.get(field.name().as_str()).copied().unwrap_or_default())
+    };
+    Ok(Schema::new(Vec::from_iter(schema.fields().iter().map(labelled))).into())
 }

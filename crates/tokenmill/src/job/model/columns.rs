@@ -8,11 +8,9 @@ use arrow_schema::{DataType, Field};
 use half::bf16;
 use tokenmill_data::sink::STORED_AS_BF16;
 
-use crate::output::arrays::{field, flat, nest};
+use crate::output::arrays::{field, flat, nest, with_labels};
 use crate::output::measure_name;
 
-/// The key of a field's metadata under which its labels are, as JSON.
-const LABELS: &str = "labels";
 /// With more labels than this, the summary gives no quartiles for each.
 const MEASURED_LABELS: usize = 24;
 
@@ -94,11 +92,8 @@ impl Column {
         if self.stored == Stored::Bf16 {
             metadata.insert(STORED_AS_BF16.to_owned(), String::new());
         }
-        if !self.labels.is_empty() {
-            metadata.insert(LABELS.to_owned(), serde_json::json!(self.labels).to_string());
-        }
         let depth = usize::from(self.per_response) + self.shape.len() + usize::from(self.token_axis.is_some());
-        field(self.name, leaf, depth).with_metadata(metadata)
+        with_labels(field(self.name, leaf, depth).with_metadata(metadata), &self.labels)
     }
 
     pub fn can_hold(&self, cell: &Cell) -> bool {
