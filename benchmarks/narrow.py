@@ -57,3 +57,17 @@ def mxfp4(source, parent="."):
         narrow |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return copy_with(source, narrow, {"quant_method": "mxfp4"}, parent), copy_with(source, wide, parent=parent)
+
+
+@torch.no_grad()
+def round_products_to_fp8(network):
+    """As `--dtype fp8` does: each row of a layer's weights and of its input has a scale of its own."""
+
+    def rounded(values):
+        scales = values.abs().amax(-1, keepdim=True) / LARGEST_FP8
+        return (values / scales).to(torch.float8_e4m3fn).float() * scales
+
+    for module in network.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.copy_(rounded(module.weight.bfloat16().float()))
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))

@@ -16,7 +16,7 @@ import torch
 from binary import read_rows, write_rows
 from checkpoints import random_pairs
 from helpers import altered
-from narrow import fp8, mxfp4
+from narrow import fp8, mxfp4, round_products_to_fp8
 from peer import Peer, relative_error
 
 import tokenmill
@@ -24,6 +24,7 @@ import tokenmill
 HERE = Path(__file__).parent / "fake_gpu"
 HEADERS = Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "include"
 ROWS = random_pairs(2, 40, 40)
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": None}
 
 pytestmark = pytest.mark.skipif(not (HEADERS / "crt").exists(), reason="it needs NVIDIA's wheels, which are for Linux")
 
@@ -134,8 +135,8 @@ def test_an_lm_heads_bias_counts(model, on_gpu):
     assert_matches_the_cpu("logprobs", folder, "f32")
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_text", "mistral"])
-def test_a_value_that_is_not_finite_spares_its_neighbours(small, tokenizer, on_gpu, architecture):
+@pytest.mark.parametrize(("architecture", "capability"), [("qwen3_5_text", 80), ("mistral", 80), ("mistral", 90)])
+def test_a_value_that_is_not_finite_spares_its_neighbours(small, tokenizer, on_gpu, architecture, capability):
     model = small(architecture, head_dim=64, num_attention_heads=2)
 
     def poison(tensors):
@@ -143,7 +144,7 @@ def test_a_value_that_is_not_finite_spares_its_neighbours(small, tokenizer, on_g
         return tensors
 
     data = [{"prompt": "a", "chosen": "b", "rejected": rejected} for rejected in "c!d"]
-    on_gpu("embed", altered(model, tensors=poison), "--dtype", "bf16", data=data)
+    on_gpu("embed", altered(model, tensors=poison), "--dtype", "bf16", data=data, FAKE_CAPABILITY=capability)
     assert_matches_the_cpu("embed", model, "bf16", data, indices=[0, 2])
 
 
@@ -228,23 +229,15 @@ def test_the_profile_times_the_kernels_and_not_their_launches(model, on_gpu):
     assert work["attention"]["seconds"] > 3 * work["embedding"]["seconds"] > 0
 
 
-def rounded_to_fp8(values):
-    scales = values.abs().amax(-1, keepdim=True) / 448
-    return (values / scales).to(torch.float8_e4m3fn).float() * scales
-
-
-@torch.no_grad()
-def test_fp8_products_are_those_of_pytorch_with_rounded_rows(small, on_gpu):
+@pytest.mark.parametrize("capability", [89, 90])
+def test_fp8_products_are_those_of_pytorch_with_rounded_rows(small, on_gpu, capability):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = small("llama", **sizes, head_dim=16, num_hidden_layers=1, attention_bias=True, mlp_bias=True)
-    summary = json.loads(on_gpu("embed", model, "--dtype", "fp8", FAKE_CAPABILITY=89).stdout)
+    summary = json.loads(on_gpu("embed", model, "--dtype", "fp8", FAKE_CAPABILITY=capability).stdout)
     assert summary["dtype"] == "fp8" and "fp8 differs from bf16 by" in summary["notes"][-1]
     peer = Peer("embed", model)
     plain = peer.run(ROWS)["embeddings"]
-    for module in peer.model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.copy_(rounded_to_fp8(module.weight.bfloat16().float()))
-            module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]))
+    round_products_to_fp8(peer.model)
     found = [row["embeddings"] for row in read_rows("out.jsonl")]
     # bf16 between the products moves some values to the next code, so the two are near and not equal.
     assert relative_error(found, peer.run(ROWS)["embeddings"]) < 0.7 * relative_error(found, plain) < 0.1
@@ -252,8 +245,9 @@ def test_fp8_products_are_those_of_pytorch_with_rounded_rows(small, on_gpu):
 
 def test_fp8_experts_and_where_fp8_is_refused(small, on_gpu):
     model = small("qwen3_moe", hidden_size=64, moe_intermediate_size=32, num_experts_per_tok=5)
-    on_gpu("logprobs", model, "--dtype", "fp8", FAKE_CAPABILITY=90)
-    assert_matches_the_cpu("logprobs", model, "bf16")
+    for capability in (89, 90):
+        on_gpu("logprobs", model, "--dtype", "fp8", FAKE_CAPABILITY=capability)
+        assert_matches_the_cpu("logprobs", model, "bf16")
     assert "sm_89" in on_gpu("embed", model, "--dtype", "fp8", code=1, FAKE_CAPABILITY=86).stderr
     assert "sm_89" in on_gpu("embed", model, "--dtype", "fp8", "--device", "cpu", code=1).stderr
 
@@ -273,3 +267,30 @@ def test_the_libraries_are_found_in_pips_wheels(model, on_gpu, fake):
         subprocess.run(["g++", "-shared", "-x", "c++", "/dev/null", *link, "-o", wheels / name], check=True)
     on_gpu("embed", model, "--device", "cuda", **settings)
     assert_matches_the_cpu("embed", model, "f32")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head_dim", "settings"),
+    [
+        ("llama", 128, {"mlp_bias": True, "intermediate_size": 136}),
+        ("gemma2", 256, {"sliding_window": 70}),
+        ("gpt_oss", 64, {"sliding_window": 150, "num_experts_per_tok": 5, "layer_types": None}),
+    ],
+)
+def test_hoppers_attention_and_products(small, on_gpu, architecture, head_dim, settings):
+    heads = {"head_dim": head_dim, "num_attention_heads": 3, "num_key_value_heads": 1}
+    model = small(architecture, **heads, num_hidden_layers=2, **settings)
+    data = random_pairs(1, 100, 60)
+    done = on_gpu("embed", model, "--device", "cuda", "--dtype", "bf16", data=data, FAKE_CAPABILITY=90)
+    # More than one stripe of rows, and more tiles of keys than the ring has stages.
+    assert json.loads(done.stdout)["profile"]["tokens"] > 2 * 256
+    assert_matches_the_cpu("embed", model, "bf16", data)
+
+
+def test_an_encoder_and_narrow_experts_on_hopper(small, on_gpu):
+    encoder = checkpoints.small_encoder("modernbert", hidden_size=128, num_attention_heads=2)
+    encoder = checkpoints.save(encoder, "encoder", checkpoints.word_piece_tokenizer())
+    experts, _ = mxfp4(small("gpt_oss", hidden_size=288, intermediate_size=64, num_experts_per_tok=5, **ONE_LAYER))
+    for model in (encoder, experts):
+        on_gpu("embed", model, "--device", "cuda", "--dtype", "bf16", data=ROWS[:1], FAKE_CAPABILITY=90)
+        assert_matches_the_cpu("embed", model, "bf16", ROWS[:1])

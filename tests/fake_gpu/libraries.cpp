@@ -22,6 +22,8 @@
 #include <string>
 #include <vector>
 
+#include "tensor_map.h"
+
 #define REQUIRE(condition) \
     if (!(condition)) fprintf(stderr, "fake GPU: %s needs %s\n", __func__, #condition), abort()
 
@@ -36,7 +38,8 @@ struct CUmod_st {
 };
 struct CUfunc_st {
     CUcontext context;
-    void (*launch)(unsigned, unsigned, unsigned, void**, std::function<void()>*);
+    void (*launch)(unsigned, unsigned, unsigned, unsigned, void**, std::function<void()>*);
+    unsigned most_shared_bytes;
 };
 struct CUstream_st {
     CUcontext context;
@@ -153,6 +156,7 @@ extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUeve
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 5, CUDA_SUCCESS;
     REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ||
             attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     const int capability = setting("FAKE_CAPABILITY", 80);
@@ -235,13 +239,31 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     return launch ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int bytes) {
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+    REQUIRE(bytes <= (setting("FAKE_CAPABILITY", 80) == 90 ? 227 : 99) << 10);
+    return function->most_shared_bytes = bytes, CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* start,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+    HOLD_DEVICE;
+    REQUIRE(setting("FAKE_CAPABILITY", 80) >= 90 && (size_t)map % 64 == 0 && (size_t)start % 16 == 0);
+    REQUIRE(sizes[0] && sizes[1] && strides[0] % 16 == 0 && is_allocated((size_t)start, sizes[1] * strides[0]));
+    REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 && rank == 2 && box[0] == 64 && box[1] <= 256);
+    REQUIRE(steps[0] == 1 && steps[1] == 1 && !interleave && swizzle == CU_TENSOR_MAP_SWIZZLE_128B && !fill);
+    return *(gpu::Map*)map = {(const char*)start, sizes[0], sizes[1], strides[0], box[1]}, CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
                         unsigned block_z, unsigned shared, CUstream stream, void** arguments, void** extra) {
     HOLD_DEVICE;
     REQUIRE(function->context == current && x > 0 && y > 0 && y < 65536 && threads % 32 == 0 && threads <= 1024);
-    REQUIRE(z == 1 && block_y == 1 && block_z == 1 && !shared && !extra);
+    REQUIRE(z == 1 && block_y == 1 && block_z == 1 && shared <= function->most_shared_bytes && !extra);
     std::function<void()> work;
-    function->launch(x, y, threads, arguments, &work);
+    function->launch(x, y, threads, shared, arguments, &work);
     return enqueue(stream, work), CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-//! Attention over a trie, and the products that its distance terms are made of.
+//! Attention over a trie, by Hopper's kernel where that applies and else by the one for every card.
 
 use tokenmill_kernels::{Attention, HeadsShape, Result, ScoreTerms, check};
 
@@ -7,52 +7,29 @@ use crate::blas::{Element, Product, ProductShape};
 use crate::device::{THREADS, WARP};
 use crate::memory::{Heads, Tensor, blocks_per_task, padded_head};
 use crate::nodes::UploadedNodes;
-use crate::program::arguments;
+use crate::program::{Kernels, arguments};
+
+/// The queries of a task, as the two attention.cu have them.
+const TASK_QUERIES: usize = 64;
+const HOPPER_TASK_QUERIES: usize = 128;
+/// The values that a thread of `lay_out_keys` takes.
+const RUN: usize = 8;
 
 pub(crate) fn run(
     device: &mut Cuda,
     nodes: &UploadedNodes,
-    [queries, keys, values]: [&Heads; 3],
+    heads: [&Heads; 3],
     terms: ScoreTerms<'_, Cuda>,
     attention: Attention,
 ) -> Result<Tensor> {
-    let output = device.memory.tensor(check::attention(device, nodes, [queries, keys, values], &terms, attention)?)?;
-    let shape @ HeadsShape { heads, kv_heads, head_dim, .. } = *queries.as_ref();
-    let (tasks, task_count) = nodes.tasks(&device.memory, shape.group())?;
-    let relative = terms.relative.as_ref();
-    let distances = relative.map(|relative| device.memory.upload(relative.bucket_of_distance)).transpose()?;
-    let key_count = keys.as_ref().rows * kv_heads;
-    let [queries, keys, values] = [queries, keys, values].map(|heads| heads.buffer.at(0));
-    let arguments = arguments![
-        tasks,
-        nodes.positions.at(0),
-        nodes.path_nodes.at(0),
-        queries,
-        keys,
-        values,
-        &output,
-        heads,
-        kv_heads,
-        head_dim,
-        attention.scale,
-        attention.soft_cap.unwrap_or(0.0),
-        attention.window.unwrap_or(usize::MAX).min(i32::MAX as usize),
-        attention.is_causal,
-        terms.sinks.map(|sinks| sinks.row(0)),
-        relative.and_then(|relative| relative.of_queries).map(|products| products.row(0)),
-        relative.and_then(|relative| relative.of_keys).map(|products| products.row(0)),
-        distances.as_ref().map(|buckets| buckets.at((nodes.as_ref().trie().depth() - 1) * size_of::<u32>())),
-        relative.map_or(0, |relative| relative.buckets)
-    ];
-    let task_blocks = task_count * blocks_per_task(head_dim, device.precision);
-    let kernels = device.head_kernels(head_dim)?;
-    // SAFETY: the arguments have passed their check, so the keys have a row for each node of the tasks' trie.
-    unsafe {
-        let blocks = [key_count.div_ceil(THREADS / WARP), 1];
-        kernels.launch("move_faults_to_keys", blocks, THREADS, arguments![key_count, keys, values])?;
-        kernels.launch("attend", [task_blocks, kv_heads], THREADS, arguments)?;
+    let output = device.memory.tensor(check::attention(device, nodes, heads, &terms, attention)?)?;
+    let checked = Checked { nodes, heads, terms, attention, output };
+    let may_be_hopper = device.gpu.has_hopper_kernels(device.precision) && checked.terms.relative.is_none();
+    match Kernels::hopper_attention(heads[0].as_ref().head_dim) {
+        Some(kernels) if may_be_hopper => checked.on_hopper(device, kernels)?,
+        _ => checked.on_any_card(device)?,
     }
-    Ok(output)
+    Ok(checked.output)
 }
 
 pub(crate) fn head_products(device: &mut Cuda, heads: &Heads, table: &Heads) -> Result<Tensor> {
@@ -69,4 +46,100 @@ pub(crate) fn head_products(device: &mut Cuda, heads: &Heads, table: &Heads) -> 
         unsafe { device.blas.multiply(Product { input, weight, output, shape, scale: 1.0, accumulate: false })? };
     }
     Ok(output)
+}
+
+/// Arguments that have passed their check. So the keys have a row for each node of the trie, whose tasks cover the queries.
+struct Checked<'a> {
+    nodes: &'a UploadedNodes,
+    /// The queries, the keys and the values.
+    heads: [&'a Heads; 3],
+    terms: ScoreTerms<'a, Cuda>,
+    attention: Attention,
+    output: Tensor,
+}
+
+impl Checked<'_> {
+    /// The kernels add it to a position.
+    fn window(&self) -> usize {
+        self.attention.window.unwrap_or(usize::MAX).min(i32::MAX as usize)
+    }
+
+    fn on_any_card(&self, device: &mut Cuda) -> Result<()> {
+        let Self { nodes, terms, attention, output, .. } = self;
+        let shape @ HeadsShape { heads, kv_heads, head_dim, .. } = *self.heads[0].as_ref();
+        let (tasks, task_count) = nodes.tasks(&device.memory, shape.group(), TASK_QUERIES)?;
+        let relative = terms.relative.as_ref();
+        let distances = relative.map(|relative| device.memory.upload(relative.bucket_of_distance)).transpose()?;
+        let key_count = self.heads[1].as_ref().rows * kv_heads;
+        let [queries, keys, values] = self.heads.map(|heads| heads.buffer.at(0));
+        let arguments = arguments![
+            tasks,
+            nodes.positions.at(0),
+            nodes.path_nodes.at(0),
+            queries,
+            keys,
+            values,
+            output,
+            heads,
+            kv_heads,
+            head_dim,
+            attention.scale,
+            attention.soft_cap.unwrap_or(0.0),
+            self.window(),
+            attention.is_causal,
+            terms.sinks.map(|sinks| sinks.row(0)),
+            relative.and_then(|relative| relative.of_queries).map(|products| products.row(0)),
+            relative.and_then(|relative| relative.of_keys).map(|products| products.row(0)),
+            distances.as_ref().map(|buckets| buckets.at((nodes.as_ref().trie().depth() - 1) * size_of::<u32>())),
+            relative.map_or(0, |relative| relative.buckets)
+        ];
+        let task_blocks = task_count * blocks_per_task(head_dim, device.precision);
+        let kernels = device.head_kernels(head_dim)?;
+        // SAFETY: the type's contract.
+        unsafe {
+            let blocks = [key_count.div_ceil(THREADS / WARP), 1];
+            kernels.launch("move_faults_to_keys", blocks, THREADS, arguments![key_count, keys, values])?;
+            kernels.launch("attend", [task_blocks, kv_heads], THREADS, arguments)
+        }
+    }
+
+    fn on_hopper(&self, device: &mut Cuda, kernels: Kernels) -> Result<()> {
+        let Self { nodes, terms, attention, output, .. } = self;
+        let shape @ HeadsShape { heads, kv_heads, head_dim, .. } = *self.heads[0].as_ref();
+        let key_shape = *self.heads[1].as_ref();
+        let [queries, keys, values] = self.heads.map(|heads| heads.buffer.at(0));
+        let key_panels = device.memory.heads(key_shape)?;
+        let value_panels = device.memory.heads(key_shape)?;
+        let [key_panels, value_panels] = [&key_panels, &value_panels].map(|panels| panels.buffer.at(0));
+        let node_positions = nodes.node_positions.at(0);
+        let lay_out = arguments![keys, values, key_shape.rows, kv_heads, node_positions, key_panels, value_panels];
+        let lay_out_blocks = (key_shape.rows * kv_heads * head_dim).div_ceil(THREADS * RUN);
+
+        let (tasks, task_count) = nodes.tasks(&device.memory, shape.group(), HOPPER_TASK_QUERIES)?;
+        let arguments = arguments![
+            tasks,
+            task_count,
+            nodes.positions.at(0),
+            nodes.path_nodes.at(0),
+            queries,
+            key_panels,
+            value_panels,
+            key_shape.rows,
+            output,
+            heads,
+            kv_heads,
+            attention.scale,
+            attention.soft_cap.unwrap_or(0.0),
+            self.window(),
+            attention.is_causal,
+            terms.sinks.map(|sinks| sinks.row(0))
+        ];
+        let blocks = device.gpu.multiprocessors.min(task_count * kv_heads);
+        let kernels = device.program(kernels)?;
+        // SAFETY: the type's contract. The panels are as large as the keys, and such heads have no padding.
+        unsafe {
+            kernels.launch("lay_out_keys", [lay_out_blocks, 1], THREADS, lay_out)?;
+            kernels.launch_on_hopper("attend_on_hopper", blocks, arguments)
+        }
+    }
 }

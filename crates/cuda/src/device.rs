@@ -15,6 +15,7 @@ use crate::blas::Blas;
 use crate::delta_rule::{self, UploadedDeltaRule};
 use crate::events::EventClock;
 use crate::experts::{self, Routes};
+use crate::hopper::{self, Ending};
 use crate::memory::{Heads, Memory, Tensor};
 use crate::nodes::UploadedNodes;
 use crate::program::{Argument, Kernels, Program, arguments};
@@ -36,6 +37,7 @@ pub struct Cuda {
     has_fp8_products: bool,
     pub(crate) memory: Memory,
     pub(crate) blas: Blas,
+    pub(crate) room_for_widening: Option<usize>,
     programs: HashMap<Kernels, Program>,
 }
 
@@ -47,6 +49,7 @@ impl Cuda {
             has_fp8_products: has_fp8_products && precision == Precision::Bf16,
             memory: Memory::new(&gpu.context),
             blas: Blas::new(&gpu.context)?,
+            room_for_widening: None,
             programs: HashMap::new(),
         })
     }
@@ -199,6 +202,10 @@ impl Device for Cuda {
         let mut output = self.memory.tensor(shape)?;
         // SAFETY: the module's contract.
         unsafe {
+            if matrix.is_gated() && hopper::takes(self, matrix) {
+                hopper::multiply(self, input, matrix, Ending::Gate(activation), &mut output)?;
+                return Ok(output);
+            }
             let (sums, operand) = self.multiply(input, matrix, 0..matrix.as_ref().outputs(), self.precision)?;
             self.activate(matrix, activation, (&sums, &operand), &mut output, 0..shape.rows)?;
         }

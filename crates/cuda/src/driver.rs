@@ -56,6 +56,10 @@ impl Context {
         Ok(address.pointer)
     }
 
+    pub fn pointer_or_null(&self, address: Option<Address>) -> Result<u64> {
+        address.map_or(Ok(0), |address| self.pointer(address))
+    }
+
     /// Waits for all the work so far.
     pub fn synchronize(&self) -> Result<()> {
         self.bind()?;

@@ -1,4 +1,6 @@
-//! Mixtures of experts. The card sorts the rows by expert, and each expert that has rows is one product.
+//! Mixtures of experts. The card sorts the rows by expert, and on Hopper one kernel multiplies them all.
+//!
+//! Elsewhere each expert that has rows is one product by cuBLASLt, for which the host must know its rows.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -10,6 +12,7 @@ use tokenmill_kernels::{
 use crate::Cuda;
 use crate::device::WARP;
 use crate::driver::Buffer;
+use crate::hopper::{self, Ending};
 use crate::memory::{Memory, Tensor};
 use crate::products::{Operand, product};
 use crate::program::{Kernels, arguments};
@@ -103,7 +106,6 @@ pub(crate) fn activate(
     let shape = check::experts_activation(device, input, &routes.shape, experts)?;
     let sorted_shape = TensorShape { width: input.shape().width, ..shape };
     let sorted = device.memory.tensor(sorted_shape)?;
-    let mut sums = device.memory.tensor(TensorShape { width: experts[0].as_ref().outputs(), ..shape })?;
     let mut output = device.memory.tensor(shape)?;
     // SAFETY: the arguments have passed their check, and each of the three tensors has a row for each slot.
     unsafe {
@@ -111,6 +113,12 @@ pub(crate) fn activate(
         let arguments = arguments![operand.address, sorted_shape.width, routes.row_of_slot.at(0), &sorted];
         device.along_rows("gather_values", sorted_shape, arguments)?;
         let operand = device.operand_for(Input::plain(&sorted), &experts[0])?;
+        if experts[0].is_gated() && hopper::takes_experts(device, experts)? {
+            let ending = Ending::Gate(activation);
+            hopper::multiply_experts(device, &operand, experts, routes.starts.at(0), ending, &mut output)?;
+            return Ok(output);
+        }
+        let mut sums = device.memory.tensor(TensorShape { width: experts[0].as_ref().outputs(), ..shape })?;
         multiply_each(device, &operand, routes, experts, &mut sums)?;
         if !experts.iter().any(|expert| operand.finish(0, expert, 0).is_needed()) {
             device.activate(&experts[0], activation, (&sums, &operand), &mut output, 0..shape.rows)?;
@@ -139,9 +147,13 @@ pub(crate) fn add(
     // SAFETY: the arguments have passed their check, and the outputs have a row for each slot.
     unsafe {
         let operand = device.operand_for(Input::plain(activations), &experts[0])?;
-        multiply_each(device, &operand, routes, experts, &mut outputs)?;
-        for (matrix, slots) in routes.busy(&device.memory, experts)? {
-            device.finish_sums(&mut outputs, slots.clone(), operand.finish(slots.start, matrix, 0))?;
+        if hopper::takes_experts(device, experts)? {
+            hopper::multiply_experts(device, &operand, experts, routes.starts.at(0), Ending::Store, &mut outputs)?;
+        } else {
+            multiply_each(device, &operand, routes, experts, &mut outputs)?;
+            for (matrix, slots) in routes.busy(&device.memory, experts)? {
+                device.finish_sums(&mut outputs, slots.clone(), operand.finish(slots.start, matrix, 0))?;
+            }
         }
         device.along_rows("add_experts", *residual.as_ref(), arguments)
     }

@@ -17,6 +17,7 @@ pub struct Gpu {
     device: sys::CUdevice,
     /// The compute capability, such as 90 for `sm_90`.
     pub(crate) capability: i32,
+    pub(crate) multiprocessors: usize,
     /// Making one takes a good part of a second, so it is made once.
     pub(crate) context: Arc<Context>,
 }
@@ -93,9 +94,15 @@ impl Gpu {
             )));
         }
         libraries::require_toolkit(version / 1000)?;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: the driver gave us the device.
         let context = unsafe { Context::retain(device) }?;
-        Ok(Self { name, device, capability, context })
+        Ok(Self { name, device, capability, multiprocessors, context })
+    }
+
+    /// Whether it runs the kernels of `kernels/hopper`. No other generation has their instructions.
+    pub(crate) fn has_hopper_kernels(&self, precision: Precision) -> bool {
+        self.capability == 90 && precision == Precision::Bf16 && libraries::compiler_version() >= (12, 3)
     }
 
     /// Compiles and loads every kernel that a model needs, so that a card which cannot run it is known at once.
@@ -105,8 +112,13 @@ impl Gpu {
         if arithmetic.has_fp8_products {
             needed.push(Kernels::fp8(self)?);
         }
-        let heads = sizes.head_dims.iter().map(|&head_dim| Kernels::heads(head_dim));
-        for kernels in heads.chain(sizes.delta_rules.iter().map(|&shape| Kernels::delta_rule(shape))) {
+        let mut heads = Vec::from_iter(sizes.head_dims.iter().map(|&head_dim| Kernels::heads(head_dim)));
+        if self.has_hopper_kernels(arithmetic.precision) {
+            needed.push(Kernels::HopperProducts { is_fp8: false });
+            needed.extend(arithmetic.has_fp8_products.then_some(Kernels::HopperProducts { is_fp8: true }));
+            heads.extend(sizes.head_dims.iter().filter_map(|&head_dim| Kernels::hopper_attention(head_dim)).map(Ok));
+        }
+        for kernels in heads.into_iter().chain(sizes.delta_rules.iter().map(|&shape| Kernels::delta_rule(shape))) {
             let kernels = kernels?;
             if !needed.contains(&kernels) {
                 needed.push(kernels);

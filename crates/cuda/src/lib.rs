@@ -13,6 +13,7 @@ mod driver;
 mod events;
 mod experts;
 mod gpu;
+mod hopper;
 mod libraries;
 mod memory;
 mod nodes;

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use tokenmill_kernels::{Activation, Error, Input, MatrixLayout, Narrow, Pooled, Precision, Result, TensorShape};
+use tokenmill_kernels::{Activation, Error, Input, Narrow, Pooled, Precision, Result, TensorShape};
 
 use crate::Cuda;
 use crate::blas::{Element, Product, ProductShape};
 use crate::device::threads_along;
 use crate::driver::{Address, Buffer};
+use crate::hopper::{self, Ending};
 use crate::memory::Tensor;
 use crate::program::{Kernels, arguments};
 use crate::weights::{Matrix, StoredValues, UploadedNorm};
@@ -33,14 +34,33 @@ impl Operand {
         Self { address: tensor.row(0), width, element: precision.into(), scales: None, _converted: Some(tensor.buffer) }
     }
 
+    pub fn row_bytes(&self) -> usize {
+        self.width * self.element.bytes()
+    }
+
     fn row(&self, row: usize) -> Address {
-        self.address.offset(row * self.width * self.element.bytes())
+        self.address.offset(row * self.row_bytes())
+    }
+
+    pub fn row_scales(&self, first_row: usize) -> Option<Address> {
+        self.scales.as_ref().map(|scales| scales.at(first_row * size_of::<f32>()))
+    }
+
+    /// One input serves all of a layer's experts.
+    pub fn check_weights(&self, weights: &Self) -> Result<()> {
+        if self.element != weights.element {
+            return Err(Error::Device("only some of a layer's experts can be held in FP8. Pass `--dtype bf16`".into()));
+        }
+        Ok(())
     }
 
     /// For the sums of its rows from `row` on, with the matrix's outputs from `output` on.
     pub fn finish(&self, row: usize, matrix: &Matrix, output: usize) -> Finish {
-        let row_scales = self.scales.as_ref().map(|scales| scales.at(row * size_of::<f32>()));
-        Finish { row_scales, column_scales: matrix.scales_from(output), bias: matrix.bias_from(output) }
+        Finish {
+            row_scales: self.row_scales(row),
+            column_scales: matrix.scales_from(output),
+            bias: matrix.bias_from(output),
+        }
     }
 }
 
@@ -68,9 +88,7 @@ pub(crate) fn product(
     output: &Tensor,
     first_output_row: usize,
 ) -> Result<Product> {
-    if input.element != weights.element {
-        return Err(Error::Device("only some of a layer's experts can be held in FP8. Pass `--dtype bf16`".into()));
-    }
+    input.check_weights(weights)?;
     let TensorShape { width: columns, precision, .. } = *output.as_ref();
     let shape = ProductShape {
         rows: rows.len(),
@@ -210,6 +228,9 @@ impl Cuda {
         let shape @ TensorShape { rows, width, .. } = *residual.as_ref();
         // SAFETY: the caller's contract. The residual is borrowed mutably, so it is not the input.
         unsafe {
+            if matrix.is_fp8() && hopper::takes(self, matrix) {
+                return hopper::multiply(self, input, matrix, Ending::Add { scale }, residual);
+            }
             if matrix.is_fp8() {
                 let (sums, operand) = self.multiply(input, matrix, 0..width, self.precision)?;
                 return self.along_rows(
@@ -256,10 +277,15 @@ impl Cuda {
         rows: Range<usize>,
     ) -> Result<()> {
         let shape = TensorShape { rows: rows.len(), ..*output.as_ref() };
-        let is_gated = matches!(matrix.as_ref().layout, MatrixLayout::Gated { .. });
         let finish = operand.finish(rows.start, matrix, 0);
-        let arguments =
-            arguments![sums.row(rows.start), shape.width, is_gated, finish, activation, output.row(rows.start)];
+        let arguments = arguments![
+            sums.row(rows.start),
+            shape.width,
+            matrix.is_gated(),
+            finish,
+            activation,
+            output.row(rows.start)
+        ];
         // SAFETY: the caller's contract.
         unsafe { self.along_rows("activate", shape, arguments) }
     }

@@ -23,6 +23,10 @@ macro_rules! source {
     };
 }
 
+/// A block of a Hopper kernel has three warpgroups, and all of a multiprocessor's shared memory.
+const HOPPER_THREADS: usize = 384;
+const HOPPER_SHARED_BYTES: u32 = 227 << 10;
+
 /// The widest head whose queries fit the registers.
 const MAX_HEAD: usize = 512;
 /// A column of the state must fit a thread's registers.
@@ -37,6 +41,8 @@ pub(crate) enum Kernels {
     Fp8,
     Heads { padded_head: usize },
     DeltaRule { padded_sizes: [usize; 2] },
+    HopperAttention { head_dim: usize },
+    HopperProducts { is_fp8: bool },
 }
 
 impl Kernels {
@@ -66,20 +72,34 @@ impl Kernels {
         Ok(Self::DeltaRule { padded_sizes: delta_rule::padded_sizes(shape) })
     }
 
+    pub fn hopper_attention(head_dim: usize) -> Option<Self> {
+        [64, 128, 256].contains(&head_dim).then_some(Self::HopperAttention { head_dim })
+    }
+
     fn source(self) -> &'static str {
         match self {
             Self::Rows => source!("norms.cu", "rows.cu", "read_outs.cu", "experts.cu"),
             Self::Fp8 => source!("norms.cu", "fp8.cu"),
             Self::Heads { .. } => source!("norms.cu", "heads.cu", "queries.cu", "attention.cu"),
             Self::DeltaRule { .. } => source!("delta_inputs.cu", "delta_rule.cu"),
+            Self::HopperAttention { .. } => source!("queries.cu", "hopper/instructions.cu", "hopper/attention.cu"),
+            Self::HopperProducts { .. } => source!("hopper/instructions.cu", "hopper/products.cu"),
         }
     }
 
     fn macros(self) -> Vec<(&'static str, usize)> {
         match self {
             Self::Rows | Self::Fp8 => Vec::new(),
-            Self::Heads { padded_head } => vec![("HEAD", padded_head)],
+            Self::Heads { padded_head: head_dim } | Self::HopperAttention { head_dim } => vec![("HEAD", head_dim)],
             Self::DeltaRule { padded_sizes: [key, value] } => vec![("KEY", key), ("VALUE", value)],
+            Self::HopperProducts { is_fp8 } => vec![("FP8", is_fp8.into())],
+        }
+    }
+
+    fn architecture(self, gpu: &Gpu) -> String {
+        match self {
+            Self::HopperAttention { .. } | Self::HopperProducts { .. } => "sm_90a".into(),
+            _ => format!("sm_{}", gpu.capability),
         }
     }
 }
@@ -177,7 +197,7 @@ impl Program {
     pub fn new(gpu: &Gpu, precision: Precision, kernels: Kernels) -> Result<Self> {
         let context = &gpu.context;
         let mut options = Vec::from_iter(kernels.macros().into_iter().map(|(name, value)| format!("-D{name}={value}")));
-        options.push(format!("--gpu-architecture=sm_{}", gpu.capability));
+        options.push(format!("--gpu-architecture={}", kernels.architecture(gpu)));
         options.push("--std=c++17".into());
         options.push(format!("-DBF16={}", u8::from(precision == Precision::Bf16)));
         let code = compiler::machine_code(kernels.source(), &options).map_err(|cause| {
@@ -197,30 +217,65 @@ impl Program {
     pub unsafe fn launch(
         &mut self,
         name: &'static str,
-        [columns, rows]: [usize; 2],
+        blocks: [usize; 2],
         threads: usize,
         arguments: Vec<Argument>,
     ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.launch_with_shared_memory(name, blocks, threads, 0, arguments) }
+    }
+
+    /// For a kernel of a producer and two consumers.
+    ///
+    /// # Safety
+    /// As for [`Program::launch`].
+    pub unsafe fn launch_on_hopper(
+        &mut self,
+        name: &'static str,
+        blocks: usize,
+        arguments: Vec<Argument>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.launch_with_shared_memory(name, [blocks, 1], HOPPER_THREADS, HOPPER_SHARED_BYTES, arguments) }
+    }
+
+    /// # Safety
+    /// As for [`Program::launch`].
+    unsafe fn launch_with_shared_memory(
+        &mut self,
+        name: &'static str,
+        [columns, rows]: [usize; 2],
+        threads: usize,
+        shared_bytes: u32,
+        arguments: Vec<Argument>,
+    ) -> Result<()> {
         self.context.bind()?;
+        let function = self.function(name, shared_bytes)?;
         let mut words: Vec<_> = arguments.into_iter().map(|argument| self.words(argument)).collect::<Result<_>>()?;
         let mut pointers: Vec<*mut c_void> = words.iter_mut().map(|words| words.as_mut_ptr().cast()).collect();
         let grid = (unsigned(columns)?, unsigned(rows)?, 1);
         let block = (unsigned(threads)?, 1, 1);
         // SAFETY: the module is loaded, and the caller vouches for the arguments, which the driver copies at once.
-        unsafe {
-            if !self.functions.contains_key(name) {
-                self.functions.insert(
-                    name,
-                    check(cu::module::get_function(self.module, CString::new(name).expect("a name has no NUL")))?,
-                );
-            }
-            check(cu::launch_kernel(self.functions[name], grid, block, 0, self.context.stream, &mut pointers))
+        check(unsafe { cu::launch_kernel(function, grid, block, shared_bytes, self.context.stream, &mut pointers) })
+    }
+
+    fn function(&mut self, name: &'static str, shared_bytes: u32) -> Result<sys::CUfunction> {
+        if let Some(&function) = self.functions.get(name) {
+            return Ok(function);
         }
+        let c_name = CString::new(name).expect("a name has no NUL");
+        // SAFETY: the module is loaded.
+        let function = check(unsafe { cu::module::get_function(self.module, c_name) })?;
+        let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the driver has just given us the function.
+        check(unsafe { cu::function::set_function_attribute(function, most_shared, shared_bytes as i32) })?;
+        self.functions.insert(name, function);
+        Ok(function)
     }
 
     /// The driver reads a narrower argument from the first bytes.
     fn words(&self, argument: Argument) -> Result<Vec<u64>> {
-        let pointer = |address: Option<Address>| address.map_or(Ok(0), |address| self.context.pointer(address));
+        let pointer = |address| self.context.pointer_or_null(address);
         Ok(match argument {
             Argument::Unsigned(size) => vec![unsigned(size)?.into()],
             Argument::Float(value) => vec![value.to_bits().into()],

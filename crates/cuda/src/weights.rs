@@ -6,7 +6,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rayon::prelude::*;
 use tokenmill_kernels::{
-    Input, Linear, MatrixShape, Narrow, Norm, NormShape, Precision, Result, StoredRows, TensorShape, Weights, check,
+    Input, Linear, MatrixLayout, MatrixShape, Narrow, Norm, NormShape, Precision, Result, StoredRows, TensorShape,
+    Weights, check,
 };
 
 use crate::Cuda;
@@ -62,6 +63,18 @@ impl Matrix {
 
     pub(crate) fn is_fp8(&self) -> bool {
         matches!(self.values, StoredValues::Fp8 { .. })
+    }
+
+    pub(crate) fn is_gated(&self) -> bool {
+        matches!(self.shape.layout, MatrixLayout::Gated { .. })
+    }
+
+    /// The memory that a product takes for a widened copy of it.
+    pub(crate) fn widened_bytes(&self) -> usize {
+        match self.values {
+            StoredValues::Narrow { .. } => self.shape.outputs() * self.shape.inputs * self.shape.precision.bytes(),
+            StoredValues::Wide(_) | StoredValues::Fp8 { .. } => 0,
+        }
     }
 
     /// The biases from this output on.

@@ -1,5 +1,5 @@
 
-// What attention knows of their queries.
+// What both attention kernels know of their queries.
 
 // Consecutive queries on one path. Query q is head q % group of its key head, in row q / group.
 struct Task {
