@@ -90,7 +90,15 @@ ENCODERS = {
     | DISTANCES
     | {"position_buckets": 16, "share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
 }
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+FULL_SIZES = {
+    "llama-3-8b": {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "head_dim": 128}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "qwen3.5-9b": {"model_type": "qwen3_5_text", "num_hidden_layers": 32, "hidden_size": 4096}
+    | {"intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4},
+}
 
 
 def example_pairs():
@@ -159,9 +167,10 @@ def shaken(loader, config):
     return model.eval()
 
 
-def llama_8b(layers, device="cpu"):
-    """Llama-3-8B's layers under a small vocabulary."""
-    config = transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=layers, vocab_size=VOCABULARY)
+def full_size(shape, layers=None, device="cpu"):
+    """A real model's layers, or as many as are asked for, under a small vocabulary."""
+    depth = {"num_hidden_layers": layers} if layers else {}
+    config = transformers.AutoConfig.for_model(**FULL_SIZES[shape] | depth, vocab_size=VOCABULARY)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 

@@ -88,7 +88,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         source, model = binary.write_rows(f"{folder}/rows.jsonl", rows), options.model
         if options.wide:
-            tokenizer, wide = transformers.TokenizersBackend.from_pretrained(model), checkpoints.llama_8b(layers=2)
+            tokenizer, wide = (
+                transformers.TokenizersBackend.from_pretrained(model),
+                checkpoints.full_size("llama-3-8b", layers=2),
+            )
             wide.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             model = checkpoints.save(wide, f"{folder}/wide", tokenizer)
         for job in options.jobs:

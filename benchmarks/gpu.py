@@ -1,6 +1,6 @@
-"""Checks every family, encoder and read-out on a GPU, then races tuned PyTorch on random weights of Llama-3-8B's shape.
+"""Checks every family, encoder and read-out on a GPU, then races tuned PyTorch on random weights of a real shape.
 
-It needs the built binary, PyTorch and transformers, 16 GB of temporary disk, and no network.
+It needs the built binary, PyTorch and transformers, temporary disk for the weights (14 GB by default), and no network.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from checkpoints import random_pairs
 from peer import Peer, relative_error
 
 F32_TOLERANCE = 1e-4
+# PyTorch with the same rounding to FP8 has an error of the same size, which is the smaller one half of the time.
+FP8_MARGIN = 1.2
 
 
 def numbers(values):
@@ -47,20 +49,27 @@ def run(case, device, dtype):
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
+def has_fp8(device):
+    return device != "cpu" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def check(folder, device):
     """In bf16, our error may be as large as PyTorch's own."""
     all_hold = True
     # Most of a case's time is the driver's start and the kernels' compilation, so several run at once.
     with ThreadPoolExecutor(min(8, os.cpu_count())) as pool:
-        started = [
-            (case, {dtype: pool.submit(run, case, device, dtype) for dtype in ("f32", "bf16")})
-            for case in gpu_cases.every(folder)
-        ]
+        started = []
+        for case in gpu_cases.every(folder):
+            dtypes = ["f32", "bf16", "fp8"] if case.fp8_peer and has_fp8(device) else ["f32", "bf16"]
+            started.append((case, {dtype: pool.submit(run, case, device, dtype) for dtype in dtypes}))
         for case, runs in started:
             expected = case.peer(torch.float32, "cpu")
-            in_bf16 = median_row_error if case.has_experts else largest_error
-            bf16_limit = in_bf16(case.peer(torch.bfloat16, device), expected)
-            for dtype, measure, limit in [("f32", largest_error, F32_TOLERANCE), ("bf16", in_bf16, bf16_limit)]:
+            when_rounded = median_row_error if case.has_experts else largest_error
+            limits = {"f32": F32_TOLERANCE, "bf16": when_rounded(case.peer(torch.bfloat16, device), expected)}
+            if "fp8" in runs:
+                limits["fp8"] = FP8_MARGIN * when_rounded(case.fp8_peer(), expected)
+            for dtype, limit in limits.items():
+                measure = largest_error if dtype == "f32" else when_rounded
                 # A job that fails has said why, and the other cases go on.
                 error = math.nan if runs[dtype].exception() else measure(runs[dtype].result(), expected)
                 all_hold &= error <= limit
@@ -76,11 +85,11 @@ def timed(work, device):
     return time.perf_counter() - start
 
 
-def race(folder, device, layers, count):
+def race(folder, device, shape, layers, count):
     size = 8192 if device != "cpu" else 1024
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
     rate = max(20 * 2 * size**3 / timed(lambda: [matrix @ matrix for _ in range(20)], device) for _ in range(3))
-    model = checkpoints.save(checkpoints.llama_8b(layers, device), f"{folder}/8b")
+    model = checkpoints.save(checkpoints.full_size(shape, layers, device), f"{folder}/raced")
     rows = random_pairs(count, 90, 130)
     peer = Peer("similarity", model, torch.bfloat16, device)
     peer.run(rows[:32])
@@ -90,8 +99,7 @@ def race(folder, device, layers, count):
     print(f"tuned PyTorch: {theirs:.1f} s, without loading")
 
     source = binary.write_rows(f"{folder}/rows.jsonl", rows)
-    has_fp8 = device != "cpu" and torch.cuda.get_device_capability(device) >= (8, 9)
-    for dtype in ("bf16", "fp8") if has_fp8 else ("bf16",):
+    for dtype in ("bf16", "fp8") if has_fp8(device) else ("bf16",):
         _, summary, whole = binary.job("similarity", source, "--model", model, "--device", device, "--dtype", dtype)
         profile = summary["profile"]
         ours, flops = (sum(cost[key] for cost in profile["work"].values()) for key in ("seconds", "flops"))
@@ -105,14 +113,16 @@ def race(folder, device, layers, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--shape", choices=checkpoints.FULL_SIZES, default="llama-3-8b")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has")
     parser.add_argument("--pairs", type=int, default=1024)
+    parser.add_argument("--only-race", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        all_hold = check(folder, options.device)
-        race(folder, options.device, options.layers, options.pairs)
+        all_hold = options.only_race or check(folder, options.device)
+        race(folder, options.device, options.shape, options.layers, options.pairs)
     sys.exit(not all_hold)
 
 

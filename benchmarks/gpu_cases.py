@@ -24,6 +24,8 @@ class Case:
     words: list
     # From a PyTorch type and a device to the columns.
     peer: Callable
+    # The columns from PyTorch with its products rounded to FP8, where that type is checked too.
+    fp8_peer: Callable | None = None
 
     @property
     def has_experts(self):
@@ -32,6 +34,12 @@ class Case:
 
 def jobs(names, model, dtype, device, rows=PAIRS):
     return {name: values for job in names for name, values in Peer(job, model, dtype, device).run(rows).items()}
+
+
+def embed_in_fp8(model):
+    peer = Peer("embed", model)
+    narrow.round_products_to_fp8(peer.model)
+    return peer.run(PAIRS)
 
 
 @torch.inference_mode()
@@ -88,6 +96,16 @@ def every(folder):
         window = {} if family == "qwen3" else {"sliding_window": 150}
         model = saved(f"heads-{head_dim}", small(family, head_dim=head_dim, **window))
         yield Case(f"heads of {head_dim}", model, PAIRS, ["embed"], partial(jobs, ["embed"], model))
+
+    rows = checkpoints.random_pairs(2, 2000, 1000)
+    model = saved("long", small("qwen3", head_dim=128, max_position_embeddings=16384))
+    yield Case("long texts", model, rows, ["embed"], partial(jobs, ["embed"], model, rows=rows))
+
+    # Each of a card's multiprocessors takes several tiles of this MLP, and the last ones are partly empty.
+    model = saved("wide", small("llama", hidden_size=96, intermediate_size=2064))
+    peers = partial(jobs, ["embed"], model), partial(embed_in_fp8, model)
+    yield Case("a wide MLP", model, PAIRS, ["embed"], *peers)
+    yield Case("streamed", model, PAIRS, ["embed", "--weight-memory", "3MB"], peers[0])
 
     gpt_oss = checkpoints.save(small("gpt_oss", hidden_size=96, intermediate_size=64), f"{folder}/mxfp4")
     qwen = checkpoints.save(small("qwen3_moe"), f"{folder}/fp8")
