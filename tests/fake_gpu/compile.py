@@ -1,16 +1,19 @@
 """The stand-in NVRTC's compiler: `compile.py LIBRARY OPTION... < SOURCE`.
 
 The real NVRTC compiles the source for the oldest card that can run it and for sm_90. Its `ptxas` must find no register
-to spill, and no `wgmma` to serialize. Then the source is built for the host, where a misaligned access traps as it
-would on a card.
+to spill, and no `wgmma` to serialize. An old NVRTC must take the source too. Then it is built for the host, where a
+misaligned access traps as it would on a card.
 """
 
+import ctypes
 import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+WHEELS = Path(sysconfig.get_path("purelib")) / "nvidia"
 KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\)\s*)?(?:__cluster_dims__\((\d).*?\)\s*)?(\w+)\(")
 
 
@@ -18,18 +21,30 @@ def is_for_hopper(options):
     return "--gpu-architecture=sm_90a" in options
 
 
-def compile_for_cards(source, options):
-    from cuda.bindings import nvrtc
+def compile_with(wheel, source, options):
+    """Whether that wheel's NVRTC takes the source, and what it has to say."""
+    # NVRTC opens its builtins by name, so they come before it.
+    for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*"):
+        nvrtc = ctypes.CDLL(str(next((WHEELS / wheel / "lib").glob(name))))
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"tokenmill.cu", 0, None, None)
+    words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    status = nvrtc.nvrtcCompileProgram(program, len(options), words)
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    return status == 0, log.value.decode().strip()
 
-    for architecture in ["90a"] if is_for_hopper(options) else [89 if "e4m3x2" in source else 80, 90]:
-        words = [re.sub(r"sm_\w+", f"sm_{architecture}", option).encode() for option in options]
-        words.append(b"--ptxas-options=--warn-on-spills")
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"tokenmill.cu", 0, [], [])
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(words), words)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-        nvrtc.nvrtcGetProgramLog(program, log)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS or log.strip(b"\0 ") or not nvrtc.nvrtcGetCUBINSize(program)[1]:
-            sys.exit(f"sm_{architecture}: {status}\n{log.decode()}")
+
+def compile_for_cards(source, options):
+    for architecture in ["90a"] if is_for_hopper(options) else [90, 89 if "e4m3x2" in source else 80]:
+        words = [re.sub(r"sm_\w+", f"sm_{architecture}", option) for option in options]
+        is_compiled, log = compile_with("cu13", source, [*words, "--ptxas-options=--warn-on-spills"])
+        if not is_compiled or log:
+            sys.exit(f"sm_{architecture}: {log}")
+    is_compiled, log = compile_with("cuda_nvrtc", source, words)
+    if not is_compiled:
+        sys.exit(f"NVRTC 12: {log}")
 
 
 def compile_for_host(source, options, library):

@@ -102,7 +102,7 @@ impl Gpu {
 
     /// Whether it runs the kernels of `kernels/hopper`. No other generation has their instructions.
     pub(crate) fn has_hopper_kernels(&self, precision: Precision) -> bool {
-        self.capability == 90 && precision == Precision::Bf16 && libraries::compiler_version() >= (12, 3)
+        self.capability == 90 && precision == Precision::Bf16 && libraries::compiler_version() >= (12, 4)
     }
 
     /// Compiles and loads every kernel that a model needs, so that a card which cannot run it is known at once.
