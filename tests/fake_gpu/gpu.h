@@ -179,6 +179,7 @@ static unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
 static unsigned __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static float power_of_two(float exponent) { return exp2f(exponent); }
 static float reciprocal(float value) { return 1.0f / value; }
+static float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 static unsigned pack_bf16(float low, float high) {

@@ -159,7 +159,7 @@ void multiply_panels(float (&sums)[N], const void* a, const void* b, bool adds) 
     });
 }
 
-static void multiply_codes(float (&sums)[64], const void* a, const void* b, bool adds) {
+static void multiply_codes(float (&sums)[128], const void* a, const void* b, bool adds) {
     gpu::start_product(sums, adds, 32, [a = gpu::panel_start(a), b = gpu::panel_start(b)](unsigned row, unsigned column, unsigned k) {
         return gpu::from_fp8(a, 128 * row + k) * gpu::from_fp8(b, 128 * column + k);
     });

@@ -4,16 +4,14 @@ use tokenmill_kernels::{Attention, HeadsShape, Result, ScoreTerms, check};
 
 use crate::Cuda;
 use crate::blas::{Element, Product, ProductShape};
-use crate::device::{THREADS, WARP};
+use crate::device::{RUN, THREADS, WARP};
 use crate::memory::{Heads, Tensor, blocks_per_task, padded_head};
 use crate::nodes::UploadedNodes;
 use crate::program::{Kernels, arguments};
+use crate::tasks::Deal;
 
-/// The queries of a task, as the two attention.cu have them.
-const TASK_QUERIES: usize = 64;
+/// The queries of a task, as hopper/attention.cu has them.
 const HOPPER_TASK_QUERIES: usize = 128;
-/// The values that a thread of `lay_out_keys` takes.
-const RUN: usize = 8;
 
 pub(crate) fn run(
     device: &mut Cuda,
@@ -67,7 +65,7 @@ impl Checked<'_> {
     fn on_any_card(&self, device: &mut Cuda) -> Result<()> {
         let Self { nodes, terms, attention, output, .. } = self;
         let shape @ HeadsShape { heads, kv_heads, head_dim, .. } = *self.heads[0].as_ref();
-        let (tasks, task_count) = nodes.tasks(&device.memory, shape.group(), TASK_QUERIES)?;
+        let (tasks, task_count) = nodes.tasks(&device.memory, shape.group())?;
         let relative = terms.relative.as_ref();
         let distances = relative.map(|relative| device.memory.upload(relative.bucket_of_distance)).transpose()?;
         let key_count = self.heads[1].as_ref().rows * kv_heads;
@@ -115,10 +113,18 @@ impl Checked<'_> {
         let lay_out = arguments![keys, values, key_shape.rows, kv_heads, node_positions, key_panels, value_panels];
         let lay_out_blocks = (key_shape.rows * kv_heads * head_dim).div_ceil(THREADS * RUN);
 
-        let (tasks, task_count) = nodes.tasks(&device.memory, shape.group(), HOPPER_TASK_QUERIES)?;
+        let deal = Deal {
+            group: shape.group(),
+            kv_heads,
+            task_queries: HOPPER_TASK_QUERIES,
+            tile_keys: if head_dim > 128 { 64 } else { 128 },
+            attention: *attention,
+            most_blocks: device.gpu.multiprocessors,
+        };
+        let schedule = nodes.schedule(&device.memory, deal)?;
         let arguments = arguments![
-            tasks,
-            task_count,
+            schedule.items.at(0),
+            schedule.starts.at(0),
             nodes.positions.at(0),
             nodes.path_nodes.at(0),
             queries,
@@ -134,12 +140,11 @@ impl Checked<'_> {
             attention.is_causal,
             terms.sinks.map(|sinks| sinks.row(0))
         ];
-        let blocks = device.gpu.multiprocessors.min(task_count * kv_heads);
         let kernels = device.program(kernels)?;
         // SAFETY: the type's contract. The panels are as large as the keys, and such heads have no padding.
         unsafe {
             kernels.launch("lay_out_keys", [lay_out_blocks, 1], THREADS, lay_out)?;
-            kernels.launch_on_hopper("attend_on_hopper", blocks, arguments)
+            kernels.launch_on_hopper("attend_on_hopper", schedule.blocks, arguments)
         }
     }
 }

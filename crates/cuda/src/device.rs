@@ -27,7 +27,11 @@ use crate::{Arithmetic, Gpu, attention, read_outs};
 /// The threads of a block, as attention.cu has them.
 pub(crate) const THREADS: usize = 128;
 pub(crate) const WARP: usize = 32;
+/// The values that a thread moves at once, as runs.cu has it.
+pub(crate) const RUN: usize = 8;
 
+/// A product ends with a round in which some multiprocessors have no tile. With this many rows, that costs about 1%.
+const TARGET_NODES: usize = 32_768;
 /// An H100 multiplies a weight by about a tenth of this many rows while the next comes from the page cache.
 const STREAMING_NODES: usize = 400_000;
 
@@ -81,9 +85,9 @@ impl Cuda {
     }
 }
 
-/// The threads of a block that goes along a row. Each has two runs of 16 bytes or more under way.
+/// The threads of a block that goes along a row. Each has four runs under way, which is what `NormedRow` holds.
 pub(crate) fn threads_along(width: usize) -> usize {
-    (width / 16).next_multiple_of(WARP).clamp(64, 256)
+    (width / (4 * RUN)).next_multiple_of(WARP).clamp(64, 256)
 }
 
 impl Device for Cuda {
@@ -104,7 +108,7 @@ impl Device for Cuda {
     fn batch_limits(&self, _hidden: usize, node_bytes: usize) -> BatchLimits {
         // Half of what is free is left for a row that is longer than a batch, and for logits.
         let most_nodes = (self.memory.free_bytes().unwrap_or(0) / 2 / node_bytes.max(1)).max(256);
-        BatchLimits { target_nodes: most_nodes.min(16_384), most_nodes, streaming_nodes: STREAMING_NODES }
+        BatchLimits { target_nodes: most_nodes.min(TARGET_NODES), most_nodes, streaming_nodes: STREAMING_NODES }
     }
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
@@ -149,8 +153,9 @@ impl Device for Cuda {
         let shape = check::gather::<Self>(tensor, rows)?;
         let rows = self.memory.upload(rows)?;
         let gathered = self.memory.tensor(shape)?;
+        let arguments = arguments![tensor, shape.width * shape.precision.bytes(), None, rows.at(0), &gathered, None];
         // SAFETY: the module's contract.
-        unsafe { self.along_rows("gather_rows", shape, arguments![tensor, shape.width, rows.at(0), &gathered])? };
+        unsafe { self.along_rows("gather_rows", shape, arguments)? };
         Ok(gathered)
     }
 
@@ -273,22 +278,27 @@ impl Device for Cuda {
         let mut column = 0;
         for (steps, &shape) in steps.iter().zip(&shapes[first_part..]) {
             let heads = self.memory.heads(shape)?;
+            let rotary_dim = steps.rope.map_or(0, |table| table.as_ref().width);
+            let is_in_runs = shape.head_dim.is_multiple_of(RUN) && rotary_dim.is_multiple_of(2 * RUN);
+            let kernel = if is_in_runs { "split_heads" } else { "split_odd_heads" };
             let arguments = arguments![
                 sums.buffer.at(column * self.precision.bytes()),
+                shape.rows,
                 outputs.len(),
                 operand.finish(0, matrix, outputs.start + column),
                 shape.heads,
                 shape.head_dim,
                 steps.norm.map(UploadedNorm::address),
-                steps.norm.map_or(shape.head_dim, |norm| norm.as_ref().width),
-                steps.clip.unwrap_or(f32::INFINITY),
+                steps.clip.is_some(),
+                steps.clip.unwrap_or_default(),
                 steps.rope.map(|table| table.buffer.at(0)),
-                steps.rope.map_or(0, |table| table.as_ref().width),
+                rotary_dim,
                 nodes.positions.at(0),
                 heads.buffer.at(0)
             ];
+            let blocks = [shape.rows.div_ceil(THREADS / WARP), 1];
             // SAFETY: the module's contract. This part's sums start at `column` of each row.
-            unsafe { self.head_kernels(shape.head_dim)?.launch("split_heads", [shape.rows, 1], THREADS, arguments)? };
+            unsafe { self.head_kernels(shape.head_dim)?.launch(kernel, blocks, THREADS, arguments)? };
             column += shape.heads * shape.head_dim;
             parts.push(heads);
         }

@@ -104,15 +104,11 @@ pub(crate) fn activate(
     activation: Activation,
 ) -> Result<Tensor> {
     let shape = check::experts_activation(device, input, &routes.shape, experts)?;
-    let sorted_shape = TensorShape { width: input.shape().width, ..shape };
-    let sorted = device.memory.tensor(sorted_shape)?;
     let mut output = device.memory.tensor(shape)?;
-    // SAFETY: the arguments have passed their check, and each of the three tensors has a row for each slot.
+    // SAFETY: the arguments have passed their check, and the routes and the output have a row for each slot.
     unsafe {
-        let operand = device.operand(input, device.precision)?;
-        let arguments = arguments![operand.address, sorted_shape.width, routes.row_of_slot.at(0), &sorted];
-        device.along_rows("gather_values", sorted_shape, arguments)?;
-        let operand = device.operand_for(Input::plain(&sorted), &experts[0])?;
+        let unsorted = device.operand_for(input, &experts[0])?;
+        let operand = device.gather_operand(&unsorted, routes.row_of_slot.at(0), shape.rows)?;
         if experts[0].is_gated() && hopper::takes_experts(device, experts)? {
             let ending = Ending::Gate(activation);
             hopper::multiply_experts(device, &operand, experts, routes.starts.at(0), ending, &mut output)?;

@@ -21,6 +21,7 @@ mod products;
 mod program;
 mod read_outs;
 mod tables;
+mod tasks;
 mod transfers;
 mod weights;
 

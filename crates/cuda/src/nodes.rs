@@ -1,14 +1,18 @@
 //! A trie as the attention kernel reads it.
 
 use std::cell::RefCell;
-use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
-use tokenmill_kernels::{Error, Nodes, Path, Pooled, Result};
+use tokenmill_kernels::{Nodes, Path, Pooled, Result};
 
 use crate::driver::{Address, Buffer};
 use crate::memory::Memory;
+use crate::tasks::{self, Deal};
+
+/// The queries of a task, as attention.cu has them.
+const TASK_QUERIES: usize = 64;
 
 pub struct UploadedNodes {
     nodes: Nodes,
@@ -17,13 +21,17 @@ pub struct UploadedNodes {
     pub(crate) node_positions: Pooled<Buffer>,
     /// Every path's nodes, end to end.
     pub(crate) path_nodes: Pooled<Buffer>,
-    /// For each size of group and of task, which layers mostly share.
-    tasks: RefCell<HashMap<[usize; 2], Tasks>>,
+    /// For each size of group. Layers mostly share these, and the schedules.
+    tasks: RefCell<HashMap<usize, (Pooled<Buffer>, usize)>>,
+    schedules: RefCell<Vec<(Deal, Arc<Schedule>)>>,
 }
 
-struct Tasks {
-    table: Pooled<Buffer>,
-    count: usize,
+/// The items of the blocks of Hopper's attention, one block's after another's.
+pub(crate) struct Schedule {
+    pub items: Pooled<Buffer>,
+    /// Where each block's start, and where the last one's end.
+    pub starts: Pooled<Buffer>,
+    pub blocks: usize,
 }
 
 impl AsRef<Nodes> for UploadedNodes {
@@ -42,41 +50,40 @@ impl UploadedNodes {
             positions: memory.upload(nodes.positions())?,
             path_nodes: memory.upload(&path_nodes)?,
             tasks: RefCell::default(),
+            schedules: RefCell::default(),
             nodes,
         })
     }
 
     /// Where attention's tasks are, and how many, if each row has `group` queries for a key head.
-    pub(crate) fn tasks(&self, memory: &Memory, group: usize, task_queries: usize) -> Result<(Address, usize)> {
+    pub(crate) fn tasks(&self, memory: &Memory, group: usize) -> Result<(Address, usize)> {
         let mut known = self.tasks.borrow_mut();
-        let Tasks { table, count } = match known.entry([group, task_queries]) {
+        let (table, count) = match known.entry(group) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let tasks = self.cut_into_tasks(group, task_queries)?;
-                entry.insert(Tasks { table: memory.upload(&tasks)?, count: tasks.len() })
+                let tasks = tasks::cut(&self.nodes, group, TASK_QUERIES)?;
+                entry.insert((memory.upload(&tasks)?, tasks.len()))
             }
         };
         Ok((table.at(0), *count))
     }
 
-    /// Each is queries.cu's `struct Task`. The costliest paths come first, and a path's tasks share its keys in the cache.
-    fn cut_into_tasks(&self, group: usize, task_queries: usize) -> Result<Vec<[u32; 4]>> {
-        if u32::try_from(self.nodes.count() * group).is_err() {
-            return Err(Error::Device("the batch has too many queries for the GPU. Lower `--max-length`".into()));
+    pub(crate) fn schedule(&self, memory: &Memory, deal: Deal) -> Result<Arc<Schedule>> {
+        let mut known = self.schedules.borrow_mut();
+        if let Some((_, schedule)) = known.iter().find(|(other, _)| *other == deal) {
+            return Ok(schedule.clone());
         }
-        let mut tasks = Vec::new();
-        let mut path_start = 0;
-        for (path, rows) in self.nodes.trie().paths().iter().zip(self.nodes.rows_by_path()) {
-            let queries = rows.start * group..rows.end * group;
-            for first in queries.clone().step_by(task_queries) {
-                tasks.push(
-                    [first, task_queries.min(queries.end - first), path_start, path.nodes().len()]
-                        .map(|number| number as u32),
-                );
-            }
-            path_start += path.nodes().len();
+        let items = deal.items(&self.nodes)?;
+        let mut starts = vec![0];
+        for own in &items {
+            starts.push(starts[starts.len() - 1] + own.len() as u32);
         }
-        tasks.sort_by_key(|&[first, _, _, path_length]| Reverse((path_length, first)));
-        Ok(tasks)
+        let schedule = Arc::new(Schedule {
+            items: memory.upload(&items.concat())?,
+            starts: memory.upload(&starts)?,
+            blocks: items.len(),
+        });
+        known.push((deal, schedule.clone()));
+        Ok(schedule)
     }
 }

@@ -166,6 +166,21 @@ impl Cuda {
         unsafe { self.program(Kernels::Fp8)?.launch(kernel, [rows, 1], threads_along(width), arguments) }
     }
 
+    /// The `count` rows of an operand that `rows` names.
+    ///
+    /// # Safety
+    /// `rows` has that many indices, and the operand has those rows.
+    pub(crate) unsafe fn gather_operand(&mut self, operand: &Operand, rows: Address, count: usize) -> Result<Operand> {
+        let bytes = operand.row_bytes();
+        let values = self.memory.take(&[count, bytes])?;
+        let scales = operand.scales.as_ref().map(|_| self.memory.take(&[count, size_of::<f32>()])).transpose()?;
+        let out_scales = scales.as_ref().map(|scales| scales.at(0));
+        let arguments = arguments![operand.address, bytes, operand.row_scales(0), rows, values.at(0), out_scales];
+        // SAFETY: the caller's contract. The width of FP8 codes is even.
+        unsafe { self.program(Kernels::Rows)?.launch("gather_rows", [count, 1], threads_along(bytes / 2), arguments)? };
+        Ok(Operand { address: values.at(0), scales, _converted: Some(values), ..*operand })
+    }
+
     /// The weights of some outputs. Narrow ones are widened for as long as the result lives.
     ///
     /// # Safety

@@ -199,6 +199,8 @@ impl Program {
         let mut options = Vec::from_iter(kernels.macros().into_iter().map(|(name, value)| format!("-D{name}={value}")));
         options.push(format!("--gpu-architecture={}", kernels.architecture(gpu)));
         options.push("--std=c++17".into());
+        // Up to 13.0, NVRTC otherwise takes a generic lambda in a template for the host's.
+        options.push("--device-as-default-execution-space".into());
         options.push(format!("-DBF16={}", u8::from(precision == Precision::Bf16)));
         let code = compiler::machine_code(kernels.source(), &options).map_err(|cause| {
             Error::Device(format!(

@@ -192,8 +192,7 @@ pub(crate) fn upload_rows(
     }
 }
 
-/// A [`Norm`] as the kernels' `struct Norm` has it: its epsilon, whether it is centered, padding to 16 bytes, its
-/// weight and its bias.
+/// A [`Norm`] as the kernels have it: their `struct NormParameters`, the weight, and any bias.
 pub struct UploadedNorm {
     shape: NormShape,
     parameters: Buffer,
@@ -208,9 +207,10 @@ impl AsRef<NormShape> for UploadedNorm {
 impl UploadedNorm {
     pub(crate) fn load(memory: &Memory, norm: &Norm) -> Result<Self> {
         let shape = check::load_norm(norm)?;
-        let bias = norm.bias.clone().unwrap_or_else(|| vec![0.0; shape.width]);
-        let parameters = [&[norm.epsilon, f32::from(norm.centered), 0.0, 0.0][..], &norm.weight, &bias].concat();
-        Ok(Self { shape, parameters: memory.constant(&parameters)? })
+        let mut words =
+            vec![norm.epsilon.to_bits(), norm.centered.into(), norm.bias.is_some().into(), shape.width as u32];
+        words.extend(norm.weight.iter().chain(norm.bias.iter().flatten()).map(|value| value.to_bits()));
+        Ok(Self { shape, parameters: memory.constant(&words)? })
     }
 
     pub(crate) fn address(&self) -> Address {

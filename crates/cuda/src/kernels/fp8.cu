@@ -17,31 +17,27 @@ struct __align__(8) Codes {
 };
 
 template <class T>
-__device__ inline void quantize(const T* table, unsigned width, const float* norm, unsigned char* codes, float* scales) {
+__device__ inline void quantize(const T* table, unsigned width, const NormParameters* norm, unsigned char* codes, float* scales) {
     constexpr unsigned N = 8;
     const NormedRow<N, T> row(own_row(table, width), width, norm);
     float largest = 1e-30f;
-    EACH_RUN(i) {
-        Run<N> run = row[i];
-        EACH_VALUE(j) largest = fmaxf(largest, fabsf(run[j]));
-    }
+    row.each_run([&](Run<N> run, unsigned) { EACH_VALUE(j) largest = fmaxf(largest, fabsf(run[j])); });
     largest = across_block(largest, Max());
     if (threadIdx.x == 0) scales[blockIdx.x] = largest / LARGEST_FP8;
     const float factor = LARGEST_FP8 / largest;
-    EACH_RUN(i) {
-        Run<N> run = row[i];
+    row.each_run([=](Run<N> run, unsigned i) {
         EACH_VALUE(j) run[j] *= factor;
         *(Codes*)(own_row(codes, width) + i) = Codes{pack_fp8(run[0], run[1]) | pack_fp8(run[2], run[3]) << 16,
                                                      pack_fp8(run[4], run[5]) | pack_fp8(run[6], run[7]) << 16};
-    }
+    });
 }
 
-extern "C" __global__ void quantize_rows(const Value* table, unsigned width, const float* norm,
+extern "C" __global__ void quantize_rows(const Value* table, unsigned width, const NormParameters* norm,
                                          unsigned char* __restrict__ codes, float* __restrict__ scales) {
     quantize(table, width, norm, codes, scales);
 }
 
-extern "C" __global__ void quantize_wide_rows(const float* table, unsigned width, const float* norm,
+extern "C" __global__ void quantize_wide_rows(const float* table, unsigned width, const NormParameters* norm,
                                               unsigned char* __restrict__ codes, float* __restrict__ scales) {
     quantize(table, width, norm, codes, scales);
 }

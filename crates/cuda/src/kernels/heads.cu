@@ -1,53 +1,112 @@
 
 // The kernels of this file and those of attention are compiled with HEAD, the head size padded to a multiple of 16.
 
-// The lanes that share a head.
-constexpr unsigned HEAD_LANES = HEAD > 128 ? 32 : HEAD > 64 ? 16 : 8;
+// The lanes that share a head. Each holds 16 of its values.
+constexpr unsigned HEAD_LANES = HEAD > 256 ? 32 : HEAD > 128 ? 16 : HEAD > 64 ? 8 : 4;
+
+// A lane's values of a head. Its runs come in pairs, and RoPE turns the two of a pair with each other.
+template <unsigned N>
+struct HeadPart {
+    static constexpr unsigned RUNS = 16 / N;
+
+    unsigned head_dim, rotary_half;
+    Run<N> runs[RUNS];
+
+    // Counted over the first runs of all pairs. Those below `rotary_half` are turned.
+    __device__ static unsigned angle(unsigned run) { return (run / 2 * HEAD_LANES + threadIdx.x % HEAD_LANES) * N; }
+
+    __device__ unsigned column(unsigned run) const {
+        return angle(run) < rotary_half ? angle(run) + run % 2 * rotary_half : 2 * angle(run) + run % 2 * N;
+    }
+
+    // It leaves out the padding.
+    template <class Visit>
+    __device__ void each_run(Visit visit) {
+#pragma unroll
+        for (unsigned run = 0; run < RUNS; run++)
+            if (column(run) < head_dim) visit(runs[run], column(run));
+    }
+
+    // The padding reads the head's last run. Behind a branch, a load would wait for the one before.
+    __device__ void load_from(const Value* head) {
+#pragma unroll
+        for (unsigned run = 0; run < RUNS; run++) runs[run] = load<N>(head + min(column(run), head_dim - N));
+    }
+
+    // Gives each pair its cosines and its sines, which lie one after the other in the table's row.
+    __device__ void load_rotation(const float* row) {
+#pragma unroll
+        for (unsigned run = 0; run < RUNS; run++)
+            if (angle(run) < rotary_half) runs[run] = load<N>(row + column(run));
+    }
+
+    __device__ void rotate(HeadPart rotation) {
+#pragma unroll
+        for (unsigned run = 0; run < RUNS; run += 2) {
+            if (angle(run) >= rotary_half) continue;
+            Run<N> low = runs[run], high = runs[run + 1], cosines = rotation.runs[run], sines = rotation.runs[run + 1];
+            EACH_VALUE(j) runs[run][j] = low[j] * cosines[j] - high[j] * sines[j];
+            EACH_VALUE(j) runs[run + 1][j] = high[j] * cosines[j] + low[j] * sines[j];
+        }
+    }
+
+    __device__ void store_to(Value* head) const {
+#pragma unroll
+        for (unsigned run = 0; run < RUNS; run++)
+            if (column(run) < HEAD) store(column(run) < head_dim ? runs[run] : Run<N>{}, head + column(run));
+    }
+};
 
 template <unsigned N>
-__device__ inline void split_row(const Value* __restrict__ sums, Finish finish, unsigned heads, unsigned head_dim,
-                                 const float* norm, unsigned norm_width, float clip, const float* __restrict__ rotation,
-                                 unsigned rotary_dim, Value* __restrict__ out) {
-    const auto finished = [=](unsigned column) { return load_finished<N>(sums, column, finish); };
-    const bool is_across_heads = norm_width != head_dim;
-    const Norm<N, WholeBlock> across_heads(is_across_heads ? norm : nullptr, norm_width, finished);
-    const unsigned half = rotary_dim / 2;
+__device__ inline void split_row(const Value* __restrict__ sums, unsigned rows, unsigned stride, Finish finish,
+                                 unsigned heads, unsigned head_dim, const NormParameters* norm, bool clips, float clip,
+                                 const float* __restrict__ rope, unsigned rotary_dim, const unsigned* positions,
+                                 Value* __restrict__ out) {
+    const unsigned row = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
+    if (row >= rows) return;
+    sums += (size_t)row * stride;
+    out += (size_t)row * heads * HEAD;
+    HeadPart<N> rotation = {head_dim, rotary_dim / 2};
+    rotation.load_rotation(rope + (size_t)positions[row] * rotary_dim);
 
-    for (unsigned first_head = 0; first_head < heads; first_head += blockDim.x / HEAD_LANES) {
+    const auto finished = [=](unsigned i) { return finished_run(load<N>(sums + i), i, finish, row); };
+    const bool is_across_heads = norm && norm->width != head_dim;
+    const auto each_run_of_row = [=](auto visit) { RunOfLanes<WARP>::each_run<N>(heads * head_dim, finished, visit); };
+    const Norm<N> across_heads(is_across_heads ? norm : nullptr, RunOfLanes<WARP>(), each_run_of_row);
+
+    for (unsigned first_head = 0; first_head < heads; first_head += WARP / HEAD_LANES) {
         // Lanes past the last head still take part in the warp's shuffles.
-        const unsigned head = first_head + threadIdx.x / HEAD_LANES, first = min(head, heads - 1) * head_dim;
-        const Norm<N, RunOfLanes<HEAD_LANES>> of_head(is_across_heads ? nullptr : norm, head_dim,
-                                                      [=](unsigned i) { return finished(first + i); });
-        const auto unrotated = [=](unsigned i) {
-            Run<N> run = of_head(across_heads(finished(first + i), first + i), i);
-            EACH_VALUE(j) run[j] = clamp(run[j], clip);
-            return run;
-        };
-        for (unsigned i = threadIdx.x % HEAD_LANES * N; i < HEAD && head < heads; i += HEAD_LANES * N) {
-            Run<N> run = i < head_dim ? unrotated(i) : Run<N>{};
-            if (i < rotary_dim) {
-                const unsigned angle = i < half ? i : i - half;
-                Run<N> partners = unrotated(i < half ? i + half : angle);
-                Run<N> cosines = load<N>(rotation + angle), sines = load<N>(rotation + half + angle);
-                EACH_VALUE(j) run[j] = run[j] * cosines[j] + partners[j] * (i < half ? -sines[j] : sines[j]);
-            }
-            store(run, out + head * HEAD + i);
+        const unsigned head = first_head + threadIdx.x % WARP / HEAD_LANES, first = min(head, heads - 1) * head_dim;
+        HeadPart<N> part = {head_dim, rotary_dim / 2};
+        part.load_from(sums + first);
+        if (finish.row_scales || finish.bias)
+            part.each_run([=](Run<N>& run, unsigned i) { run = finished_run(run, first + i, finish, row); });
+        if (is_across_heads) {
+            part.each_run([=](Run<N>& run, unsigned i) { run = across_heads(run, first + i); });
+        } else if (norm) {
+            const Norm<N> of_head(norm, RunOfLanes<HEAD_LANES>(), [&](auto visit) { part.each_run(visit); });
+            part.each_run([=](Run<N>& run, unsigned i) { run = of_head(run, i); });
         }
+        if (clips) part.each_run([=](Run<N>& run, unsigned) { EACH_VALUE(j) run[j] = clamp(run[j], clip); });
+        part.rotate(rotation);
+        if (head < heads) part.store_to(out + (size_t)head * HEAD);
     }
 }
 
-// Biases, norms, clips and rotates the heads of one projection. A block takes a row.
+// Biases, norms, clips and rotates the heads of one projection. A warp takes a row.
 //
-// The rows of `sums` lie `stride` apart, and `out` is [rows, heads, HEAD]. `norm_width` is that of one head or of all.
-// `norm` may be null, and so may `rope` where `rotary_dim` is 0.
-extern "C" __global__ void split_heads(const Value* __restrict__ sums, unsigned stride, Finish finish, unsigned heads,
-                                       unsigned head_dim, const float* norm, unsigned norm_width, float clip,
-                                       const float* __restrict__ rope, unsigned rotary_dim, const unsigned* positions,
-                                       Value* __restrict__ out) {
-    const float* rotation = rope + (size_t)positions[blockIdx.x] * rotary_dim;
-    IN_RUNS_OF(head_dim | rotary_dim / 2, split_row, own_row(sums, stride), finish, heads, head_dim, norm, norm_width,
-               clip, rotation, rotary_dim, own_row(out, heads * HEAD));
-}
+// The rows of `sums` lie `stride` apart, and `out` is [rows, heads, HEAD]. `norm` is null, or as wide as one head or as
+// all. `rope` may be null where `rotary_dim` is 0.
+#define SPLIT_HEADS(name, N)                                                                                         \
+    extern "C" __global__ void name(const Value* sums, unsigned rows, unsigned stride, Finish finish, unsigned heads, \
+                                    unsigned head_dim, const NormParameters* norm, unsigned clips, float clip,       \
+                                    const float* rope, unsigned rotary_dim, const unsigned* positions, Value* out) { \
+        split_row<N>(sums, rows, stride, finish, heads, head_dim, norm, clips, clip, rope, rotary_dim, positions, out); \
+    }
+
+// The first needs a `head_dim` and half a `rotary_dim` that are multiples of 8. The second takes twice the registers.
+SPLIT_HEADS(split_heads, 8)
+SPLIT_HEADS(split_odd_heads, 1)
 
 // A masked value has the weight 0, but 0 times NaN would still reach the queries before it, which other sequences may
 // share. So a value that is not finite becomes zeros, and its key becomes NaN, which the mask does hide.

@@ -32,14 +32,16 @@ struct Queries {
         return (size_t)row(task, index) * heads + kv_head * group + (task.first + min(index, task.count - 1)) % group;
     }
 
-    __device__ Span seen(Task task, unsigned index) const {
-        const unsigned position = positions[row(task, index)];
+    __device__ unsigned position(Task task, unsigned index) const { return positions[row(task, index)]; }
+
+    __device__ Span seen_from(Task task, unsigned position) const {
         const unsigned first = position < window ? 0 : position + 1 - window;
         return {first, is_causal ? position : min(position + window, task.length) - 1};
     }
 
     // From the start of the first tile to the last key that any of the task's queries sees.
     __device__ Span tiles(Task task, unsigned tile_keys) const {
-        return {seen(task, 0).first / tile_keys * tile_keys, seen(task, task.count).last};
+        return {seen_from(task, position(task, 0)).first / tile_keys * tile_keys,
+                seen_from(task, position(task, task.count)).last};
     }
 };

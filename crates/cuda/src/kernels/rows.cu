@@ -3,40 +3,43 @@
 // A null `norm` leaves the values as they are.
 
 template <unsigned N, class T>
-__device__ inline void norm_row(const float* table, unsigned width, const float* norm, T* __restrict__ out) {
+__device__ inline void norm_row(const float* table, unsigned width, const NormParameters* norm, T* __restrict__ out) {
     const NormedRow<N, float> row(own_row(table, width), width, norm);
-    EACH_RUN(i) store(row[i], own_row(out, width) + i);
+    row.each_run([=](Run<N> run, unsigned i) { store(run, own_row(out, width) + i); });
 }
 
-extern "C" __global__ void norm_rows(const float* table, unsigned width, const float* norm, Value* __restrict__ out) {
+extern "C" __global__ void norm_rows(const float* table, unsigned width, const NormParameters* norm, Value* __restrict__ out) {
     IN_RUNS(norm_row, table, width, norm, out);
 }
 
-extern "C" __global__ void norm_rows_wide(const float* table, unsigned width, const float* norm,
+extern "C" __global__ void norm_rows_wide(const float* table, unsigned width, const NormParameters* norm,
                                           float* __restrict__ out) {
     IN_RUNS(norm_row, table, width, norm, out);
 }
 
 template <unsigned N>
-__device__ inline void norm_head(const float* head, unsigned width, const float* parameters, float* __restrict__ out) {
-    const Norm<N, RunOfLanes<16>> norm(parameters, width, [=](unsigned i) { return load<N>(head + i); });
-    for (unsigned i = threadIdx.x % 16 * N; i < width; i += 16 * N) store(norm(load<N>(head + i), i), out + i);
+__device__ inline void norm_head(const float* head, unsigned width, const NormParameters* parameters,
+                                 float* __restrict__ out) {
+    const auto run_at = [=](unsigned i) { return load<N>(head + i); };
+    const auto each_run = [=](auto visit) { RunOfLanes<16>::each_run<N>(width, run_at, visit); };
+    const Norm<N> norm(parameters, RunOfLanes<16>(), each_run);
+    each_run([=](Run<N> run, unsigned i) { store(norm(run, i), out + i); });
 }
 
 // These `count` rows are too short for a block, so 16 lanes take each. Those past the end repeat the last.
-extern "C" __global__ void norm_heads(const float* table, unsigned count, unsigned width, const float* norm,
+extern "C" __global__ void norm_heads(const float* table, unsigned count, unsigned width, const NormParameters* norm,
                                       float* __restrict__ out) {
     const size_t start = (size_t)min(blockIdx.x * (blockDim.x / 16) + threadIdx.x / 16, count - 1) * width;
     IN_RUNS(norm_head, table + start, width, norm, out + start);
 }
 
 template <unsigned N>
-__device__ inline void add_normed_row(const float* table, unsigned width, const float* norm, float scale, float* out) {
+__device__ inline void add_normed_row(const float* table, unsigned width, const NormParameters* norm, float scale, float* out) {
     const NormedRow<N, float> row(own_row(table, width), width, norm);
-    EACH_RUN(i) add(row[i], scale, own_row(out, width) + i);
+    row.each_run([=](Run<N> run, unsigned i) { add(run, scale, own_row(out, width) + i); });
 }
 
-extern "C" __global__ void add_normed_rows(const float* table, unsigned width, const float* norm, float scale,
+extern "C" __global__ void add_normed_rows(const float* table, unsigned width, const NormParameters* norm, float scale,
                                            float* __restrict__ out) {
     IN_RUNS(add_normed_row, table, width, norm, scale, out);
 }
@@ -59,7 +62,7 @@ extern "C" __global__ void scale_rows(float* table, unsigned width, float factor
     IN_RUNS(put_row, own_row(table, width), width, factor, false, own_row(table, width));
 }
 
-// In this and the next two, `rows` has a row of `table` for each block.
+// In this and the next, `rows` has a row of `table` for each block.
 extern "C" __global__ void look_up_rows(const void* table, unsigned width, unsigned is_bf16, const unsigned* rows,
                                         float scale, unsigned is_added, float* __restrict__ out) {
     const size_t start = (size_t)rows[blockIdx.x] * width;
@@ -69,19 +72,22 @@ extern "C" __global__ void look_up_rows(const void* table, unsigned width, unsig
         IN_RUNS(put_row, (const float*)table + start, width, scale, is_added, own_row(out, width));
 }
 
-template <unsigned N, class T>
-__device__ inline void gather_row(const T* table, unsigned width, const unsigned* rows, T* __restrict__ out) {
-    EACH_RUN(i) store(load<N>(table + (size_t)rows[blockIdx.x] * width + i), own_row(out, width) + i);
+template <class Piece>
+__device__ inline void gather_row(const Piece* __restrict__ table, unsigned width, const unsigned* rows,
+                                  Piece* __restrict__ out) {
+    const Piece* row = table + (size_t)rows[blockIdx.x] * width;
+#pragma unroll 4
+    EACH_COLUMN(i) own_row(out, width)[i] = row[i];
 }
 
-extern "C" __global__ void gather_rows(const float* table, unsigned width, const unsigned* rows,
-                                       float* __restrict__ out) {
-    IN_RUNS(gather_row, table, width, rows, out);
-}
-
-extern "C" __global__ void gather_values(const Value* table, unsigned width, const unsigned* rows,
-                                         Value* __restrict__ out) {
-    IN_RUNS(gather_row, table, width, rows, out);
+// The rows may be of any type, and have an even number of bytes. `scales` has one for each row of `table`, or is null.
+extern "C" __global__ void gather_rows(const void* table, unsigned bytes, const float* scales, const unsigned* rows,
+                                       void* __restrict__ out, float* __restrict__ out_scales) {
+    if (bytes % sizeof(Pairs))
+        gather_row((const unsigned short*)table, bytes / 2, rows, (unsigned short*)out);
+    else
+        gather_row((const Pairs*)table, bytes / sizeof(Pairs), rows, (Pairs*)out);
+    if (scales && threadIdx.x == 0) out_scales[blockIdx.x] = scales[rows[blockIdx.x]];
 }
 
 extern "C" __global__ void zero_rows(float* table, unsigned width) { EACH_COLUMN(i) own_row(table, width)[i] = 0.0f; }

@@ -83,17 +83,22 @@ __device__ inline T* own_row(T* table, unsigned width) {
     return table + (size_t)blockIdx.x * width;
 }
 
-// The outputs of the block's row of a product, from `column` on.
-template <unsigned N, class T>
-__device__ inline Run<N> load_finished(const T* sums, unsigned column, Finish finish) {
-    Run<N> run = load<N>(sums + column);
+// The outputs of a product's row from `column` on, whose raw sums are `run`.
+template <unsigned N>
+__device__ inline Run<N> finished_run(Run<N> run, unsigned column, Finish finish, unsigned row) {
     if (finish.row_scales) {
         Run<N> scales = load<N>(finish.column_scales + column);
-        EACH_VALUE(j) run[j] *= finish.row_scales[blockIdx.x] * scales[j];
+        EACH_VALUE(j) run[j] *= finish.row_scales[row] * scales[j];
     }
     if (finish.bias) {
         Run<N> bias = load<N>(finish.bias + column);
         EACH_VALUE(j) run[j] += bias[j];
     }
     return run;
+}
+
+// The same for the block's row.
+template <unsigned N, class T>
+__device__ inline Run<N> load_finished(const T* sums, unsigned column, Finish finish) {
+    return finished_run(load<N>(sums + column), column, finish, blockIdx.x);
 }

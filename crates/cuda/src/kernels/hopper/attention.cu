@@ -34,33 +34,27 @@ struct Shared {
     Ring<STAGES> key_ring, value_ring;
 };
 
-struct Item {
+struct __align__(16) Item {
     Task task;
     unsigned kv_head;
+    // From the start of its first tile to the last key that any of its queries sees.
+    Span keys;
 };
 
-// A block's items. They are sorted by their cost, so the blocks go through them forwards and backwards in turn.
+// Those of one block, which has at least one.
 struct Items {
-    const Task* tasks;
-    unsigned task_count, kv_heads;
-
-    __device__ unsigned index(unsigned round) const {
-        return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    }
-
-    __device__ bool has(unsigned round) const { return index(round) < task_count * kv_heads; }
-    __device__ Item operator[](unsigned round) const { return {tasks[index(round) / kv_heads], index(round) % kv_heads}; }
+    const Item *first, *end;
 };
 
 // A thread stands for one key of each tile, and copies the run of consecutive nodes that starts there, if one does.
-__device__ inline void produce(Shared& shared, Items items, Queries all, const unsigned* path_nodes,
+__device__ inline void produce(Shared& shared, Items items, const unsigned* path_nodes,
                                const Value* key_panels, const Value* value_panels, unsigned nodes) {
     const unsigned lane = threadIdx.x % WARP;
     unsigned tile = 0;
-    for (unsigned round = 0; items.has(round); round++) {
-        const Item item = items[round];
+    for (const Item* at = items.first; at < items.end; at++) {
+        const Item item = *at;
         const unsigned* path = path_nodes + item.task.path_start;
-        const Span span = all.tiles(item.task, KEYS);
+        const Span span = item.keys;
         for (unsigned start = span.first; start <= span.last; start += KEYS, tile++) {
             const unsigned key = start + threadIdx.x, node = path[min(key, span.last)];
             const bool is_needed = key <= span.last;
@@ -125,8 +119,16 @@ struct Softmax {
     }
 };
 
-// A consumer's softmax of one tile runs beside its product with the last tile's values. The two consumers take turns at
-// starting their products, so that one's softmax also runs beside the other's products.
+// A thread's two queries of an item. No card has room for 2^32 heads, so that number marks one past the task's end.
+constexpr unsigned NO_HEAD = 0xffffffff;
+
+struct OwnQueries {
+    unsigned heads[2], positions[2];
+};
+
+// A consumer's softmax of one tile runs beside its product with the last tile's values, even where that was another
+// item's. The two consumers take turns at starting their products, so that one's softmax also runs beside the other's
+// products.
 struct Consumer {
     Shared& shared;
     unsigned index;
@@ -138,20 +140,30 @@ struct Consumer {
     __device__ void await_turn() const { sync_at(3 + index, CONSUMERS * WARPGROUP); }
     __device__ void pass_turn() const { arrive_at(4 - index, CONSUMERS * WARPGROUP); }
 
-    // Which of a task's queries the thread has.
-    __device__ unsigned query(unsigned side) const { return index * CONSUMER_ROWS + own_sums_row() + 8 * side; }
-
-    __device__ void start_queries(Queries all, Item item, const Value* queries) {
+    // The last item's scores must be finished.
+    __device__ OwnQueries start_queries(Queries all, Item item, const Value* queries) {
+        OwnQueries own;
+        sync();
 #pragma unroll
         for (unsigned side = 0; side < 2; side++) {
-            const Value* head = queries + all.head(item.task, item.kv_head, query(side)) * HEAD;
-            const unsigned row = own_sums_row() + 8 * side;
+            const unsigned row = own_sums_row() + 8 * side, query = index * CONSUMER_ROWS + row;
+            const size_t head = all.head(item.task, item.kv_head, query);
+            own.heads[side] = query < item.task.count ? head : NO_HEAD;
+            own.positions[side] = all.position(item.task, query);
 #pragma unroll
             for (unsigned part = 0; part < HEAD / 32; part++) {
                 const unsigned column = 32 * part + threadIdx.x % 4 * 8;
-                start_copy(&shared.queries[index][part / 2].rows[row][swizzled(row, column)], head + column);
+                Value* to = &shared.queries[index][part / 2].rows[row][swizzled(row, column)];
+                start_copy(to, queries + head * HEAD + column);
             }
         }
+        return own;
+    }
+
+    __device__ void await_queries() const {
+        await_copies();
+        publish_shared();
+        sync();
     }
 
     __device__ void start_scores(unsigned tile) {
@@ -193,82 +205,115 @@ struct Consumer {
         for (unsigned i = 0; i < HEAD / 2; i++) output[i] *= softmax.shrink[i / 2 % 2];
     }
 
-    __device__ void store_output(Queries all, Item item, const Softmax& softmax, Value* out) {
+    __device__ void clear_output() {
+#pragma unroll
+        for (unsigned i = 0; i < HEAD / 2; i++) output[i] = 0.0f;
+    }
+
+    // `sums` are those of the softmax.
+    __device__ void store_output(OwnQueries own, const float (&sums)[2], Value* out) {
 #pragma unroll
         for (unsigned side = 0; side < 2; side++) {
-            const float share = reciprocal(across_lanes<4>(softmax.sum[side], Sum()));
-            Value* head = out + all.head(item.task, item.kv_head, query(side)) * HEAD;
+            const float share = reciprocal(across_lanes<4>(sums[side], Sum()));
+            Value* head = out + (size_t)own.heads[side] * HEAD;
 #pragma unroll
             for (unsigned part = 0; part < HEAD / 32; part++) {
                 const Pairs run = own_run(&output[16 * part + 2 * side], share);
-                if (query(side) < item.task.count) *(Pairs*)(head + 32 * part + threadIdx.x % 4 * 8) = run;
+                if (own.heads[side] != NO_HEAD) *(Pairs*)(head + 32 * part + threadIdx.x % 4 * 8) = run;
             }
         }
     }
+};
+
+__device__ inline Softmax start_softmax(Queries all, Task task, OwnQueries own, float scale, const float* sinks) {
+    Softmax softmax;
+#pragma unroll
+    for (unsigned side = 0; side < 2; side++) {
+        softmax.seen[side] = all.seen_from(task, own.positions[side]);
+        softmax.most[side] = sinks ? sinks[own.heads[side] % all.heads] / scale : LOWEST;
+        softmax.sum[side] = sinks && threadIdx.x % 4 == 0;
+    }
+    return softmax;
+}
+
+// One of a block's tiles of keys.
+struct Place {
+    const Item *item, *end;
+    // Its first key, and its item's last.
+    unsigned start, last_key;
+
+    __device__ Place(const Item* item, const Item* end) : item(item), end(end), start(item->keys.first), last_key(item->keys.last) {}
+
+    __device__ bool ends_item() const { return start + KEYS > last_key; }
+    __device__ bool ends_all() const { return ends_item() && item + 1 == end; }
 };
 
 __device__ inline void consume(Consumer& own, Items items, Queries all, const Value* queries, Value* out, float scale,
                                float cap, const float* sinks) {
     Shared& shared = own.shared;
     if (own.index == 1) own.pass_turn();
-    Item next = items[0];
-    own.start_queries(all, next, queries);
-    for (unsigned round = 0, tile = 0; items.has(round); round++, tile++) {
-        const Item item = next;
-        if (items.has(round + 1)) next = items[round + 1];
-        const Span span = all.tiles(item.task, KEYS);
-        Softmax softmax;
-#pragma unroll
-        for (unsigned side = 0; side < 2; side++) {
-            softmax.seen[side] = all.seen(item.task, own.query(side));
-            softmax.most[side] = sinks ? sinks[all.head(item.task, item.kv_head, own.query(side)) % all.heads] / scale : LOWEST;
-            softmax.sum[side] = sinks && threadIdx.x % 4 == 0;
+    Place scored(items.first, items.end);
+    OwnQueries current = own.start_queries(all, *scored.item, queries), upcoming = current;
+    Softmax softmax = start_softmax(all, scored.item->task, current, scale, sinks);
+    const auto weigh = [&](unsigned tile) {
+        if (scored.ends_item() && !scored.ends_all()) upcoming = own.start_queries(all, scored.item[1], queries);
+        softmax.weigh(own.scores, scored.start, scale, cap);
+        // Without a branch here, the assembler moves the wait for the output to before the softmax.
+        pin(own.scores);
+        if (!scored.ends_all()) shared.key_ring.await_tile(tile + 1);
+    };
+
+    unsigned tile = 0;
+    own.await_queries();
+    shared.key_ring.await_tile(tile);
+    own.start_scores(tile);
+    own.finish<0>(own.scores, shared.key_ring, tile);
+    weigh(tile);
+    own.round_weights();
+    own.clear_output();
+
+    for (; !scored.ends_all(); tile++) {
+        const bool ends_item = scored.ends_item();
+        const OwnQueries weighed = current;
+        const float sums[2] = {softmax.sum[0], softmax.sum[1]};
+        if (ends_item) {
+            scored = Place(scored.item + 1, items.end);
+            current = upcoming;
+            softmax = start_softmax(all, scored.item->task, current, scale, sinks);
+            own.await_queries();
+        } else {
+            scored.start += KEYS;
         }
-        await_copies();
-        publish_shared();
-        own.sync();
-
-        shared.key_ring.await_tile(tile);
-        own.start_scores(tile);
-        own.finish<0>(own.scores, shared.key_ring, tile);
-        softmax.weigh(own.scores, span.first, scale, cap);
-        own.round_weights();
-#pragma unroll
-        for (float& value : own.output) value = 0.0f;
-        if (span.first + KEYS <= span.last) shared.key_ring.await_tile(tile + 1);
-
-        for (unsigned start = span.first + KEYS; start <= span.last; start += KEYS, tile++) {
-            own.await_turn();
-            own.start_scores(tile + 1);
-            own.start_output(tile);
-            own.pass_turn();
-            own.finish<1>(own.scores, shared.key_ring, tile + 1);
-            softmax.weigh(own.scores, start, scale, cap);
-            // Without a branch here, the assembler moves the wait for the output to before the softmax.
-            pin(own.scores);
-            if (start + KEYS <= span.last) shared.key_ring.await_tile(tile + 2);
-            own.finish<0>(own.output, shared.value_ring, tile);
-            own.shrink_output(softmax);
-            own.round_weights();
-        }
-
+        own.await_turn();
+        own.start_scores(tile + 1);
         own.start_output(tile);
-        own.sync();
-        if (items.has(round + 1)) own.start_queries(all, next, queries);
+        own.pass_turn();
+        own.finish<1>(own.scores, shared.key_ring, tile + 1);
+        weigh(tile + 1);
         own.finish<0>(own.output, shared.value_ring, tile);
-        own.store_output(all, item, softmax, out);
+        own.round_weights();
+        if (ends_item) {
+            own.store_output(weighed, sums, out);
+            own.clear_output();
+        } else {
+            own.shrink_output(softmax);
+        }
     }
+
+    own.start_output(tile);
+    own.finish<0>(own.output, shared.value_ring, tile);
+    own.store_output(current, softmax.sum, out);
 }
 
-// The arguments are as for `attend`, but for the keys and values, which lay_out_keys has left. There are no more
-// blocks than items.
+// Block x takes the items from starts[x] up to starts[x + 1]. The other arguments are as for `attend`, but for the keys
+// and values, which lay_out_keys has left.
 extern "C" __global__ void __launch_bounds__(384, 1)
-    attend_on_hopper(const Task* tasks, unsigned task_count, const unsigned* positions, const unsigned* path_nodes,
+    attend_on_hopper(const Item* all_items, const unsigned* starts, const unsigned* positions, const unsigned* path_nodes,
                      const Value* queries, const Value* key_panels, const Value* value_panels, unsigned nodes,
                      Value* __restrict__ out, unsigned heads, unsigned kv_heads, float scale, float cap, unsigned window,
                      unsigned is_causal, const float* sinks) {
     Shared& shared = *(Shared*)dynamic_shared();
-    const Items items = {tasks, task_count, kv_heads};
+    const Items items = {all_items + starts[blockIdx.x], all_items + starts[blockIdx.x + 1]};
     const Queries all = {positions, heads, kv_heads, window, is_causal != 0};
     if (threadIdx.x == 0) {
         shared.key_ring.start(KEYS / WARP, CONSUMERS * WARPGROUP / WARP);
@@ -283,7 +328,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     const unsigned warpgroup = own_warpgroup();
     if (warpgroup == 0) {
         keep_few_registers();
-        if (threadIdx.x < KEYS) produce(shared, items, all, path_nodes, key_panels, value_panels, nodes);
+        if (threadIdx.x < KEYS) produce(shared, items, path_nodes, key_panels, value_panels, nodes);
     } else {
         take_many_registers();
         Consumer own = {shared, warpgroup - 1};

@@ -98,11 +98,6 @@ __device__ inline void copy_box_to_both_blocks(void* shared, const TensorMap* ma
                  "h"((unsigned short)3) : "memory");
 }
 
-// Starts bringing bytes to the L2 cache.
-__device__ inline void prefetch(const void* global, unsigned bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
-
 // The L2 cache does the adding, so the thread waits for no load.
 __device__ inline void add_pair(float* to, float first, float second) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second));
@@ -160,10 +155,11 @@ __device__ inline void multiply_panels(float (&sums)[N], const Value* a, const V
 #undef OPERANDS
 }
 
-// The same for 128 columns, with 32 FP8 codes in place of each 16 values.
-__device__ inline void multiply_codes(float (&sums)[64], const Value* a, const Value* b, bool adds) {
-    asm volatile(WITH_ADDS("%66", PRODUCT("m64n128k32.f32.e4m3.e4m3", SUMS_OF_128) "%64, %65, adds, 1, 1;")
-                 : SUMS_64(0) : "l"(describe(a)), "l"(describe(b)), "r"((unsigned)adds));
+// The same for 256 columns, with 32 FP8 codes in place of each 16 values. The tensor cores keep fewer bits of these sums
+// than f32 has, which costs a tenth of what the rounding to FP8 does.
+__device__ inline void multiply_codes(float (&sums)[128], const Value* a, const Value* b, bool adds) {
+    asm volatile(WITH_ADDS("%130", PRODUCT("m64n256k32.f32.e4m3.e4m3", SUMS_OF_256) "%128, %129, adds, 1, 1;")
+                 : SUMS_64(0), SUMS_64(64) : "l"(describe(a)), "l"(describe(b)), "r"((unsigned)adds));
 }
 
 // sums (64 x 2N) += a (64 x 16) * b (16 x 2N). `a` is in registers as for mma, and `b` goes on in the next panels.

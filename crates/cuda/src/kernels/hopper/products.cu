@@ -111,41 +111,20 @@ struct Consumer {
         if (threadIdx.x % WARP < CLUSTER) arrive_in_block(shared.ring.emptied[done % STAGES], threadIdx.x % WARP);
     }
 
-#if FP8
-    // The tensor cores keep fewer bits of an FP8 product's sums than f32 has, so each step's are added up here.
-    __device__ void multiply(unsigned depth) {
-#pragma unroll
-        for (float& sum : sums) sum = 0.0f;
-        float terms[HALF / 2];
-        for (unsigned column = 0; column < depth; column += PANEL_WIDTH, step++) {
-            shared.ring.await_tile(step);
-#pragma unroll
-            for (unsigned half = 0; half < 2; half++) {
-                pin(terms);
-                begin_products();
-#pragma unroll
-                for (unsigned i = 0; i < PANEL_WIDTH; i += 16)
-                    multiply_codes(terms, &shared.inputs[step % STAGES][index].rows[0][i],
-                                   &shared.weights[step % STAGES][half].rows[0][i], i > 0);
-                commit_products();
-                await_products<0>();
-                pin(terms);
-                if (half == 1) release(step);
-#pragma unroll
-                for (unsigned i = 0; i < HALF / 2; i++) sums[half * HALF / 2 + i] += terms[i];
-            }
-        }
-    }
-#else
     __device__ void multiply(unsigned depth) {
         for (unsigned column = 0; column < depth; column += PANEL_WIDTH, step++) {
             shared.ring.await_tile(step);
             pin(sums);
             begin_products();
 #pragma unroll
-            for (unsigned i = 0; i < PANEL_WIDTH; i += 16)
-                multiply_panels(sums, &shared.inputs[step % STAGES][index].rows[0][i],
-                                &shared.weights[step % STAGES][0].rows[0][i], column + i > 0);
+            for (unsigned i = 0; i < PANEL_WIDTH; i += 16) {
+                const Value* inputs = &shared.inputs[step % STAGES][index].rows[0][i];
+                const Value* weights = &shared.weights[step % STAGES][0].rows[0][i];
+                if (FP8)
+                    multiply_codes(sums, inputs, weights, column + i > 0);
+                else
+                    multiply_panels(sums, inputs, weights, column + i > 0);
+            }
             commit_products();
             await_products<1>();
             if (column > 0) release(step - 1);
@@ -154,7 +133,6 @@ struct Consumer {
         pin(sums);
         release(step - 1);
     }
-#endif
 
     // Combines each sum with its side and with its output's value in `table`. Outputs past the width are not stored.
     template <class Combine>
