@@ -212,6 +212,23 @@ def test_the_start_up_comparison_reaches_a_late_kind_of_layer_and_the_lm_head(sm
         assert "disagree" in on_gpu("logprobs", model, "--device", "cuda", code=1, FAKE_FAULTY_WIDTH=width).stderr
 
 
+def test_a_model_that_magnifies_rounding_runs_and_is_warned_of(small, on_gpu):
+    def with_large_biases(tensors):
+        large = ("q_proj.bias", "k_proj.bias")
+        return {name: tensor * 1000 if name.endswith(large) else tensor for name, tensor in tensors.items()}
+
+    model = altered(small("qwen2"), tensors=with_large_biases)
+    flags = ["--device", "cuda", "--dtype", "bf16"]
+    [note] = json.loads(on_gpu("embed", model, *flags).stdout)["notes"]
+    assert "bf16 differs from f32" in note
+    expected, theirs = (
+        Peer("embed", model, dtype).run(ROWS)["embeddings"] for dtype in (torch.float32, torch.bfloat16)
+    )
+    found = [row["embeddings"] for row in read_rows("out.jsonl")]
+    assert 0.05 < relative_error(found, expected) < 1.2 * relative_error(theirs, expected)
+    assert "disagree" in on_gpu("embed", small("qwen2"), *flags, code=1, FAKE_PRODUCT_PERCENT=130).stderr
+
+
 def test_compiled_kernels_are_kept_and_damaged_ones_are_not_used(model, on_gpu):
     cache = Path("cache").absolute()
     on_gpu("embed", model, "--device", "cuda", XDG_CACHE_HOME=cache)

@@ -8,6 +8,9 @@ use crate::sequence::Reduction;
 use crate::spec::{KeySource, Mixer};
 use crate::{ModelSpec, Placement, Read, Readings, Sequence};
 
+/// Besides its tolerance, a GPU may differ by this many times what rounding to bf16 changes on the CPU.
+pub(crate) const ROUNDING_MULTIPLE: f64 = 2.0;
+
 /// The first of each kind, in their order.
 pub(crate) fn layers(spec: &ModelSpec) -> Vec<usize> {
     let mut kinds = HashSet::new();

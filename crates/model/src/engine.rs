@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokenmill_cuda::Cuda;
-use tokenmill_kernels::BatchLimits;
+use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
 use crate::memory::WeightBudget;
@@ -68,7 +68,8 @@ impl Engine {
             replicas.push(Replica::new(model, threads / placement.gpus.len())?);
         }
         if replicas.is_empty() {
-            replicas.push(Replica::new(Model::new(checkpoint.clone(), placement.cpu())?, threads)?);
+            replicas
+                .push(Replica::new(Model::new(checkpoint.clone(), placement.cpu_in(placement.precision))?, threads)?);
         }
         Ok(Self {
             checkpoint,
@@ -140,20 +141,38 @@ impl Engine {
         let layers = comparison::layers(spec);
         let sequences = comparison::sequences(spec, with_lm_head);
         let batch = self.stage(sequences.iter().collect())?;
-        let mut on_cpu = Model::new(self.checkpoint.clone(), self.placement.cpu())?;
-        let (expected, _) = self.replicas[0].pool.install(|| on_cpu.start(&batch, &layers, stop))?()?;
+        let on_cpu = |precision| {
+            let mut model = Model::new(self.checkpoint.clone(), self.placement.cpu_in(precision))?;
+            let (readings, _) = self.replicas[0].pool.install(|| model.start(&batch, &layers, stop))?()?;
+            Ok::<_, Error>(readings)
+        };
+        let expected = on_cpu(self.placement.precision)?;
+        let tolerance = comparison::tolerance(spec, &self.placement);
         let mut largest_error = 0.0;
+        let mut of_rounding = None;
         for (replica, gpu) in self.replicas.iter().zip(&self.placement.gpus) {
             let (found, _) = replica.with(|model| model.start(&batch, &layers, stop))?()?;
             let error = comparison::largest_error(&sequences, &found, &expected);
-            if error > comparison::tolerance(spec, &self.placement) || error.is_nan() {
+            // Some trained models magnify any rounding, so that two devices differ although both are right.
+            if error > tolerance && of_rounding.is_none() {
+                of_rounding = Some(comparison::largest_error(&sequences, &expected, &on_cpu(Precision::F32)?));
+            }
+            let limit = tolerance + comparison::ROUNDING_MULTIPLE * of_rounding.unwrap_or(0.0);
+            if error > limit || error.is_nan() || limit.is_nan() {
                 return Err(Error::Mismatch { gpu: gpu.name.clone(), error });
             }
             largest_error = error.max(largest_error);
         }
-        let percent = 100.0 * largest_error;
-        let note =
-            format!("fp8 differs from bf16 by {percent:.1}% on a trial text, after {} of the layers", layers.len());
-        Ok(self.placement.has_fp8_products.then_some(note))
+        let note = |rounded: &str, exact: &str, error: f64| {
+            let percent = 100.0 * error;
+            format!(
+                "{rounded} differs from {exact} by {percent:.1}% on a trial text, after {} of the layers",
+                layers.len()
+            )
+        };
+        if self.placement.has_fp8_products {
+            return Ok(Some(note("fp8", "bf16", largest_error)));
+        }
+        Ok(of_rounding.map(|error| note("bf16", "f32", error) + ". This model may need `--dtype f32`"))
     }
 }

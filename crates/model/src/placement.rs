@@ -182,8 +182,8 @@ impl Placement {
         self.gpus.first().map_or_else(|| "memory".into(), |gpu| format!("the {}'s memory", gpu.name))
     }
 
-    pub(crate) fn cpu(&self) -> Cpu {
-        self.kernel.device(self.precision)
+    pub(crate) fn cpu_in(&self, precision: Precision) -> Cpu {
+        self.kernel.device(precision)
     }
 }
 
