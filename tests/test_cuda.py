@@ -120,6 +120,17 @@ def test_entropies_and_the_likeliest_tokens(small, on_gpu):
     assert_matches_the_cpu("logprobs", small("gemma2"), "f32", data, per_token=True, top_k=4)
 
 
+@pytest.mark.parametrize("vocabulary", [5003, 5008])
+def test_many_likeliest_tokens_of_which_some_are_equal(small, on_gpu, vocabulary):
+    def with_equal_tokens(tensors):
+        return tensors | {"lm_head.weight": tensors["lm_head.weight"][torch.arange(vocabulary) // 3 % 1000]}
+
+    model = altered(small(vocab_size=vocabulary, **ONE_LAYER), tensors=with_equal_tokens)
+    data = [{"text": "Why is that?"}]
+    on_gpu("logprobs", model, "--device", "cuda", "--top-k", 70, data=data)
+    assert_matches_the_cpu("logprobs", model, "f32", data, top_k=70)
+
+
 def test_every_layers_score_and_more_logits_than_are_held_at_once(small, on_gpu):
     on_gpu("score", small(labels=1), "--layers", "all")
     assert_matches_the_cpu("score", small(labels=1), "f32", layers="all")

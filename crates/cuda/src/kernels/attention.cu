@@ -30,17 +30,18 @@ struct Query {
         return sinks ? LOG2_E * sinks[head % heads] : LOWEST;
     }
 
+    // What the distance to a key adds to the score. It has no branch, so that the loads for many keys run at once.
+    __device__ float distance_term(unsigned key, Relative relative, const unsigned* nodes, unsigned heads) const {
+        key = min(key, seen.last);
+        const unsigned bucket = relative.bucket_of_distance[(int)position - (int)key];
+        const size_t key_head = (size_t)nodes[key] * heads + blockIdx.y;
+        const float of_query = relative.of_queries ? relative.of_queries[head * relative.buckets + bucket] : 0.0f;
+        return of_query + (relative.of_keys ? relative.of_keys[key_head * relative.buckets + bucket] : 0.0f);
+    }
+
     // A score as a power of two.
-    __device__ float exponent(float score, unsigned key, float scale, float cap, Relative relative, const unsigned* nodes,
-                              unsigned heads) const {
-        if (!seen.has(key)) return __uint_as_float(0xff800000);
-        if (relative.bucket_of_distance) {
-            const unsigned bucket = relative.bucket_of_distance[(int)position - (int)key];
-            const size_t key_head = (size_t)nodes[key] * heads + blockIdx.y;
-            if (relative.of_queries) score += relative.of_queries[head * relative.buckets + bucket];
-            if (relative.of_keys) score += relative.of_keys[key_head * relative.buckets + bucket];
-        }
-        return LOG2_E * soft_cap(scale * score, cap);
+    __device__ float exponent(float score, unsigned key, float scale, float cap) const {
+        return seen.has(key) ? LOG2_E * soft_cap(scale * score, cap) : __uint_as_float(0xff800000);
     }
 };
 
@@ -108,9 +109,18 @@ ATTEND {
 
 #pragma unroll
         for (unsigned side = 0; side < 2; side++) {
+            if (bucket_of_distance) {
+#pragma unroll
+                for (unsigned i = 0; i < KEYS / 4; i++) {
+                    const unsigned key = start + i / 2 * 8 + pair + i % 2;
+                    // A wide head leaves no registers for many loads, and the branch keeps them apart.
+                    if (HEAD > 128 && key > query[side].seen.last) continue;
+                    scores[i / 2][2 * side + i % 2] += query[side].distance_term(key, relative, nodes, heads);
+                }
+            }
             // Most tiles of a long text lie wholly below the diagonal, and need only their scale.
             const Span seen = query[side].seen;
-            if (!bucket_of_distance && cap == 0.0f && seen.first <= start && start + KEYS <= seen.last + 1) {
+            if (cap == 0.0f && seen.first <= start && start + KEYS <= seen.last + 1) {
 #pragma unroll
                 for (unsigned i = 0; i < KEYS / 4; i++) scores[i / 2][2 * side + i % 2] *= LOG2_E * scale;
             } else {
@@ -118,7 +128,7 @@ ATTEND {
                 for (unsigned i = 0; i < KEYS / 4; i++) {
                     float& score = scores[i / 2][2 * side + i % 2];
                     const unsigned key = start + i / 2 * 8 + pair + i % 2;
-                    score = query[side].exponent(score, key, scale, cap, relative, nodes, heads);
+                    score = query[side].exponent(score, key, scale, cap);
                 }
             }
             float raised = most[side];
@@ -183,7 +193,8 @@ ATTEND {
             const float* key = head_at(all_keys, min(start + lane, seen.last));
             float score = 0.0f;
             for (unsigned i = 0; i < HEAD; i++) score += queries[query.head * HEAD + i] * key[i];
-            score = query.exponent(score, start + lane, scale, cap, relative, nodes, heads);
+            if (bucket_of_distance) score += query.distance_term(start + lane, relative, nodes, heads);
+            score = query.exponent(score, start + lane, scale, cap);
             const float raised = fmaxf(most, across_lanes<WARP>(score, Max())), shrink = power_of_two(most - raised);
             most = raised;
             weights[threadIdx.x] = power_of_two(score - raised);

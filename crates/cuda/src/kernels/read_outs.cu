@@ -37,41 +37,82 @@ extern "C" __global__ void log_probs(const float* logits, unsigned width, unsign
         out[blockIdx.x] = (double)soft_cap(scale * row[picks[2 * blockIdx.x + 1]], cap) - most - log((double)sum);
 }
 
-// For each row of `logits`, `out` gets the entropy, and then `top_k` pairs of a token and its log-probability.
-//
-// Each thread holds the best token that its columns have left. Only the thread whose token was taken looks again.
-extern "C" __global__ void describe_rows(const float* logits, unsigned width, float scale, float cap, unsigned top_k,
-                                         double* out) {
-    const float* row = logits + (size_t)blockIdx.x * width;
-    const auto logit = [=](unsigned i) { return soft_cap(scale * row[i], cap); };
-    const float infinity = __uint_as_float(0x7f800000);
-    const auto best_after = [=](Candidate taken) {
+// The best of the candidates of some threads. `largest` gives each of them the largest of their values.
+template <class Largest>
+__device__ inline Candidate best_of_all(Candidate own, Largest largest) {
+    const float score = largest(own.score);
+    return {score, -largest(own.score == score ? -own.index : __uint_as_float(0xff800000))};
+}
+
+// A row of logits, cut into a segment for each of the block's threads.
+template <unsigned N>
+struct Segments {
+    const float* row;
+    unsigned width;
+    float scale, cap;
+
+    __device__ unsigned size() const { return (width / N + blockDim.x - 1) / blockDim.x * N; }
+
+    // The best token that comes after `taken`, in this thread's share of a segment that `threads` threads look at.
+    __device__ Candidate best_after(Candidate taken, unsigned segment, unsigned threads) const {
+        const float infinity = __uint_as_float(0x7f800000);
+        const unsigned end = min(width, (segment + 1) * size());
         Candidate best = {-infinity, infinity};
-        EACH_COLUMN(i) {
-            const Candidate own = {logit(i), (float)i};
-            if (taken.beats(own) && own.beats(best)) best = own;
+        for (unsigned i = segment * size() + threadIdx.x % threads * N; i < end; i += threads * N) {
+            Run<N> run = load<N>(row + i);
+            EACH_VALUE(j) {
+                const Candidate own = {soft_cap(scale * run[j], cap), (float)(i + j)};
+                if (taken.beats(own) && own.beats(best)) best = own;
+            }
         }
         return best;
-    };
-    Candidate own = best_after({infinity, -1.0f});
-    const float most = across_block(own.score, Max());
+    }
+};
+
+// Each thread holds the best token that its segment has left. When that is taken, the whole block looks for the next.
+template <unsigned N>
+__device__ inline void describe_row(const float* row, unsigned width, float scale, float cap, unsigned top_k, double* out) {
+    const Segments<N> segments = {row, width, scale, cap};
+    const auto of_warp = [](float value) { return across_lanes<WARP>(value, Max()); };
+    const auto of_block = [](float value) { return across_block(value, Max()); };
+    const Candidate before_all = {__uint_as_float(0x7f800000), -1.0f};
+    Candidate own = {};
+    for (unsigned lane = 0; lane < WARP; lane++) {
+        const unsigned segment = threadIdx.x / WARP * WARP + lane;
+        const Candidate best = best_of_all(segments.best_after(before_all, segment, WARP), of_warp);
+        if (segment == threadIdx.x) own = best;
+    }
+
+    const float most = of_block(own.score);
     float sum = 0.0f, weighted = 0.0f;
-    EACH_COLUMN(i) {
-        const float difference = logit(i) - most, power = exp2f(LOG2_E * difference);
-        sum += power;
-        weighted += difference * power;
+    EACH_RUN(i) {
+        Run<N> run = load<N>(row + i);
+        EACH_VALUE(j) {
+            const float difference = soft_cap(scale * run[j], cap) - most, power = exp2f(LOG2_E * difference);
+            sum += power;
+            weighted += difference * power;
+        }
     }
     sum = across_block(sum, Sum());
     weighted = across_block(weighted, Sum());
-    out += (size_t)blockIdx.x * (1 + 2 * top_k);
-    if (threadIdx.x == 0) out[0] = log((double)sum) - weighted / sum;
+    const double log_sum = log((double)sum);
+    if (threadIdx.x == 0) out[0] = log_sum - weighted / sum;
+
     for (unsigned rank = 0; rank < top_k; rank++) {
-        const float score = across_block(own.score, Max());
-        const float index = -across_block(own.score == score ? -own.index : -infinity, Max());
+        const Candidate taken = best_of_all(own, of_block);
         if (threadIdx.x == 0) {
-            out[1 + 2 * rank] = index;
-            out[2 + 2 * rank] = (double)score - most - log((double)sum);
+            out[1 + 2 * rank] = taken.index;
+            out[2 + 2 * rank] = (double)taken.score - most - log_sum;
         }
-        if (own.index == index) own = best_after(own);
+        // A row of NaN has no best token, and gives an index that is infinite.
+        const unsigned segment = (unsigned)fminf(taken.index, width - 1) / segments.size();
+        const Candidate next = best_of_all(segments.best_after(taken, segment, blockDim.x), of_block);
+        if (segment == threadIdx.x) own = next;
     }
+}
+
+// For each row of `logits`, `out` gets the entropy, and then `top_k` pairs of a token and its log-probability.
+extern "C" __global__ void describe_rows(const float* logits, unsigned width, float scale, float cap, unsigned top_k,
+                                         double* out) {
+    IN_RUNS(describe_row, own_row(logits, width), width, scale, cap, top_k, own_row(out, 1 + 2 * top_k));
 }
