@@ -13,7 +13,7 @@ from peer import LOADERS, Peer
 
 PAIRS = checkpoints.random_pairs(16, 60, 60)
 DOCUMENTS = [{"text": text} for text in checkpoints.example_texts()[:12]]
-TOP_K = 4
+TOP_K = 32
 
 
 @dataclass
@@ -122,7 +122,7 @@ def every(folder):
     model, rows = f"{folder}/llama", checkpoints.random_pairs(96, 30, 30)
     yield Case("similarity", model, rows, ["similarity"], partial(jobs, ["similarity"], model, rows=rows))
 
-    model = f"{folder}/gemma2"
+    model = saved("vocabulary", small("gemma2", vocab_size=40_000))
     causal = partial(documents, LOADERS["logprobs"])
     words = ["logprobs", "--per-token", "--top-k", TOP_K]
     yield Case("each token", model, DOCUMENTS, words, partial(causal, each_token, model))

@@ -10,8 +10,12 @@ use crate::nodes::UploadedNodes;
 use crate::program::{Kernels, arguments};
 use crate::tasks::Deal;
 
-/// The queries of a task, as hopper/attention.cu has them.
+/// The queries of a task and the keys of a tile, as hopper/attention.cu has them.
 const HOPPER_TASK_QUERIES: usize = 128;
+
+fn hopper_tile_keys(head_dim: usize) -> usize {
+    if head_dim > 128 { 64 } else { 128 }
+}
 
 pub(crate) fn run(
     device: &mut Cuda,
@@ -117,7 +121,7 @@ impl Checked<'_> {
             group: shape.group(),
             kv_heads,
             task_queries: HOPPER_TASK_QUERIES,
-            tile_keys: if head_dim > 128 { 64 } else { 128 },
+            tile_keys: hopper_tile_keys(head_dim),
             attention: *attention,
             most_blocks: device.gpu.multiprocessors,
         };

@@ -24,7 +24,8 @@ struct Query {
     Span seen;
 
     __device__ Query(Queries all, Task task, unsigned index)
-        : head(all.head(task, blockIdx.y, index)), position(all.position(task, index)), seen(all.seen_from(task, position)) {}
+        : head(all.head(task, blockIdx.y, index)), position(all.position(task, index)),
+          seen(all.seen_from(task, position)) {}
 
     __device__ float first_exponent(const float* sinks, unsigned heads) const {
         return sinks ? LOG2_E * sinks[head % heads] : LOWEST;

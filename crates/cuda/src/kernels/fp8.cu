@@ -17,7 +17,8 @@ struct __align__(8) Codes {
 };
 
 template <class T>
-__device__ inline void quantize(const T* table, unsigned width, const NormParameters* norm, unsigned char* codes, float* scales) {
+__device__ inline void quantize(const T* table, unsigned width, const NormParameters* norm, unsigned char* codes,
+                                float* scales) {
     constexpr unsigned N = 8;
     const NormedRow<N, T> row(own_row(table, width), width, norm);
     float largest = 1e-30f;

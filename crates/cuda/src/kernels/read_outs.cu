@@ -71,7 +71,8 @@ struct Segments {
 
 // Each thread holds the best token that its segment has left. When that is taken, the whole block looks for the next.
 template <unsigned N>
-__device__ inline void describe_row(const float* row, unsigned width, float scale, float cap, unsigned top_k, double* out) {
+__device__ inline void describe_row(const float* row, unsigned width, float scale, float cap, unsigned top_k,
+                                    double* out) {
     const Segments<N> segments = {row, width, scale, cap};
     const auto of_warp = [](float value) { return across_lanes<WARP>(value, Max()); };
     const auto of_block = [](float value) { return across_block(value, Max()); };

@@ -8,7 +8,8 @@ __device__ inline void norm_row(const float* table, unsigned width, const NormPa
     row.each_run([=](Run<N> run, unsigned i) { store(run, own_row(out, width) + i); });
 }
 
-extern "C" __global__ void norm_rows(const float* table, unsigned width, const NormParameters* norm, Value* __restrict__ out) {
+extern "C" __global__ void norm_rows(const float* table, unsigned width, const NormParameters* norm,
+                                     Value* __restrict__ out) {
     IN_RUNS(norm_row, table, width, norm, out);
 }
 
@@ -34,7 +35,8 @@ extern "C" __global__ void norm_heads(const float* table, unsigned count, unsign
 }
 
 template <unsigned N>
-__device__ inline void add_normed_row(const float* table, unsigned width, const NormParameters* norm, float scale, float* out) {
+__device__ inline void add_normed_row(const float* table, unsigned width, const NormParameters* norm, float scale,
+                                      float* out) {
     const NormedRow<N, float> row(own_row(table, width), width, norm);
     row.each_run([=](Run<N> run, unsigned i) { add(run, scale, own_row(out, width) + i); });
 }

@@ -47,8 +47,8 @@ struct Items {
 };
 
 // A thread stands for one key of each tile, and copies the run of consecutive nodes that starts there, if one does.
-__device__ inline void produce(Shared& shared, Items items, const unsigned* path_nodes,
-                               const Value* key_panels, const Value* value_panels, unsigned nodes) {
+__device__ inline void produce(Shared& shared, Items items, const unsigned* path_nodes, const Value* key_panels,
+                               const Value* value_panels, unsigned nodes) {
     const unsigned lane = threadIdx.x % WARP;
     unsigned tile = 0;
     for (const Item* at = items.first; at < items.end; at++) {
@@ -242,7 +242,8 @@ struct Place {
     // Its first key, and its item's last.
     unsigned start, last_key;
 
-    __device__ Place(const Item* item, const Item* end) : item(item), end(end), start(item->keys.first), last_key(item->keys.last) {}
+    __device__ Place(const Item* item, const Item* end)
+        : item(item), end(end), start(item->keys.first), last_key(item->keys.last) {}
 
     __device__ bool ends_item() const { return start + KEYS > last_key; }
     __device__ bool ends_all() const { return ends_item() && item + 1 == end; }

@@ -1,5 +1,6 @@
 
-// Products that end in more than cuBLASLt has a call for, and those of all experts at once. It is compiled with FP8, 1 or 0.
+// Products that end in more than cuBLASLt has a call for, and those of all experts at once.
+// It is compiled with FP8, 1 or 0.
 //
 // A block stays on its multiprocessor, and takes one tile of the output after another. The two blocks of a cluster take
 // the same columns of neighbouring rows, so each copies half of the weights for both.
@@ -70,7 +71,8 @@ struct Product {
 };
 
 #define EACH_TILE(index) \
-    for (unsigned index = blockIdx.x / CLUSTER; index < product.stripe_count * product.tiles_per_stripe(); index += gridDim.x / CLUSTER)
+    for (unsigned index = blockIdx.x / CLUSTER; index < product.stripe_count * product.tiles_per_stripe(); \
+         index += gridDim.x / CLUSTER)
 
 __device__ inline void produce(Shared& shared, Product product, const TensorMap* input) {
     const unsigned half = blockIdx.x % CLUSTER;
@@ -174,7 +176,8 @@ struct Consumer {
 #pragma unroll
             for (unsigned side = 0; side < 2; side++) {
                 const Pairs run = own_run(&sums[16 * part + 2 * side], 1.0f);
-                if (row(tile, side) < tile.end_row && column < width) *(Pairs*)(out + (size_t)row(tile, side) * width + column) = run;
+                if (row(tile, side) < tile.end_row && column < width)
+                    *(Pairs*)(out + (size_t)row(tile, side) * width + column) = run;
             }
         }
     }
