@@ -1,5 +1,7 @@
 //! Embedding tables. One that is on the card costs a batch only the upload of its token ids.
 
+use std::collections::BTreeSet;
+
 use rayon::prelude::*;
 use tokenmill_kernels::{Float, Precision, Result, Table, TensorShape, check};
 
@@ -46,13 +48,16 @@ pub(crate) fn look_up(
     let (values, precision, rows) = match &uploaded.on_card {
         Some((values, precision)) => (values, *precision, device.memory.upload(rows)?),
         None => {
-            let mut values = vec![0.0; shape.rows * shape.width];
+            // Most of a batch's tokens are repeats.
+            let distinct = Vec::from_iter(BTreeSet::from_iter(rows.iter().copied()));
+            let mut values = vec![0.0; distinct.len() * shape.width];
             values
                 .par_chunks_mut(shape.width)
-                .zip(rows)
+                .zip(&distinct)
                 .try_for_each(|(values, &row)| uploaded.table.read_row(row, values))?;
             needed_rows = device.memory.upload(&values)?;
-            (&*needed_rows, Precision::F32, device.memory.upload(&Vec::from_iter(0..rows.len() as u32))?)
+            let places = Vec::from_iter(rows.iter().map(|row| distinct.partition_point(|other| other < row) as u32));
+            (&*needed_rows, Precision::F32, device.memory.upload(&places)?)
         }
     };
     let is_bf16 = precision == Precision::Bf16;
