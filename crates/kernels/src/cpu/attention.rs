@@ -67,7 +67,7 @@ pub(super) fn attend<S: Isa, A: Element>(
     let group = queries.as_ref().group();
     let width = head_dim.next_multiple_of(PANEL);
     let stride = stride_for(KEY_BLOCK);
-    let strip_rows = STRIP / S::TILE_ROWS * S::TILE_ROWS;
+    let strip_rows = STRIP / S::FASTEST_ROW_STEP * S::FASTEST_ROW_STEP;
     let output_stride = stride_for(width);
     let positions = nodes.nodes.positions();
     let spans = nodes.spans(group);

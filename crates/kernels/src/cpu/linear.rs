@@ -81,7 +81,7 @@ impl<'a> Block<'a> {
     }
 
     fn cut_within<S: Isa>(matrix: &'a Matrix, rows: Range<usize>, most_rows: usize) -> impl Iterator<Item = Self> {
-        let step = even_part(rows.len().max(1), most_rows, S::TILE_ROWS);
+        let step = even_part(rows.len().max(1), most_rows, S::FASTEST_ROW_STEP);
         rows.clone().step_by(step).map(move |first| Self { matrix, rows: first..rows.end.min(first + step) })
     }
 }

@@ -39,7 +39,7 @@ macro_rules! fold_lanes {
 impl Isa for Avx2 {
     type Vector = [__m256; 2];
 
-    const TILE_ROWS: usize = 12;
+    const FASTEST_ROW_STEP: usize = 12;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {

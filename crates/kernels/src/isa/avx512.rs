@@ -96,7 +96,7 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
 
     const ROW_STEP: usize = if LEVEL == AMX { amx::ROWS } else { TILE_ROWS };
     /// In f32, tiles are 6 rows high where there are two panels, and 8 where there is one.
-    const TILE_ROWS: usize = if LEVEL == PLAIN { 24 } else { Self::ROW_STEP };
+    const FASTEST_ROW_STEP: usize = if LEVEL == PLAIN { 24 } else { Self::ROW_STEP };
     const DEPTH_STEP: usize = if LEVEL == AMX { PANEL } else { LANES };
     const BLOCKING: Blocking = match LEVEL {
         AMX => amx::BLOCKING,

@@ -31,7 +31,7 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// A product may go on to the next multiple of this many rows.
     const ROW_STEP: usize = widened::SHORT_ROWS;
     /// A product is fastest on a multiple of this many rows, which is a multiple of [`Isa::ROW_STEP`].
-    const TILE_ROWS: usize = Self::ROW_STEP;
+    const FASTEST_ROW_STEP: usize = Self::ROW_STEP;
     /// A product's depth is a multiple of this, which divides [`PANEL`].
     const DEPTH_STEP: usize = LANES;
     const BLOCKING: Blocking = Blocking::VECTORS;
