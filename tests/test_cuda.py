@@ -237,7 +237,19 @@ def test_a_model_that_magnifies_rounding_runs_and_is_warned_of(small, on_gpu):
     )
     found = [row["embeddings"] for row in read_rows("out.jsonl")]
     assert 0.05 < relative_error(found, expected) < 1.2 * relative_error(theirs, expected)
-    assert "disagree" in on_gpu("embed", small("qwen2"), *flags, code=1, FAKE_PRODUCT_PERCENT=130).stderr
+    for folder, percent in [(small("qwen2"), 130), (model, 300)]:
+        assert "disagree" in on_gpu("embed", folder, *flags, code=1, FAKE_PRODUCT_PERCENT=percent).stderr
+
+
+def test_a_model_that_fp8_ruins_is_sent_to_bf16(small, on_gpu):
+    def with_sharp_attention(tensors):
+        sharp = ("q_proj.weight", "k_proj.weight")
+        return {name: tensor * 30 if name.endswith(sharp) else tensor for name, tensor in tensors.items()}
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+    model = altered(small("llama", **sizes), tensors=with_sharp_attention)
+    assert "`--dtype bf16`" in on_gpu("embed", model, "--dtype", "fp8", code=1, FAKE_CAPABILITY=89).stderr
+    on_gpu("embed", model, "--dtype", "bf16", FAKE_CAPABILITY=89)
 
 
 def test_compiled_kernels_are_kept_and_damaged_ones_are_not_used(model, on_gpu):

@@ -1,4 +1,4 @@
-//! Each operation as a product by cuBLASLt and a kernel or two.
+//! Each operation as a product and a kernel or two.
 //!
 //! The contract of every launch below rests on two facts. The operation's arguments have passed [`check`], and each
 //! buffer is as large as its shape says.

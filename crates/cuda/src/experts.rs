@@ -1,6 +1,7 @@
-//! Mixtures of experts. The card sorts the rows by expert, and on Hopper one kernel multiplies them all.
+//! Mixtures of experts. The card sorts the rows by expert, and one kernel multiplies them all if
+//! Hopper's takes them.
 //!
-//! Elsewhere each expert that has rows is one product by cuBLASLt, for which the host must know its rows.
+//! Otherwise each expert that has rows is one product by cuBLASLt, for which the host must know its rows.
 
 use std::cell::OnceCell;
 use std::ops::Range;

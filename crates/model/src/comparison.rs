@@ -6,10 +6,7 @@ use tokenmill_kernels::Precision;
 
 use crate::sequence::Reduction;
 use crate::spec::{KeySource, Mixer};
-use crate::{ModelSpec, Placement, Read, Readings, Sequence};
-
-/// Besides its tolerance, a GPU may differ by this many times what rounding to bf16 changes on the CPU.
-pub(crate) const ROUNDING_MULTIPLE: f64 = 2.0;
+use crate::{Dtype, ModelSpec, Placement, Read, Readings, Sequence};
 
 /// The first of each kind, in their order.
 pub(crate) fn layers(spec: &ModelSpec) -> Vec<usize> {
@@ -32,9 +29,9 @@ pub(crate) fn layers(spec: &ModelSpec) -> Vec<usize> {
     layers
 }
 
-/// Two sequences that share their first 40 tokens.
+/// Two sequences that share their first 40 tokens. The first is longer than any kernel's tile of keys or of rows.
 pub(crate) fn sequences(spec: &ModelSpec, with_lm_head: bool) -> [Sequence; 2] {
-    [(90, 5), (70, 11)].map(|(length, own_step)| {
+    [(140, 5), (60, 11)].map(|(length, own_step)| {
         let length = spec.hard_limit().map_or(length, |limit| limit.min(length));
         let token = |position: usize| {
             let step = if position < 40 { 7 } else { own_step };
@@ -62,6 +59,19 @@ pub(crate) fn tolerance(spec: &ModelSpec, placement: &Placement) -> f64 {
     };
     // Rounding may send a token to another expert.
     if spec.mixtures().next().is_some() { of_rounding + 0.2 } else { of_rounding }
+}
+
+/// What bf16 may differ by besides, where it differs by `on_cpu` there. The cap keeps a faulty card from hiding behind that.
+pub(crate) fn allowance(on_cpu: f64) -> f64 {
+    if on_cpu.is_nan() { 0.0 } else { (2.0 * on_cpu).min(0.5) }
+}
+
+pub(crate) fn remedy(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::Fp8 => "FP8 may be too coarse for this model. Pass `--dtype bf16`",
+        Dtype::Bf16 => "Pass `--dtype f32` or `--device cpu`, and please report this",
+        _ => "Pass `--device cpu`, and please report this",
+    }
 }
 
 /// The largest relative error of any read. It is NaN if one is.

@@ -9,7 +9,7 @@ use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
 use crate::memory::WeightBudget;
-use crate::{Batch, Checkpoint, Error, Placement, Result, Sequence, comparison};
+use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
 
 /// A copy of the model on each device.
 pub struct Engine {
@@ -135,7 +135,7 @@ impl Engine {
         self.replicas[replica].with(|model| model.start(batch, &layers, stop))
     }
 
-    /// Refuses a GPU that does not give what the CPU does. The CPU has no FP8, so that is compared with bf16.
+    /// Refuses a GPU that does not give what the CPU does in f32, or in bf16 if it multiplies in FP8.
     fn compare_with_cpu(&self, with_lm_head: bool, stop: &AtomicBool) -> Result<Option<String>> {
         let spec = self.checkpoint.spec();
         let layers = comparison::layers(spec);
@@ -146,33 +146,28 @@ impl Engine {
             let (readings, _) = self.replicas[0].pool.install(|| model.start(&batch, &layers, stop))?()?;
             Ok::<_, Error>(readings)
         };
-        let expected = on_cpu(self.placement.precision)?;
-        let tolerance = comparison::tolerance(spec, &self.placement);
-        let mut largest_error = 0.0;
-        let mut of_rounding = None;
+        let dtype = self.placement.dtype();
+        let expected = on_cpu(if dtype == Dtype::Fp8 { Precision::Bf16 } else { Precision::F32 })?;
+        let mut errors = Vec::new();
         for (replica, gpu) in self.replicas.iter().zip(&self.placement.gpus) {
             let (found, _) = replica.with(|model| model.start(&batch, &layers, stop))?()?;
-            let error = comparison::largest_error(&sequences, &found, &expected);
-            // Some trained models magnify any rounding, so that two devices differ although both are right.
-            if error > tolerance && of_rounding.is_none() {
-                of_rounding = Some(comparison::largest_error(&sequences, &expected, &on_cpu(Precision::F32)?));
-            }
-            let limit = tolerance + comparison::ROUNDING_MULTIPLE * of_rounding.unwrap_or(0.0);
-            if error > limit || error.is_nan() || limit.is_nan() {
-                return Err(Error::Mismatch { gpu: gpu.name.clone(), error });
-            }
-            largest_error = error.max(largest_error);
+            errors.push((comparison::largest_error(&sequences, &found, &expected), gpu));
         }
-        let note = |rounded: &str, exact: &str, error: f64| {
-            let percent = 100.0 * error;
-            format!(
-                "{rounded} differs from {exact} by {percent:.1}% on a trial text, after {} of the layers",
-                layers.len()
-            )
-        };
-        if self.placement.has_fp8_products {
-            return Ok(Some(note("fp8", "bf16", largest_error)));
+        let (error, gpu) = errors.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).expect("the model is on a GPU");
+
+        let mut limit = comparison::tolerance(spec, &self.placement);
+        // Some trained models magnify any rounding, so that a sound card is far from f32.
+        let may_magnify = dtype == Dtype::Bf16 && error > limit;
+        if may_magnify {
+            limit += comparison::allowance(comparison::largest_error(&sequences, &on_cpu(Precision::Bf16)?, &expected));
         }
-        Ok(of_rounding.map(|error| note("bf16", "f32", error) + ". This model may need `--dtype f32`"))
+        if error > limit || error.is_nan() {
+            return Err(Error::Mismatch { gpu: gpu.name.clone(), error, remedy: comparison::remedy(dtype) });
+        }
+        let difference = format!("by {:.1}% on a trial text, after {} of the layers", 100.0 * error, layers.len());
+        if dtype == Dtype::Fp8 {
+            return Ok(Some(format!("fp8 differs from bf16 {difference}")));
+        }
+        Ok(may_magnify.then(|| format!("bf16 differs from f32 {difference}. This model may need `--dtype f32`")))
     }
 }

@@ -21,9 +21,9 @@ pub enum Error {
     Token { token: u32, vocabulary: usize },
     #[error(
         "the {gpu} and the CPU disagree on a trial of this model's layers (by {error:.1e}), so the GPU is not used. \
-         Pass `--device cpu`, and please report this"
+         {remedy}"
     )]
-    Mismatch { gpu: String, error: f64 },
+    Mismatch { gpu: String, error: f64, remedy: &'static str },
     #[error("`{0}` needs `--engine transformers`, which the Python package has")]
     NeedsTransformers(String),
     #[error("`--dtype fp8` needs an NVIDIA GPU of sm_89 (Ada) or later, and the native engine")]

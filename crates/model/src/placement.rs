@@ -9,7 +9,8 @@ use tokenmill_kernels::{Cpu, Kernel, Precision};
 use crate::spec::Mixer;
 use crate::{Checkpoint, Error, ModelSpec, Result};
 
-/// The input type of matrix products. Sums, norms and the residual stream are f32 or wider.
+/// The input type of matrix products. Norms and the residual stream are f32 or wider, and so are sums, but for FP8's on
+/// Hopper.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

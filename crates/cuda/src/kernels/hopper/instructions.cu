@@ -156,7 +156,7 @@ __device__ inline void multiply_panels(float (&sums)[N], const Value* a, const V
 }
 
 // The same for 256 columns, with 32 FP8 codes in place of each 16 values. The tensor cores keep fewer bits of these sums
-// than f32 has, which costs a tenth of what the rounding to FP8 does.
+// than f32 has. docs/gpu.md says what that costs.
 __device__ inline void multiply_codes(float (&sums)[128], const Value* a, const Value* b, bool adds) {
     asm volatile(WITH_ADDS("%130", PRODUCT("m64n256k32.f32.e4m3.e4m3", SUMS_OF_256) "%128, %129, adds, 1, 1;")
                  : SUMS_64(0), SUMS_64(64) : "l"(describe(a)), "l"(describe(b)), "r"((unsigned)adds));
