@@ -22,7 +22,7 @@ def is_for_hopper(options):
 
 
 def compile_with(wheel, source, options):
-    """Whether that wheel's NVRTC takes the source, and what it has to say."""
+    """Whether that wheel's NVRTC makes machine code of the source, and what it has to say."""
     # NVRTC opens its builtins by name, so they come before it.
     for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*"):
         nvrtc = ctypes.CDLL(str(next((WHEELS / wheel / "lib").glob(name))))
@@ -33,7 +33,9 @@ def compile_with(wheel, source, options):
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
-    return status == 0, log.value.decode().strip()
+    code_size = ctypes.c_size_t()
+    nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(code_size))
+    return status == 0 and code_size.value > 0, log.value.decode().strip()
 
 
 def compile_for_cards(source, options):
