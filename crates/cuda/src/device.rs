@@ -207,7 +207,7 @@ impl Device for Cuda {
         let mut output = self.memory.tensor(shape)?;
         // SAFETY: the module's contract.
         unsafe {
-            if matrix.is_gated() && hopper::takes(self, matrix) {
+            if matrix.as_ref().is_gated() && hopper::takes(self, matrix) {
                 hopper::multiply(self, input, matrix, Ending::Gate(activation), &mut output)?;
                 return Ok(output);
             }

@@ -110,7 +110,7 @@ pub(crate) fn activate(
     unsafe {
         let unsorted = device.operand_for(input, &experts[0])?;
         let operand = device.gather_operand(&unsorted, routes.row_of_slot.at(0), shape.rows)?;
-        if experts[0].is_gated() && hopper::takes_experts(device, experts)? {
+        if experts[0].as_ref().is_gated() && hopper::takes_experts(device, experts)? {
             let ending = Ending::Gate(activation);
             hopper::multiply_experts(device, &operand, experts, routes.starts.at(0), ending, &mut output)?;
             return Ok(output);

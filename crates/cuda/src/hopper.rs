@@ -36,7 +36,7 @@ pub(crate) enum Ending {
 
 pub(crate) fn takes(device: &Cuda, matrix: &Matrix) -> bool {
     let shape = matrix.as_ref();
-    let width = if matrix.is_gated() { shape.outputs() / 2 } else { shape.outputs() };
+    let width = if shape.is_gated() { shape.outputs() / 2 } else { shape.outputs() };
     device.gpu.has_hopper_kernels(device.precision) && [shape.inputs, width].iter().all(|size| size % WIDTH_STEP == 0)
 }
 

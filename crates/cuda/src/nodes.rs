@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use tokenmill_kernels::{Nodes, Path, Pooled, Result};
+use tokenmill_kernels::{Nodes, Pooled, Result};
 
 use crate::driver::{Address, Buffer};
 use crate::memory::Memory;
@@ -43,10 +43,8 @@ impl AsRef<Nodes> for UploadedNodes {
 impl UploadedNodes {
     pub(crate) fn new(memory: &Memory, nodes: Nodes) -> Result<Self> {
         let path_nodes: Vec<u32> = nodes.trie().paths().iter().flat_map(|path| path.nodes()).copied().collect();
-        let own_positions = |path: &Path| path.shared() as u32..path.nodes().len() as u32;
-        let node_positions = Vec::from_iter(nodes.trie().paths().iter().flat_map(own_positions));
         Ok(Self {
-            node_positions: memory.upload(&node_positions)?,
+            node_positions: memory.upload(nodes.trie().positions())?,
             positions: memory.upload(nodes.positions())?,
             path_nodes: memory.upload(&path_nodes)?,
             tasks: RefCell::default(),

@@ -296,7 +296,7 @@ impl Cuda {
         let arguments = arguments![
             sums.row(rows.start),
             shape.width,
-            matrix.is_gated(),
+            matrix.as_ref().is_gated(),
             finish,
             activation,
             output.row(rows.start)

@@ -6,8 +6,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rayon::prelude::*;
 use tokenmill_kernels::{
-    Input, Linear, MatrixLayout, MatrixShape, Narrow, Norm, NormShape, Precision, Result, StoredRows, TensorShape,
-    Weights, check,
+    Input, Linear, MatrixShape, Narrow, Norm, NormShape, Precision, Result, StoredRows, TensorShape, Weights, check,
 };
 
 use crate::Cuda;
@@ -63,10 +62,6 @@ impl Matrix {
 
     pub(crate) fn is_fp8(&self) -> bool {
         matches!(self.values, StoredValues::Fp8 { .. })
-    }
-
-    pub(crate) fn is_gated(&self) -> bool {
-        matches!(self.shape.layout, MatrixLayout::Gated { .. })
     }
 
     /// The memory that a product takes for a widened copy of it.

@@ -105,6 +105,10 @@ impl MatrixShape {
             MatrixLayout::Heads { part_heads, head_dim, .. } => part_heads.iter().sum::<usize>() * head_dim,
         }
     }
+
+    pub fn is_gated(&self) -> bool {
+        matches!(self.layout, MatrixLayout::Gated { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -93,6 +93,11 @@ impl Trie {
         &self.tokens
     }
 
+    /// Each node's position on its paths.
+    pub fn positions(&self) -> &[u32] {
+        &self.positions
+    }
+
     pub fn paths(&self) -> &[Path] {
         &self.paths
     }

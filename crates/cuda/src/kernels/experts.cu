@@ -43,8 +43,7 @@ extern "C" __global__ void route(const float* logits, unsigned width, unsigned t
             const Candidate own = {for_choice(i), (float)i};
             if (is_open[i / size] && last.beats(own) && own.beats(best)) best = own;
         }
-        last.score = across_lanes<WARP>(best.score, Max());
-        last.index = -across_lanes<WARP>(best.score == last.score ? -best.index : -infinity, Max());
+        last = best_of_all(best, [](float value) { return across_lanes<WARP>(value, Max()); });
         chosen_total += score((unsigned)last.index);
         if (threadIdx.x == 0) chosen[start + choice] = (unsigned)last.index;
     }

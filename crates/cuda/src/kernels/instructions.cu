@@ -154,3 +154,10 @@ struct Candidate {
         return score > other.score || (score == other.score && index < other.index);
     }
 };
+
+// The best of the candidates of some threads. `largest` gives each of them the largest of their values.
+template <class Largest>
+__device__ inline Candidate best_of_all(Candidate own, Largest largest) {
+    const float score = largest(own.score);
+    return {score, -largest(own.score == score ? -own.index : __uint_as_float(0xff800000))};
+}

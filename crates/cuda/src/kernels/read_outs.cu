@@ -37,13 +37,6 @@ extern "C" __global__ void log_probs(const float* logits, unsigned width, unsign
         out[blockIdx.x] = (double)soft_cap(scale * row[picks[2 * blockIdx.x + 1]], cap) - most - log((double)sum);
 }
 
-// The best of the candidates of some threads. `largest` gives each of them the largest of their values.
-template <class Largest>
-__device__ inline Candidate best_of_all(Candidate own, Largest largest) {
-    const float score = largest(own.score);
-    return {score, -largest(own.score == score ? -own.index : __uint_as_float(0xff800000))};
-}
-
 // A row of logits, cut into a segment for each of the block's threads.
 template <unsigned N>
 struct Segments {

@@ -19,10 +19,7 @@ use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
 use super::{Cpu, experts, relative, vocabulary};
 use crate::isa::{Element, Isa};
-use crate::{
-    Activation, Attention, DeltaInputs, Logits, MatrixLayout, Pick, Pool, Precision, Router, ScoreTerms, TensorShape,
-    Trie,
-};
+use crate::{Activation, Attention, DeltaInputs, Logits, Pick, Pool, Precision, Router, ScoreTerms, TensorShape, Trie};
 
 pub(super) trait Operations: Send {
     fn norm(&mut self, input: Operand<'_>, output: &mut Tensor);
@@ -133,7 +130,7 @@ impl<S: Isa, A: Element> Operations for Workers<S, A> {
     }
 
     fn linear_activation(&mut self, input: Operand<'_>, matrix: &Matrix, activation: Activation, output: &mut Tensor) {
-        let is_gated = matches!(matrix.as_ref().layout, MatrixLayout::Gated { .. });
+        let is_gated = matrix.as_ref().is_gated();
         let epilogue = Activate::<A> { output: output.shared(), activation, is_gated };
         linear::multiply(self, input, matrix, 0..matrix.columns, &epilogue);
     }
@@ -174,7 +171,7 @@ impl<S: Isa, A: Element> Operations for Workers<S, A> {
         activation: Activation,
         output: &mut Tensor,
     ) {
-        let is_gated = matches!(experts[0].as_ref().layout, MatrixLayout::Gated { .. });
+        let is_gated = experts[0].as_ref().is_gated();
         experts::activate(self, input, routes, experts, &Activate { output: output.shared(), activation, is_gated });
     }
 
