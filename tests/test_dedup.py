@@ -64,6 +64,16 @@ def test_a_shared_system_prompt_or_template_makes_no_copy():
     assert list(details(tokenmill.dedup(data, near=0.8))) == [1500]
 
 
+def test_the_summary_says_where_a_long_template_may_hide_copies():
+    generator = random.Random(0)
+    template = text(generator, 204)
+    endings = [text(generator, 30) for _ in range(200)]
+    result = tokenmill.dedup({"text": [f"{template} {ending}" for ending in endings]}, near=0.8)
+    assert result.dropped == [] and "`--near` may have missed some copies" in str(result)
+    copies = tokenmill.dedup({"text": [f"{template} {number}" for number in range(200)] + endings}, near=0.8)
+    assert len(copies.dropped) == 199 and copies.summary["notes"] == []
+
+
 def test_a_leak_is_found_within_the_json_of_a_call_or_its_result():
     leak = "\n".join(text(random.Random(seed), 10) + " é" for seed in range(2))
 

@@ -53,17 +53,18 @@ impl Dedup {
         // The reader's notes are about what it leaves out, and here nothing is.
         input.notes = [source_notes, test_sets.notes.clone()].concat();
         input.notes.extend(note_on_uncompared_columns(&reader));
-        let all_rows = search::repeats(&input, &reader, self.near, &test_sets, destination.spill()?)?;
+        let repeats = search::repeats(&input, &reader, self.near, &test_sets, destination.spill()?)?;
+        input.notes.extend(repeats.note);
         let kept = SurveyedColumns::kept_or_all(&input, &self.keep)?;
         let table = ResultTable::of_converted(destination.format, SurveyedColumns::default(), kept)?;
 
         let mut plan = Plan::new(self.settings(&test_sets), &input)?;
         let mut verdicts = Xxh3::new();
-        all_rows.iter().for_each(|(_, repeat)| verdicts.update(&[repeat.is_some().into()]));
+        repeats.rows.iter().for_each(|(_, repeat)| verdicts.update(&[repeat.is_some().into()]));
         plan.settings.scores = Some(verdicts.digest());
         plan.reads.extend(test_sets.files.iter().cloned());
         plan.set_shard(self.input.shard);
-        let mut rows = &all_rows[..];
+        let mut rows = &repeats.rows[..];
         if let Some(shard) = self.input.shard {
             let share = shard.of(rows.len() as u64);
             rows = &rows[share.start as usize..share.end as usize];

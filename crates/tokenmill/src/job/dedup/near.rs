@@ -1,6 +1,7 @@
 //! Near copies. MinHash bands propose earlier rows, and the exact Jaccard similarity of the word 5-grams decides.
 
 use std::cmp::Reverse;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rayon::prelude::*;
 use tokenmill_data::{Spill, SpillWriter};
@@ -84,6 +85,12 @@ pub(super) struct NearCopy {
     pub similarity: f64,
 }
 
+pub(super) struct NearCopies {
+    pub found: Vec<NearCopy>,
+    /// How many other rows had likely originals that they were not compared with.
+    pub unsure_rows: u64,
+}
+
 impl Sketches {
     pub fn new(min_hash: &MinHash, shingles: SpillWriter) -> Self {
         let bands = vec![Vec::new(); HASHES / min_hash.hashes_per_band];
@@ -99,14 +106,15 @@ impl Sketches {
         Ok(())
     }
 
-    pub fn near_copies(self, context: &Context) -> Result<Vec<NearCopy>> {
+    pub fn near_copies(self, context: &Context) -> Result<NearCopies> {
         let Self { threshold, shingles, signatures, mut bands } = self;
         let shingles = shingles.finish()?;
         context.pool()?.install(|| {
             bands.par_iter_mut().for_each(|band| link_equal_keys(band));
-            let index = Index { threshold, shingles, signatures, bands };
+            let index = Index { threshold, shingles, signatures, bands, unsure_rows: AtomicU64::new(0) };
             let search = |number| context.check_stop().and_then(|()| index.near_copy(number)).transpose();
-            (0..index.signatures.len()).into_par_iter().filter_map(search).collect()
+            let found = (0..index.signatures.len()).into_par_iter().filter_map(search).collect::<Result<_>>()?;
+            Ok(NearCopies { found, unsure_rows: index.unsure_rows.into_inner() })
         })
     }
 }
@@ -129,6 +137,7 @@ struct Index {
     signatures: Vec<[u8; HASHES]>,
     /// For each band and row, the last earlier row that shares the band.
     bands: Vec<Vec<u32>>,
+    unsure_rows: AtomicU64,
 }
 
 impl Index {
@@ -138,11 +147,14 @@ impl Index {
             return Ok(None);
         }
         let shingles = self.shingles.read(number)?;
-        for of in candidates {
+        for &of in candidates.iter().take(CANDIDATES_COMPARED) {
             let similarity = jaccard(&shingles, &self.shingles.read(of)?);
             if similarity >= self.threshold {
                 return Ok(Some(NearCopy { number, of, similarity }));
             }
+        }
+        if candidates.len() > CANDIDATES_COMPARED {
+            self.unsure_rows.fetch_add(1, Ordering::Relaxed);
         }
         Ok(None)
     }
@@ -164,7 +176,7 @@ impl Index {
         let mut likely = Vec::from_iter(rows.into_iter().map(|row| (Reverse(agreeing(row)), row)));
         likely.retain(|&(Reverse(count), _)| f64::from(count) >= least);
         likely.sort_unstable();
-        likely.into_iter().take(CANDIDATES_COMPARED).map(|(_, row)| row).collect()
+        likely.into_iter().map(|(_, row)| row).collect()
     }
 }
 

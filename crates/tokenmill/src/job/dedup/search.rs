@@ -9,6 +9,7 @@ use tokenmill_record::{Arguments, Record, TOOL};
 use super::near::{MinHash, Sketch, Sketches};
 use super::overlap::{TestRow, TestSets};
 use super::words::{add_words, unescaped, words_of};
+use crate::account::wording::counted;
 use crate::input::Input;
 use crate::job::trl_rows::trl_fields;
 use crate::{DroppedRow, Result};
@@ -42,14 +43,19 @@ struct Traits {
     overlap: Option<TestRow>,
 }
 
-/// Each selected row, in order, with what it repeats.
+pub(super) struct Repeats {
+    /// Each selected row, in order, with what it repeats.
+    pub rows: Vec<(u64, Option<Repeat>)>,
+    pub note: Option<String>,
+}
+
 pub(super) fn repeats(
     input: &Input,
     reader: &Reader,
     near: Option<f64>,
     test_sets: &TestSets,
     spill: SpillWriter,
-) -> Result<Vec<(u64, Option<Repeat>)>> {
+) -> Result<Repeats> {
     let min_hash = near.map(MinHash::new);
     let mut sketches = min_hash.as_ref().map(|min_hash| Sketches::new(min_hash, spill));
     let mut sketched_positions = Vec::new();
@@ -77,14 +83,19 @@ pub(super) fn repeats(
         Ok(())
     })?;
     drop(first_rows);
-    if let Some(sketches) = sketches {
-        for copy in sketches.near_copies(input.context)? {
-            let (of, _) = rows[sketched_positions[copy.of]];
-            let (_, repeat) = &mut rows[sketched_positions[copy.number]];
-            repeat.get_or_insert(Repeat::NearCopy { of, similarity: copy.similarity as f32 });
-        }
+    let Some(sketches) = sketches else { return Ok(Repeats { rows, note: None }) };
+    let near_copies = sketches.near_copies(input.context)?;
+    for copy in near_copies.found {
+        let (of, _) = rows[sketched_positions[copy.of]];
+        let (_, repeat) = &mut rows[sketched_positions[copy.number]];
+        repeat.get_or_insert(Repeat::NearCopy { of, similarity: copy.similarity as f32 });
     }
-    Ok(rows)
+    Ok(Repeats { rows, note: note_on_unsure_rows(near_copies.unsure_rows) })
+}
+
+fn note_on_unsure_rows(count: u64) -> Option<String> {
+    let cause = "came close to too many others to be compared with each, as under one long template";
+    (count > 0).then(|| format!("{} {cause}. So `--near` may have missed some copies", counted(count, "row")))
 }
 
 impl Traits {
