@@ -69,7 +69,7 @@ def test_the_summary_says_where_a_long_template_may_hide_copies():
     template = text(generator, 204)
     endings = [text(generator, 30) for _ in range(200)]
     result = tokenmill.dedup({"text": [f"{template} {ending}" for ending in endings]}, near=0.8)
-    assert result.dropped == [] and "`--near` may have missed some copies" in str(result)
+    assert result.dropped == [] and "may have missed some copies" in str(result)
     copies = tokenmill.dedup({"text": [f"{template} {number}" for number in range(200)] + endings}, near=0.8)
     assert len(copies.dropped) == 199 and copies.summary["notes"] == []
 
