@@ -94,6 +94,14 @@ def test_shards_that_have_no_rows_merge(model, pairs, suffix):
     assert [row.row for row in merged.dropped] == list(range(len(pairs)))
 
 
+@pytest.mark.parametrize("suffix", ["", ".parquet"])
+def test_shards_that_have_no_rows_keep_their_types(model, pairs, suffix):
+    for shard in ("1/2", "2/2"):
+        tokenmill.tokenize(pairs, model, max_length=5, shard=shard, out=f"out{suffix}")
+    tokenmill.merge(sorted(Path().glob("out-*")), out="merged.parquet")
+    assert pq.read_schema("merged.parquet") == tokenmill.tokenize(pairs, model).table.schema
+
+
 def test_tensors_that_are_merged_into_a_table_name_their_labels(small, pairs):
     for shard in ("1/2", "2/2"):
         tokenmill.score(pairs, small(labels=2), shard=shard, out="out.safetensors")

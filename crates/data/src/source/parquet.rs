@@ -11,7 +11,7 @@ use parquet::file::metadata::{FooterTail, ParquetMetaDataReader, RowGroupMetaDat
 use tokenmill_hub::Repo;
 
 use super::dictionaries::{has_dictionary, without_dictionaries};
-use super::table::{Batches, damaged, open};
+use super::table::{Batches, damaged, open, then_empty_batch};
 use super::{Reading, Unread};
 use crate::{Error, Result};
 
@@ -89,7 +89,7 @@ pub(super) fn batches(path: &Path, reading: Reading, first: u64, unread: &Unread
     let reader = builder.with_batch_size((BATCH_BYTES / widest).clamp(1, 1024) as usize).build();
     let reader = reader.map_err(|error| damaged(&reading, "Parquet", error))?;
     let mut done = first;
-    Ok(Box::new(reader.map(move |batch| {
+    Ok(Box::new(then_empty_batch(reader).map(move |batch| {
         done += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64);
         reading.report(done, total);
         // The reader's batches lack the file's metadata.

@@ -5,8 +5,9 @@ use std::io::{BufRead, BufReader, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
+use arrow_array::{RecordBatch, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_schema::ArrowError;
 use tokenmill_hub::refuse_lfs_pointer;
 
 use super::row::Content;
@@ -65,7 +66,7 @@ pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
     let (file, head) = open(path, &reading)?;
     let length = file.metadata().map_err(Error::io(path))?.len();
     let mut cursor = file.try_clone().map_err(Error::io(path))?;
-    let reader: Box<dyn Iterator<Item = _> + Send> = if head.starts_with(b"ARROW1") {
+    let reader: Box<dyn RecordBatchReader + Send> = if head.starts_with(b"ARROW1") {
         Box::new(FileReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
     } else {
         // A stream that stops between two batches reads as whole, so its end marker is checked.
@@ -77,10 +78,18 @@ pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
         }
         Box::new(StreamReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
     };
-    Ok(Box::new(reader.map(move |batch| {
+    Ok(Box::new(then_empty_batch(reader).map(move |batch| {
         reading.report(cursor.stream_position().unwrap_or(0), length);
         batch.map_err(|error| damaged(&reading, "Arrow", error))
     })))
+}
+
+/// So that even a table with no rows gives its types.
+pub(super) fn then_empty_batch(
+    reader: impl RecordBatchReader,
+) -> impl Iterator<Item = Result<RecordBatch, ArrowError>> {
+    let empty = RecordBatch::new_empty(reader.schema());
+    reader.chain([Ok(empty)])
 }
 
 pub(super) fn damaged(reading: &Reading, format: &str, cause: impl std::fmt::Display) -> Error {
