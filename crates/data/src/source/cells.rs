@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
-use arrow_array::{Array, RecordBatch};
+use arrow_array::{Array, RecordBatch, downcast_run_array};
 use arrow_buffer::ArrowNativeType;
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
 use arrow_schema::{DataType, Field};
@@ -61,6 +61,12 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
                 None => rows.map(|row| value(item, items, row)).collect::<Result<_, _>>()?,
             }
         }
+        DataType::ListView(item) => values(item, &array.as_list_view::<i32>().value(row))?,
+        DataType::LargeListView(item) => values(item, &array.as_list_view::<i64>().value(row))?,
+        DataType::RunEndEncoded(_, item) => downcast_run_array! {
+            array => value(item, array.values(), array.get_physical_index(row))?,
+            _ => unreachable!("it is run-end encoded"),
+        },
         DataType::Struct(fields) => {
             // Arrow gives every row the keys of all rows. A null is taken for a key that this row never had.
             let mut object = Map::new();
@@ -80,6 +86,10 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         }
         _ => display(array, row)?.into(),
     })
+}
+
+fn values(item: &Field, items: &dyn Array) -> Result<Value, Fault> {
+    (0..items.len()).map(|row| value(item, items, row)).collect()
 }
 
 /// Lists of ids, labels, masks and embeddings are long, so their type is looked at once and not for each item.
