@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -175,6 +176,21 @@ def test_what_comes_to_lie_at_the_results_name_meanwhile_is_kept(cli):
     Path("out").rename("out.partial/assembly/replaced")
     cli("convert", write_rows("other.jsonl", [{"text": "other"}]), "--out", "out", "--overwrite")
     assert Path("out/notes.txt").read_text() == "mine" and datasets.load_from_disk("out")["text"] == ["other"]
+
+
+def test_a_result_that_had_just_appeared_and_was_removed_is_made_again(cli):
+    source = write_rows("rows.jsonl", [{"text": "first"}] * 500_000)
+    process = subprocess.Popen([BINARY, "convert", source, "--out", "out.jsonl"], env=os.environ | EAGER)
+    while not Path("out.jsonl.partial/checkpoint").exists():
+        time.sleep(0.0005)
+    # This stops it as it begins to publish. Its staged files then go, as they would by its renames.
+    Path("out.jsonl").mkdir()
+    Path("out.jsonl/notes.txt").touch()
+    assert process.wait() == 2
+    shutil.rmtree("out.jsonl")
+    shutil.rmtree("out.jsonl.partial/files")
+    cli("convert", source, "--out", "out.jsonl")
+    assert len(READERS[".jsonl"]("out.jsonl")) == 500_000
 
 
 def test_a_job_that_cannot_stop_yet_says_how_to_end_it():

@@ -270,7 +270,7 @@ fn outcome<T>(
         _ => Vec::new(),
     };
     let kept_bytes = row.bytes_held_by(&kept);
-    let dropped = |reason: &str, detail| Err(DroppedRow { row: row.index, reason: reason.into(), detail });
+    let dropped = |reason: &str, detail| Err(DroppedRow::new(row.index, reason, detail));
     let result = match fields.map_err(Rejection::Malformed).and_then(|fields| work(row.index, fields, &mut warnings)) {
         Ok(value) => Ok(value),
         Err(Rejection::Dropped(reason)) => dropped(reason, row.place.to_string()),

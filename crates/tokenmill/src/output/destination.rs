@@ -65,6 +65,9 @@ impl Destination {
         }
         let format = Format::of(out)?;
         let path = shard_path(&out.components().collect::<PathBuf>(), format, shard);
+        // This has the longest name, which the file system may refuse.
+        let dropped = beside(&path, DROPPED);
+        dropped.try_exists().map_err(Error::io(&dropped))?;
         let work = WorkFolder::lock(beside(&path, "partial"))?;
         let earlier = State::load(&work)?;
         let destination = Self { path: Some(path), format, overwrite, threads, work, earlier, claimed };
@@ -140,6 +143,7 @@ impl Destination {
         written.try_for_each(|written| refuse_inputs(&written, &plan.reads))
     }
 
+    /// Takes up the earlier work, or clears it away. Work that had begun to appear is first published whole.
     pub(super) fn resume(&mut self, plan: &mut Plan, table: &Table, input: Option<&Input>) -> Result<(State, Staging)> {
         self.spare_inputs(plan)?;
         let half_published = self.half_published();
@@ -218,7 +222,13 @@ impl Destination {
     }
 
     fn restore(&self, state: &State) -> Result<Option<Staging>> {
-        if state.ready.is_some() && publish::has_begun(&self.work) {
+        if let (Some((pieces, _)), Some(path)) = (&state.ready, &self.path)
+            && publish::has_begun(&self.work)
+        {
+            if publish::is_lost(&self.work, pieces, path)? {
+                return Ok(None);
+            }
+            // Some of the staged files have been moved, and no more are written. So an empty folder stands in.
             return Ok(Staging::restore(&self.work.path.join("spare"), &Marks::new())?);
         }
         Ok(Staging::restore(&self.work.files(), &state.marks)?)
@@ -247,7 +257,9 @@ pub(crate) fn shard_path(path: &Path, format: Format, shard: Option<impl std::fm
 
 pub(crate) fn refuse_inputs(result: &Path, inputs: &[PathBuf]) -> Result<()> {
     let Ok(real) = result.canonicalize() else { return Ok(()) };
-    match inputs.iter().find(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&real))) {
+    let is_replaced = |path: &Path| path.canonicalize().is_ok_and(|path| path.starts_with(&real));
+    // A folder's files may be links to another place, as under DVC.
+    match inputs.iter().find(|input| is_replaced(input) || input.parent().is_some_and(is_replaced)) {
         Some(input) => Err(Error::Usage(format!("{} is an input, and an input is never replaced", input.display()))),
         None => Ok(()),
     }

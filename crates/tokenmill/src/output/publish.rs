@@ -18,6 +18,11 @@ pub(super) fn has_begun(work: &WorkFolder) -> bool {
     work.path.join(ASSEMBLY).exists()
 }
 
+/// Whether the result has appeared and has been removed since.
+pub(super) fn is_lost(work: &WorkFolder, pieces: &[Piece], result: &Path) -> Result<bool> {
+    Ok(!assemble(work, pieces)?.exists() && !result.exists())
+}
+
 pub(super) fn publish(destination: &Destination, pieces: &[Piece], result: &Path) -> Result<()> {
     // The old result goes first and the new one comes last, so neither is ever seen with the other's account.
     let Some(whole) = make_way(destination, pieces, result)? else { return Ok(()) };
