@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, permutations
 from pathlib import Path
 
 import checkpoints
@@ -174,3 +174,46 @@ def test_documents_that_were_tokenized_in_memory_are_packed_as_documents(model):
     documents = [{"text": "word " * count} for count in (LENGTH // 2 + 3, LENGTH // 2 + 5, 4)]
     packed = tokenmill.pack(tokenmill.tokenize(documents, model), model, LENGTH)
     assert packed.table == tokenmill.pack(documents, model, LENGTH).table
+
+
+def packed_sequences(result):
+    return Counter(ids for row in rows(result) for ids in sequences(row))
+
+
+@pytest.mark.parametrize("kinds", permutations(["documents", "chats", "pairs", "packed"], 2), ids="+".join)
+def test_files_of_ids_are_packed_together_as_each_is_alone(llama2, kinds):
+    pairs = [{"prompt": f"q{number}", "chosen": "good", "rejected": "bad"} for number in range(120)]
+    tokenmill.tokenize([{"text": "word " * 2 * LENGTH}] * 120, llama2, out="documents.parquet")
+    tokenmill.tokenize([chat("a", "b")] * 120 + [chat("Why? " * LENGTH, "c")], llama2, out="chats.parquet")
+    tokenmill.tokenize(pairs, llama2, out="pairs.parquet")
+    tokenmill.pack(pairs, llama2, LENGTH, out="packed.parquet")
+    files = [f"{kind}.parquet" for kind in kinds]
+    first, second = (packed_sequences(tokenmill.pack(file, llama2, LENGTH, strategy="bfd")) for file in files)
+    together = tokenmill.pack(files, llama2, LENGTH)
+    assert packed_sequences(together) == first + second
+    assert ("response is packed" in str(together)) == ("pairs" in kinds)
+
+
+def test_responses_that_the_first_rows_did_not_show_are_not_left_out_unsaid(model):
+    for first, late, cause in [
+        ([1, 2], [[3, 4], [5, 6]], "it has several responses"),
+        ([[1, 2], [1, 3]], [[3, 4], [5, 6], [7, 8]], "which response is the best"),
+    ]:
+        data = [{"input_ids": first}] * 100 + [{"input_ids": late}]
+        with pytest.raises(tokenmill.Error, match=f"row 100.*{cause}"):
+            tokenmill.pack(data, model, LENGTH)
+        assert set(map(tuple, late)) < set(packed_sequences(tokenmill.pack(data, model, LENGTH, responses="all")))
+
+
+def test_what_some_files_were_tokenized_from_is_not_assumed_of_the_others(llama2):
+    tokenmill.tokenize([{"text": "word " * 2 * LENGTH}], llama2, out="documents.jsonl")
+    tokenmill.tokenize([chat("Why? " * LENGTH, "c")], llama2, out="chats.jsonl")
+    files = ["chats.jsonl", "documents.jsonl"]
+    assert list(reasons(tokenmill.pack(tokenmill.select(files, if_="row >= 0"), llama2, LENGTH))) == [0]
+    Path("chats.jsonl.meta.json").unlink()
+    assert list(reasons(tokenmill.pack(files, llama2, LENGTH))) == [0]
+
+
+def test_ids_that_were_only_kept_are_not_credited_to_the_jobs_tokenizer(model, llama2):
+    tokenmill.logprobs([{"text": "word", "input_ids": [7, 8]}], model, keep="input_ids", out="kept.parquet")
+    assert packed_sequences(tokenmill.pack("kept.parquet", llama2, LENGTH)) == {(7, 8): 1}

@@ -11,6 +11,7 @@ use arrow_schema::{DataType, Schema};
 use reorder::Spool;
 use serde_json::Value;
 use tokenmill_record::{json, quoted};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::source::declared::class_names;
 use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names};
@@ -46,6 +47,13 @@ impl Picks {
         Self::List(positions.into_iter().map(|position| self.get(position)).collect())
     }
 
+    fn fingerprint(&self) -> u64 {
+        match self {
+            Self::Range(rows) => xxh3_64(bytemuck::cast_slice(&[rows.start, rows.end])),
+            Self::List(rows) => xxh3_64(bytemuck::cast_slice(rows)),
+        }
+    }
+
     fn narrow(self, part: Range<u64>) -> Self {
         match self {
             Self::Range(rows) => {
@@ -63,6 +71,8 @@ pub struct Selection {
     picks: Picks,
     /// What the user should know about it.
     pub notes: Vec<String>,
+    /// A hash of the picks that a shard was cut from.
+    pub unsharded_rows: Option<u64>,
     /// The picked rows, where their order is not the source's, and the columns that they lack.
     spool: Mutex<Option<(Arc<Spool>, Unread)>>,
 }
@@ -99,6 +109,7 @@ impl Selection {
             let count = picks.count(source)?;
             picks = picks.gather(random::numpy_permutation(count));
         }
+        let mut unsharded_rows = None;
         if let Some(shard) = options.shard {
             if !shard.exists() {
                 return Err(Error::Usage(format!(
@@ -107,9 +118,10 @@ impl Selection {
                 )));
             }
             let count = picks.count(source)?;
+            unsharded_rows = Some(picks.fingerprint());
             picks = picks.narrow(shard.of(count));
         }
-        Ok(Self { notes, ..Self::of_picks(picks) })
+        Ok(Self { notes, unsharded_rows, ..Self::of_picks(picks) })
     }
 
     /// These rows of the source, in this order.
@@ -118,7 +130,7 @@ impl Selection {
     }
 
     fn of_picks(picks: Picks) -> Self {
-        Self { picks, notes: Vec::new(), spool: Mutex::new(None) }
+        Self { picks, notes: Vec::new(), unsharded_rows: None, spool: Mutex::new(None) }
     }
 
     /// A row may have the `unread` columns all the same.

@@ -25,7 +25,7 @@ pub(crate) use plan::Plan;
 pub(crate) use sidecars::{DROPPED, META, beside};
 use state::State;
 pub(crate) use table::{Part, ResponseCounts, ResultTable};
-pub(crate) use token_origin::TokenOrigin;
+pub(crate) use token_origin::{TokenOrigin, TokenOrigins};
 use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Piece, Sink, Staging, Table, spreadsheet_text};
 use tokenmill_text::pack::Sequences;
 
@@ -68,6 +68,8 @@ pub(crate) struct Output {
 impl Output {
     /// Carries on from the work of an earlier run if there is any. `input` is checked against what that run read.
     pub fn begin(mut destination: Destination, mut plan: Plan, table: &Table, input: Option<&Input>) -> Result<Self> {
+        serde_json::to_value((&destination.path, &plan))
+            .map_err(|cause| Error::Usage(format!("the options cannot be recorded beside the result: a {cause}")))?;
         let collected = Collected::default();
         let sink = table.sink(&collected, destination.threads)?;
         if table.format == Format::Csv && table.schema.fields().iter().any(|field| field.data_type().is_string()) {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokenmill_data::{InputOptions, Layout, Shard, Unread};
 use tokenmill_text::OVER_THE_LIMIT;
 
-use super::TokenOrigin;
+use super::token_origin::{IDS, TokenOrigin};
 use crate::account::Tally;
 use crate::input::Input;
 use crate::options::{JobSettings, Settings};
@@ -25,6 +25,10 @@ pub(crate) struct Plan {
     /// Whether merged shards differ in those, so that their digests add up to nothing that could be checked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_mixed_digests: bool,
+    /// In a shard, a hash of the numbers of all the shards' rows. A change to the input can move the cuts between shards,
+    /// and lie outside the samples that its fingerprint takes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsharded_rows: Option<u64>,
     /// The result's columns that `--keep` has carried from the source.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kept_columns: Vec<String>,
@@ -88,6 +92,7 @@ impl Plan {
             layout: input.layout,
             unread_columns: input.unread(),
             has_mixed_digests: false,
+            unsharded_rows: input.dataset.selection.unsharded_rows,
             kept_columns: Vec::new(),
             token_origin: None,
             model: ModelNames::default(),
@@ -110,8 +115,13 @@ impl Plan {
 
     pub fn origin_of_ids(&self) -> Option<TokenOrigin> {
         let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin.clone() };
+        if self.has_kept(IDS) {
+            return None;
+        }
+        // A packed row has no responses to choose from.
+        let were_responses = self.settings.seq_len.is_some() && self.layout.is_some_and(Layout::has_responses);
         Some(TokenOrigin {
-            layout: self.layout,
+            layout: if were_responses { Some(Layout::Chat) } else { self.layout },
             tokenizer: self.model.tokenizer.clone().unwrap_or_default(),
             tokenizer_fingerprint,
         })

@@ -1,6 +1,7 @@
 //! What a result's ids were made from, and with. A file has that beside it, and a table in memory in its schema.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 use arrow_schema::{FieldRef, Fields, Schema, SchemaRef};
@@ -11,7 +12,7 @@ use super::{Meta, Plan};
 use crate::Result;
 use crate::input::Input;
 
-const IDS: &str = "input_ids";
+pub(super) const IDS: &str = "input_ids";
 /// In the column's metadata, which `datasets` keeps through `select` and `filter`, and not where `map` rewrites it.
 const METADATA_KEY: &str = "tokenmill.origin";
 
@@ -29,34 +30,65 @@ struct Mark {
     rows: u64,
 }
 
-impl TokenOrigin {
-    /// That of each of the input's files, folders or tables that a job has written ids to, with its name.
-    pub fn all_of(input: &Input) -> Result<Vec<(PathBuf, Self)>> {
-        let mut origins = Vec::new();
+/// Those of an input's rows.
+#[derive(Default)]
+pub(crate) struct TokenOrigins {
+    /// Each file, folder or table that a job has written ids to, by its name.
+    pub recorded: Vec<(PathBuf, TokenOrigin)>,
+    /// Whether every row is in one of those.
+    cover_all_rows: bool,
+}
+
+impl TokenOrigins {
+    pub fn of(input: &Input) -> Result<Self> {
         if !input.dataset.sample[0].contains_key(IDS) {
-            return Ok(origins);
+            return Ok(Self::default());
         }
-        let named = input.options.data.iter().map(PathBuf::from).filter(|path| path.is_dir());
-        for path in named.chain(input.dataset.source.local_paths()) {
+        let source = &input.dataset.source;
+        let mut recorded = Vec::new();
+        let folders = input.options.data.iter().map(PathBuf::from).filter(|path| path.is_dir());
+        for path in folders.chain(source.local_paths()) {
             let origin = Meta::read(&path)?.and_then(|meta| meta.plan.origin_of_ids());
-            origins.extend(origin.map(|origin| (path, origin)));
+            recorded.extend(origin.map(|origin| (path, origin)));
         }
-        if origins.is_empty()
+        if recorded.is_empty()
             && let Some(marked) = input.dataset.column_metadata(IDS, METADATA_KEY)
-            && let Ok(Mark { mut origin, rows }) = serde_json::from_str(marked)
+            && let Ok(Mark { origin, rows }) = serde_json::from_str(marked)
         {
-            // Ranked rows are only ever refused for their layout. Any other could be wrong for some of the rows.
-            if origin.layout != Some(Layout::Ranked) && rows != input.dataset.source.count()? {
-                origin.layout = None;
-            }
-            origins.push((input.dataset.source.name.clone().into(), origin));
+            let recorded = vec![(source.name.clone().into(), origin)];
+            return Ok(Self { recorded, cover_all_rows: rows == source.count()? });
         }
-        Ok(origins)
+        let names: HashSet<&Path> = recorded.iter().map(|(path, _)| path.as_path()).collect();
+        let cover_all_rows = source.local_paths().all(|path| path.ancestors().any(|path| names.contains(path)));
+        Ok(Self { recorded, cover_all_rows })
     }
 
-    /// The batches have one schema. Ids that were only kept are not the job's own.
+    pub fn layouts(&self) -> impl Iterator<Item = Option<Layout>> {
+        self.recorded.iter().map(|(_, origin)| origin.layout)
+    }
+
+    /// That of all the rows. Some ranked rows are enough, since rows are only ever refused for being ranked.
+    pub fn layout(&self) -> Option<Layout> {
+        if self.layouts().any(|layout| layout == Some(Layout::Ranked)) {
+            return Some(Layout::Ranked);
+        }
+        let first = self.layouts().next()?;
+        if self.cover_all_rows && self.layouts().all(|layout| layout == first) { first } else { None }
+    }
+
+    /// The origin of these rows once they are in one result, unless they are from several tokenizers.
+    pub fn joined(&self) -> Option<TokenOrigin> {
+        let (_, first) = self.recorded.first()?;
+        let are_alike =
+            self.recorded.iter().all(|(_, origin)| origin.tokenizer_fingerprint == first.tokenizer_fingerprint);
+        are_alike.then(|| TokenOrigin { layout: self.layout(), ..first.clone() })
+    }
+}
+
+impl TokenOrigin {
+    /// The batches have one schema.
     pub(super) fn mark(plan: &Plan, batches: &mut [RecordBatch]) {
-        let Some(origin) = plan.origin_of_ids().filter(|_| !plan.has_kept(IDS)) else { return };
+        let Some(origin) = plan.origin_of_ids() else { return };
         let mark = Mark { origin, rows: batches.iter().map(|batch| batch.num_rows() as u64).sum() };
         let marked = |field: &FieldRef| {
             let mut field = field.as_ref().clone();

@@ -5,27 +5,35 @@ use tokenmill_data::{Fields, Layout, column_names, unpacked};
 use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{IGNORE, Tokens, TrainOn};
 
+use super::rows::Texts;
+use super::table::SEQ_LENGTHS;
 use crate::input::Input;
 use crate::job::encoding::Encoding;
-use crate::output::TokenOrigin;
+use crate::options::Responses;
+use crate::output::TokenOrigins;
 use crate::{Error, Result};
 
-const SEQ_LENGTHS: &str = "seq_lengths";
 /// `row` and `text` are among them, since they add nothing to the ids.
 const USED_COLUMNS: [&str; 7] = ["input_ids", "attention_mask", "labels", SEQ_LENGTHS, "dropped", "row", "text"];
 /// TRL's names for a mask that is 0 where a token is not learned.
 const LEARNED_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
+const NO_RANKS: &str =
+    "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
+const UNEXPECTED_RESPONSES: &str =
+    "it has several responses, and the first rows have one. Put these rows first, or pass `--responses all`";
 
 /// A column's numbers, for each of a row's responses.
 type Lists = Vec<Vec<i32>>;
 
 /// What is known of rows that have `input_ids`.
 pub(super) struct Tokenized {
-    /// The layout that they were tokenized from, where `tokenize` has recorded it.
+    /// The layout that they were all tokenized from, where `tokenize` has recorded it.
     pub layout: Option<Layout>,
-    pub has_responses: bool,
-    pub is_packed: bool,
-    has_masks_for_labels: bool,
+    /// Whether some rows are known to have several responses, of which only the first is packed.
+    pub takes_first_response: bool,
+    /// Whether the rows get new labels, or are taken apart.
+    pub are_reworked: bool,
+    responses: Responses,
     learns_all: bool,
 }
 
@@ -35,56 +43,63 @@ impl Tokenized {
     }
 
     /// Another tokenizer's ids are refused.
-    pub fn open(input: &mut Input, encoding: &Encoding, train_on: TrainOn) -> Result<Self> {
-        let mut layout = None;
-        for (path, origin) in TokenOrigin::all_of(input)? {
+    pub fn open(input: &mut Input, encoding: &Encoding, train_on: TrainOn, responses: Responses) -> Result<Self> {
+        let origins = TokenOrigins::of(input)?;
+        for (path, origin) in &origins.recorded {
             if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
                 let cause = format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer);
-                return Err(Error::at(&path, cause));
+                return Err(Error::at(path, cause));
             }
-            layout = origin.layout;
         }
+        let sample = &input.dataset.sample;
         input.notes.push("the rows have `input_ids`, so nothing was tokenized".into());
-        input.notes.extend(note_on_unused_columns(&input.dataset.sample));
-        let first = &input.dataset.sample[0];
-        let has_masks = LEARNED_MASKS.iter().any(|name| first.contains_key(*name));
-        Ok(Self {
-            layout,
-            has_responses: unpacked(&first["input_ids"])[0].is_array(),
-            is_packed: is_packed(first),
-            has_masks_for_labels: has_masks && !first.contains_key("labels"),
-            learns_all: train_on == TrainOn::All,
-        })
-    }
+        input.notes.extend(note_on_unused_columns(sample));
 
-    /// Ids carry no ranks, so only of a pair is the best response known.
-    pub fn require_best_first(&self, sample: &[Fields]) -> Result<()> {
-        let has_more_than_two =
-            |fields: &Fields| fields.get("input_ids").is_some_and(|ids| unpacked(ids)[2].is_array());
-        if self.layout == Some(Layout::Ranked) || sample.iter().any(has_more_than_two) {
-            let cause =
-                "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
-            return Err(Error::Usage(cause.into()));
+        let layout = origins.layout();
+        let most_responses = sample.iter().map(response_count).max().unwrap_or(0);
+        let has_responses = most_responses > 0 || origins.layouts().flatten().any(Layout::has_responses);
+        let takes_first_response = has_responses && responses == Responses::Best;
+        // Ids carry no ranks, so only of a pair is the best response known.
+        if takes_first_response && (layout == Some(Layout::Ranked) || most_responses > 2) {
+            return Err(Error::Usage(NO_RANKS.into()));
         }
-        Ok(())
+
+        let first = &sample[0];
+        let has_masks_for_labels =
+            LEARNED_MASKS.iter().any(|name| first.contains_key(*name)) && !first.contains_key("labels");
+        let learns_all = train_on == TrainOn::All;
+        let are_reworked = is_packed(first) || has_masks_for_labels || learns_all && layout != Some(Layout::Text);
+        Ok(Self { layout, takes_first_response, are_reworked, responses, learns_all })
     }
 
-    /// Whether the rows get new labels, or are taken apart.
-    pub fn are_reworked(&self) -> bool {
-        self.is_packed || self.has_masks_for_labels || self.learns_all && self.layout != Some(Layout::Text)
-    }
-
-    /// A row's texts, and whether they are documents. Without a recorded layout, only their labels can show that.
-    pub fn texts(&self, fields: &Fields) -> Result<(Vec<Tokens>, bool), Rejection> {
-        let mut texts = read(fields)?;
+    pub fn texts(&self, fields: &Fields) -> Result<Texts, Rejection> {
+        let mut sequences = read(fields)?;
+        let were_packed = is_packed(fields);
+        // Without a recorded layout, only their labels can show that.
         let are_documents = match self.layout {
             Some(layout) => layout == Layout::Text,
-            None => texts.iter().all(is_all_learned),
+            None => sequences.iter().all(is_all_learned),
         };
-        if self.learns_all {
-            texts = texts.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
+        if self.responses == Responses::Best && !were_packed {
+            match sequences.len() {
+                0 | 1 => {}
+                2 if self.takes_first_response => sequences.truncate(1),
+                2 => return Err(Fault::new(UNEXPECTED_RESPONSES).within("input_ids").into()),
+                _ => return Err(Fault::new(NO_RANKS).within("input_ids").into()),
+            }
         }
-        Ok((texts, are_documents))
+        if self.learns_all {
+            sequences = sequences.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
+        }
+        Ok(Texts { sequences, are_documents, were_packed })
+    }
+}
+
+/// 0 for a row whose ids are one list.
+fn response_count(fields: &Fields) -> usize {
+    match fields.get("input_ids").map(unpacked).as_deref() {
+        Some(ids @ Value::Array(responses)) if ids[0].is_array() => responses.len(),
+        _ => 0,
     }
 }
 

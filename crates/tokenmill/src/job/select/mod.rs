@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::{Destination, Output, Plan, ResultTable, TokenOrigin};
+use crate::output::{Destination, Output, Plan, ResultTable, TokenOrigins};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows that scores or a condition pick, in the source's order.
@@ -110,7 +110,7 @@ impl Select {
         }
         plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
         plan.reads.extend(choice.scores.iter().map(|scores| scores.path.clone()));
-        plan.token_origin = TokenOrigin::all_of(&input)?.pop().map(|(_, origin)| origin);
+        plan.token_origin = TokenOrigins::of(&input)?.joined();
         plan.set_shard(self.input.shard);
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));
