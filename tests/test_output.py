@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -181,6 +182,66 @@ def test_merge_refuses_by_name(model):
         with pytest.raises(tokenmill.Error, match=message):
             tokenmill.merge(shards, out="out.parquet")
     assert not list(Path().glob("out.parquet*"))
+
+
+def test_shards_that_were_cut_from_other_selections_do_not_merge():
+    data = [{"text": "x" * 1000, "ok": 1} for _ in range(40_000)]
+    tokenmill.convert(write_rows("rows.jsonl", data), where={"ok": 1}, shard="1/2", out="out.parquet")
+    # The file keeps its size, and these rows lie between the samples of its fingerprint.
+    data[100]["ok"] = data[101]["ok"] = 0
+    tokenmill.convert(write_rows("rows.jsonl", data), where={"ok": 1}, shard="2/2", out="out.parquet")
+    with pytest.raises(tokenmill.Error, match="it differs .* in `data`"):
+        tokenmill.merge("out.parquet", out="out.parquet")
+
+
+@pytest.mark.parametrize("text", ["a", "a\nb"])
+def test_csv_shards_merge_where_a_columns_name_has_a_line_break(text):
+    data = [{"text": text, "Rating\n(1-5)": number} for number in range(4)]
+    for shard in ("1/2", "2/2"):
+        tokenmill.convert(data, keep="all", shard=shard, out="out.csv")
+    tokenmill.merge("out.csv", out="out.csv")
+    tokenmill.convert(data, keep="all", out="whole.csv")
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+
+
+@pytest.mark.parametrize(("own", "other"), [(".safetensors", ".parquet"), (".parquet", ".safetensors")])
+def test_packed_shards_merge_into_another_format_as_its_own_shards_do(model, pairs, own, other):
+    for suffix in (own, other):
+        for shard in ("1/2", "2/2"):
+            tokenmill.pack(pairs, model, 300, shard=shard, out=f"out{suffix}")
+    tokenmill.merge(f"out{own}", out=f"merged{other}")
+    tokenmill.merge(f"out{other}", out=f"expected{other}")
+    assert READERS[other](f"merged{other}") == READERS[other](f"expected{other}")
+
+
+def test_an_input_folder_of_links_is_not_replaced(cli):
+    datasets.Dataset.from_list([{"text": "a"}]).save_to_disk("saved")
+    [shard] = Path("saved").glob("*.arrow")
+    shard.symlink_to(shard.rename("store.arrow").absolute())
+    assert "an input is never replaced" in cli("convert", "saved", "--out", "saved", "--overwrite", code=2).stderr
+
+
+def test_a_name_that_cannot_be_written_is_refused_before_any_work(cli):
+    source = write_rows("a.jsonl", [{"text": "a"}])
+    latin1 = os.fsdecode(b"caf\xe9")
+    Path(latin1).write_text("0")
+    for flags in (["--out", f"{latin1}.jsonl"], ["--indices", latin1, "--out", "out.jsonl"]):
+        assert "UTF-8" in cli("convert", source, *flags, code=2).stderr
+    old = Path("a" * 240 + ".jsonl")
+    old.write_text("old")
+    assert "too long" in cli("convert", source, "--out", old, "--overwrite", code=1).stderr
+    assert old.read_text() == "old" and not list(Path().glob("*.partial"))
+
+
+def test_list_views_and_runs_are_written_as_their_values():
+    columns = {
+        "view": pa.array([[2, 3], None], pa.list_view(pa.int32())),
+        "large": pa.array([[], ["a"]], pa.large_list_view(pa.string())),
+        "runs": pa.RunEndEncodedArray.from_arrays([1, 2], [5, None]),
+    }
+    tokenmill.convert(pa.table({"text": ["a", "b"], **columns}), keep=list(columns), out="out.jsonl")
+    for name, column in columns.items():
+        assert [row.get(name) for row in read_rows("out.jsonl")] == column.to_pylist()
 
 
 def test_a_spreadsheet_runs_no_text_and_kept_names_do_not_clash():

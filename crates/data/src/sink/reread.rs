@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -32,7 +32,11 @@ pub fn reread<E: From<Error>>(
         Format::JsonLines | Format::Csv => {
             let mut file = BufReader::with_capacity(CHUNK_BYTES, File::open(path).map_err(Error::io(path))?);
             if format == Format::Csv {
-                file.skip_until(b'\n').map_err(Error::io(path))?;
+                // A column's name may hold a line break.
+                let mut header = csv::Reader::from_reader(&mut file);
+                header.byte_headers().map_err(|error| Error::input(path.display(), error))?;
+                let end = header.position().byte();
+                file.seek(SeekFrom::Start(end)).map_err(Error::io(path))?;
             }
             loop {
                 let text = file.fill_buf().map_err(Error::io(path))?.to_vec();

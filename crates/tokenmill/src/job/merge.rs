@@ -8,6 +8,7 @@ use tokenmill_data::Shard;
 use tokenmill_data::sink::{Column, Encoded, Format, Table, first_schema, reread, with_stand_ins_of};
 use tokenmill_record::quoted;
 
+use super::pack::with_seq_lengths_for;
 use crate::account::Ledger;
 use crate::options::OutputOptions;
 use crate::output::arrays::with_labels;
@@ -157,6 +158,12 @@ impl ShardFile {
         if self.meta.format != other.meta.format {
             differences.push("the format".into());
         }
+        if let (Some(ours), Some(theirs)) = (plan.unsharded_rows, other.meta.plan.unsharded_rows)
+            && ours != theirs
+            && differences.is_empty()
+        {
+            differences.push("data".into());
+        }
         let date_is_given = plan.settings.text.as_ref().is_some_and(|text| text.date.is_some());
         let writes_start_date = plan.model.writes_date == Some(true) && !date_is_given;
         if writes_start_date && self.meta.started.date() != other.meta.started.date() {
@@ -178,7 +185,11 @@ impl ShardFile {
             Encoded::Arrow(batch) => {
                 let batch = with_stand_ins_of(&table.schema, batch)?;
                 rows += batch.num_rows() as u64;
-                let columns = batch.columns().iter().cloned().map(Column::Typed).collect();
+                let mut arrays = batch.columns().to_vec();
+                if meta.plan.settings.seq_len.is_some() {
+                    arrays = with_seq_lengths_for(table.format, &batch).unwrap_or(arrays);
+                }
+                let columns = arrays.into_iter().map(Column::Typed).collect();
                 match Part::new(table, Ledger::default(), batch.num_rows(), columns)?.rows {
                     Some(encoded) => output.write_unsettled(encoded),
                     None => Ok(()),
