@@ -1,30 +1,37 @@
 """The jobs on a local Ray cluster."""
 
 import os
+import pickle
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pytest
 import ray
 from checkpoints import random_pairs
 from helpers import chat, rows
+from ray.data.extensions import ArrowPythonObjectType
 
 import tokenmill
 import tokenmill.ray
+from tokenmill._pickled import unpickled
 from tokenmill.ray import Workers
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    ray.init(
-        num_cpus=4,
-        object_store_memory=200_000_000,
-        include_dashboard=False,
-        log_to_driver=False,
-        _node_ip_address="127.0.0.1",
-    )
+def cluster(tmp_path_factory):
+    # Without this file, Ray asks the clouds' metadata services where it runs, even with its statistics turned off.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with mock.patch.dict(os.environ, HOME=str(home), RAY_USAGE_STATS_ENABLED="0"):
+        ray.init(
+            num_cpus=4,
+            object_store_memory=200_000_000,
+            include_dashboard=False,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+        )
     ray.data.DataContext.get_current().enable_progress_bars = False
     yield
     ray.shutdown()
@@ -86,3 +93,25 @@ def test_every_batch_is_read_in_the_layout_of_the_first_rows(model):
     found = sorted(stage.take_all(), key=lambda row: row["row"])
     assert [row["labels"] for row in found[:100]] == tokenmill.tokenize(data, model).table["labels"].to_pylist()
     assert [(row["labels"], row["dropped"][:9], row["Topic"]) for row in found[100:]] == [(None, "malformed", None)] * 2
+
+
+def test_chats_that_have_been_through_numpy_batches(model, pairs):
+    data = [chat(pair["prompt"], pair["chosen"]) for pair in pairs]
+    mapped = ray.data.from_items(data).map_batches(lambda batch: batch, batch_size=4)
+    found = tokenmill.ray.tokenize(mapped, model, Workers(1)).take_all()
+    expected = tokenmill.tokenize(data, model).table["input_ids"].to_pylist()
+    assert sorted(list(row["input_ids"]) for row in found) == sorted(expected)
+
+
+def test_a_pickled_column_runs_no_code():
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (Path("ran").absolute(),)
+
+    def column(value):
+        return pa.ExtensionArray.from_storage(
+            ArrowPythonObjectType(), pa.array([pickle.dumps(value)], pa.large_binary())
+        )
+
+    table = unpickled(pa.table({"plain": column([{"a": 1}]), "code": column(Touch())}))
+    assert table["plain"].to_pylist() == [[{"a": 1}]] and not Path("ran").exists()

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import ray
 
 from tokenmill import Error, Model, UsageError, options
+from tokenmill._pickled import unpickled
 from tokenmill._run import MODEL_JOBS, run
 
 # These would be applied to each batch, and not to the whole.
@@ -91,7 +92,7 @@ def _settled(command: str, rows: Any, keywords: dict[str, Any]) -> dict[str, Any
     # `similarity` takes only pairs, also where the columns fit another layout better.
     if command != "similarity":
         reading = {name: value for name, value in keywords.items() if name in READING_OPTIONS}
-        settled["layout"] = run("inspect", first, None, reading | {"progress": False}).summary["layout"]
+        settled["layout"] = run("inspect", unpickled(first), None, reading | {"progress": False}).summary["layout"]
     return settled
 
 
@@ -129,7 +130,7 @@ class _Job:
     def __call__(self, batch: pa.Table) -> pa.Table:
         source = batch.drop_columns(["row"])
         try:
-            result = run(self.command, source, self.model, self.keywords)
+            result = run(self.command, unpickled(source), self.model, self.keywords)
         except Error as error:
             if layout := self.keywords.get("layout"):
                 error.add_note(
