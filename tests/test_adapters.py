@@ -274,6 +274,19 @@ def test_an_adapter_in_a_pickle(model, engine):
     assert_close(found, whole_forward(network, model, ROWS))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_model_object_follows_a_base_that_is_saved_again(model, engine):
+    base = shutil.copytree(model, "base")
+    network = trained(causal(base), target_modules=["q_proj"])
+    loaded = tokenmill.Model("adapter", engine=engine)
+    tokenmill.logprobs(ROWS, loaded)
+    changed = causal(model)
+    for own in (changed, network.get_base_model()):
+        own.model.norm.weight.data *= 2
+    changed.save_pretrained(base)
+    assert_close(tokenmill.logprobs(ROWS, loaded), whole_forward(network, model, ROWS))
+
+
 def test_shards_with_and_without_an_adapter_do_not_merge(model):
     network = trained(causal(model), target_modules=["q_proj"])
     loaded = tokenmill.Model(network)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
@@ -103,6 +104,17 @@ def test_a_model_in_a_training_loop_is_run_as_it_is_now(model, tokenizer):
         tokenmill.logprobs(ROWS, loaded, shard=shard, out="out.jsonl")
     with pytest.raises(tokenmill.Error, match="model"):
         tokenmill.merge(sorted(Path().glob("out-*.jsonl")), out="all.jsonl")
+
+
+def test_threads_share_a_model_whose_logits_are_capped_and_that_is_being_trained(model, tokenizer):
+    network = checkpoints.small("gemma2", attention_dropout=0.5)
+    expected = [whole_forward(network.eval(), model, [row]) for row in ROWS]
+    loaded = tokenmill.Model(network.train(), tokenizer=tokenizer)
+    with ThreadPoolExecutor(4) as threads:
+        found = threads.map(lambda row: tokenmill.logprobs([row], loaded), ROWS * 8)
+        for result, values in zip(found, expected * 8, strict=True):
+            assert_close(result, values)
+    assert network.training
 
 
 def test_the_wheels_command_runs_shards_that_merge(model, cli):

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -19,6 +21,9 @@ ACCELERATOR_BATCH_TOKENS = 16384
 NO_CONTEXT = 1 << 31
 ADAPTER_SETTINGS = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# A run changes a model's mode and hooks for a while, and several engines may have been given one model.
+MODEL_LOCKS: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
 
 
 def context_length(config: Any) -> int:
@@ -53,18 +58,18 @@ class Engine:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A model that is being trained is left as it was found."""
-        training = [module for module in self.model.modules() if module.training]
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads or threads)
-        self.model.eval()
-        try:
-            with torch.no_grad():
+        """Threads take turns, and a model that is being trained is left as it was found."""
+        with MODEL_LOCKS.setdefault(self.model, threading.Lock()), torch.no_grad():
+            training = [module for module in self.model.modules() if module.training]
+            threads = torch.get_num_threads()
+            torch.set_num_threads(self.threads or threads)
+            self.model.eval()
+            try:
                 yield
-        finally:
-            torch.set_num_threads(threads)
-            for module in training:
-                module.training = True
+            finally:
+                torch.set_num_threads(threads)
+                for module in training:
+                    module.training = True
 
     def facts(self) -> str:
         network, config = self.network, self.model.config

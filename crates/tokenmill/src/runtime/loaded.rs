@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use tokenmill_hub::{Hub, Kind, Repo, Version};
-use tokenmill_model::{AdapterBase, Checkpoint, Engine, ExternalEngine, ExternalModel, ExternalRequest, Placement};
+use tokenmill_model::{
+    AdapterBase, Checkpoint, Engine, ExternalEngine, ExternalModel, ExternalRequest, Placement, adapter_base,
+};
 use tokenmill_text::Tokenizer;
 
 use crate::{Error, Result};
@@ -19,7 +21,7 @@ pub struct Loaded {
     checkpoint: Memo<Vec<Version>, Checkpoint>,
     engine: Memo<EngineKey, Mutex<Engine>>,
     transformers: Option<Box<dyn ExternalEngine>>,
-    external: Memo<(ExternalRequest, Option<Version>), Box<dyn ExternalModel>>,
+    external: Memo<(ExternalRequest, Vec<Version>), Box<dyn ExternalModel>>,
 }
 
 /// By name and revision.
@@ -46,9 +48,8 @@ impl Loaded {
         let engine = self.transformers.as_ref().ok_or_else(|| {
             Error::Usage("`--engine transformers` needs the Python package, or the command that it installs".into())
         })?;
-        let folder = Path::new(&request.model);
-        let version = if folder.is_dir() { Some(Repo::folder(folder)?.model_version()) } else { None };
-        self.external.get((request.clone(), version), || engine.open(&request).map_err(Error::Failed))
+        let versions = folder_versions(&request.model)?;
+        self.external.get((request.clone(), versions), || engine.open(&request).map_err(Error::Failed))
     }
 
     pub(crate) fn base_repo(&self, hub: &Hub, base: &AdapterBase) -> Result<Arc<Repo>> {
@@ -93,6 +94,21 @@ impl Loaded {
         };
         self.engine.get(key, || load().map(Mutex::new))
     }
+}
+
+/// Those of a model's folder, and of its base's if it is an adapter. A name on the Hub has none.
+fn folder_versions(model: &str) -> Result<Vec<Version>> {
+    if !Path::new(model).is_dir() {
+        return Ok(Vec::new());
+    }
+    let repo = Arc::new(Repo::folder(Path::new(model))?);
+    let mut versions = vec![repo.model_version()];
+    if let Some(base) = adapter_base(&repo)?
+        && Path::new(&base.name).is_dir()
+    {
+        versions.push(Repo::folder(Path::new(&base.name))?.model_version());
+    }
+    Ok(versions)
 }
 
 /// The last value that was loaded, and what it was loaded from.
