@@ -63,6 +63,23 @@ def test_a_result_does_not_pass_off_a_later_jobs_file_as_its_own():
     assert second.table["text"].to_pylist() == ["b"]
     with pytest.raises(tokenmill.UsageError, match="no longer the file"):
         first.to_pandas()
+    for job in (tokenmill.dedup, tokenmill.report, lambda result: tokenmill.merge([result])):
+        with pytest.raises(tokenmill.UsageError, match="no longer the file"):
+            job(first)
+
+
+def test_a_results_folder_is_still_its_own_after_datasets_has_cached_rows_there():
+    result = tokenmill.convert([{"text": "a"}], out="out")
+    datasets.load_from_disk("out").map(lambda row: {"length": len(row["text"])})
+    assert list(Path("out").glob("cache-*")) and rows(tokenmill.convert(result)) == [{"row": 0, "text": "a"}]
+
+
+def test_a_datasets_columns_and_lazy_rows_are_taken():
+    dataset = datasets.Dataset.from_dict({"q": ["a", "b"], "text": ["c", "d"]})
+    found = tokenmill.convert({"prompt": dataset["q"], "completion": dataset["text"]}).table
+    assert (found["prompt"].to_pylist(), found["completion"].to_pylist()) == (["a", "b"], ["c", "d"])
+    mapped = dataset.map(lambda row: {"found": tokenmill.convert([row]).table["text"][0].as_py()})
+    assert list(mapped["found"]) == ["c", "d"]
 
 
 def test_a_result_knows_its_own_files(monkeypatch):

@@ -1,6 +1,8 @@
 """Results in the hands of TRL and transformers."""
 
+import gc
 import math
+import pickle
 import shutil
 from pathlib import Path
 
@@ -67,6 +69,22 @@ def test_reference_values_for_longer_texts_than_the_trainer_sees_are_refused(mod
         tokenmill.trl.DPOTrainer(
             model, trl.DPOConfig(**ONE_STEP, max_length=70), train_dataset=dataset, processing_class=tokenizer
         )
+
+
+def test_reference_values_outlive_their_model_object_and_displace_older_ones(model, tokenizer, pairs):
+    pairs = [pair | {"ref_chosen_logps": 1.0} for pair in pairs]
+    result = tokenmill.logprobs(pairs, tokenmill.Model(model, tokenizer=tokenizer))
+    assert rows(pickle.loads(pickle.dumps(result))) == rows(result)
+    gc.collect()
+    dataset = tokenmill.trl.preference_dataset(pairs, result, keep="ref_chosen_logps")
+    assert list(dataset["ref_chosen_logps"]) == result.table["ref_chosen_logps"].to_pylist()
+    assert set(dataset["source_ref_chosen_logps"]) == {1.0}
+
+
+def test_reference_values_whose_file_was_replaced_are_refused(model, pairs):
+    first, _ = (tokenmill.logprobs(pairs, model, out="reference.parquet", overwrite=True) for _ in range(2))
+    with pytest.raises(tokenmill.UsageError, match="no longer the file"):
+        tokenmill.trl.preference_dataset(pairs, first)
 
 
 def test_trl_takes_a_step_on_packed_rows_with_the_right_positions(model, tokenizer, pairs):

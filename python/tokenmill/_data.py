@@ -23,7 +23,7 @@ Data = options.Path | Sequence[options.Path] | ArrowStream | Mapping[str, Sequen
 def source(data: Any) -> tuple[list[str], Any]:
     """The names to read, and the rows that stand in for them: JSON Lines, or Arrow batches."""
     if isinstance(data, Result) and data._file:
-        data = data._file
+        data = data._own_file()
     if is_path(data):
         return [os.fspath(data)], None
     if isinstance(data, list | tuple) and data and is_path(data[0]):
@@ -83,6 +83,8 @@ def to_json(value: Any) -> str:
     def plain(other: Any) -> Any:
         if hasattr(other, "tolist"):
             return other.tolist()
+        if isinstance(other, Mapping):
+            return dict(other)
         if type(other).__name__ in ("NAType", "NaTType"):
             return None
         raise UsageError(f"a {type(other).__name__} cannot be written as JSON. Pass an Arrow table, or convert it")
@@ -151,9 +153,13 @@ def _is_datasets_column(value: object) -> bool:
     return type(value).__module__.startswith("datasets.") and hasattr(value, "column_name")
 
 
+def _is_list_like(value: object) -> bool:
+    return isinstance(value, list | tuple) or hasattr(value, "dtype") or _is_datasets_column(value)
+
+
 def _is_columns(mapping: Mapping[Any, Any]) -> bool:
     """A row such as `{"messages": [...]}` is a mapping of lists too, but those hold messages."""
-    if not all(isinstance(value, list | tuple) or hasattr(value, "dtype") for value in mapping.values()):
+    if not all(map(_is_list_like, mapping.values())):
         return False
     firsts = [next(iter(value), None) for value in mapping.values()]
     return not any(isinstance(first, Mapping) and ("role" in first or "from" in first) for first in firsts)
@@ -161,13 +167,14 @@ def _is_columns(mapping: Mapping[Any, Any]) -> bool:
 
 def _rows_of_columns(columns: Mapping[Any, Any]) -> list[dict[str, Any]]:
     keys = list(columns)[:5]
-    if any(hasattr(value, "features") for value in columns.values()):
+    if any(hasattr(value, "features") and not _is_datasets_column(value) for value in columns.values()):
         raise UsageError(f"expected rows, and got the splits {keys}. Pass one of them")
     if not _is_columns(columns):
         raise UsageError(f"expected a list for each of the columns {keys}. If this is one row, put it in a list")
-    if len({len(values) for values in columns.values()}) > 1:
-        raise UsageError(f"the columns differ in length: { {name: len(values) for name, values in columns.items()} }")
-    lists = [values.to_list() if _is_column(values) else values for values in columns.values()]
+    lists = [values.to_list() if _is_column(values) else list(values) for values in columns.values()]
+    lengths = dict(zip(columns, map(len, lists), strict=True))
+    if len(set(lengths.values())) > 1:
+        raise UsageError(f"the columns differ in length: {lengths}")
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
 

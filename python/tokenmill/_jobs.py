@@ -154,9 +154,10 @@ def modules(model: Path, **keywords: Unpack[options.Modules]) -> Result:
 def _shard_path(shard: Path | Result) -> Path:
     if not isinstance(shard, Result):
         return shard
-    if not shard._file:
+    file = shard._own_file()
+    if not file:
         raise UsageError("only shards that were written to files can be merged. Give their jobs an `out`")
-    return shard._file
+    return file
 
 
 def _path(result: object, folder: str, name: str) -> str:

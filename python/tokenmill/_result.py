@@ -48,6 +48,8 @@ class Result:
         self._listing = self._file and Path(f"{self._file}.dropped.csv")
         self._written = _identity(self._file)
         self._listed = _identity(self._listing)
+        # The folder of a tokenizer that was given as an object, which the metadata names.
+        self._tokenizer_folder: object = None
 
     @property
     def path(self) -> Path | None:
@@ -61,9 +63,7 @@ class Result:
         import pyarrow.parquet as pq
 
         if self._file and self._file.suffix.lower() == ".parquet":
-            if _identity(self._file) != self._written:
-                raise UsageError(f"{self.path} is no longer the file that this job wrote")
-            return pq.read_table(self._file)
+            return pq.read_table(self._own_file())
         if not self._batches:
             in_file = f"the result is in {self.path}. Read that, or leave `out` out to get the rows in memory"
             raise UsageError(in_file if self.path else "this job makes no table")
@@ -89,10 +89,16 @@ class Result:
 
         return to_pandas(self.table)
 
+    def _own_file(self) -> Path | None:
+        """A later job may have written to the same `out`."""
+        if _identity(self._file) != self._written:
+            raise UsageError(f"{self.path} is no longer the file that this job wrote")
+        return self._file
+
     def _saved(self, stem: Path) -> Path:
         """Its own file, or else one to which it is written, with what would lie beside it."""
-        if self._file:
-            return self._file
+        if own_file := self._own_file():
+            return own_file
         import pyarrow.parquet as pq
 
         path = stem.with_suffix(".parquet")
@@ -125,6 +131,9 @@ class Result:
 
 def _identity(path: Path | None) -> tuple[int, int] | None:
     """What tells a file from another that takes its name."""
+    if path and path.is_dir():
+        # The folder itself changes when `Dataset.map` caches its rows there.
+        path = path / "state.json"
     if not (path and path.exists()):
         return None
     status = path.stat()

@@ -38,6 +38,7 @@ class Model:
         else:
             self.name = name.config.name_or_path or type(name).__name__
             self._session = _native.Session(name)
+        self._tokenizer_folder = None
         tokenizer: Any = settings.get("tokenizer")
         if hasattr(tokenizer, "save_pretrained"):
             self._tokenizer_folder = tempfile.TemporaryDirectory()
@@ -85,6 +86,8 @@ def run(command: str, data: Data | None, model: options.Path | Model | None, key
                 show("")
     result, *validation = (_result(batches, json.loads(rest)) for batches, rest in handed)
     result.validation = validation[0] if validation else None
+    if isinstance(model, Model):
+        result._tokenizer_folder = model._tokenizer_folder
     return result
 
 

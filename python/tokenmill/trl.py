@@ -66,6 +66,8 @@ def preference_dataset(
     if positions.null_count:
         raise UsageError("the reference values are for rows that `data` does not have")
     pairs = pairs.take(positions)
+    own_names = {*ID_COLUMNS, *COLUMNS, VOCABULARY_COLUMN}
+    pairs = pairs.rename_columns([f"source_{name}" if name in own_names else name for name in pairs.column_names])
     for name in ID_COLUMNS:
         pairs = pairs.append_column(name, ids[name])
     for name in COLUMNS:
@@ -82,7 +84,7 @@ def preference_dataset(
 def _values_and_meta(logprobs: tokenmill.Result | Path) -> tuple[pa.Table, str]:
     if isinstance(logprobs, tokenmill.Result) and not logprobs.path:
         return logprobs.table, logprobs._meta or "{}"
-    path = getattr(logprobs, "_file", logprobs)
+    path = logprobs._own_file() if isinstance(logprobs, tokenmill.Result) else logprobs
     if not str(path).lower().endswith(".parquet"):
         raise UsageError(f"{path} is not a Parquet file. Give `logprobs` such an `out`, or none")
     try:
