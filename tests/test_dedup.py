@@ -146,3 +146,15 @@ def test_a_short_turn_of_a_test_set_counts_however_its_chat_is_written():
 def test_the_columns_that_are_not_compared_are_named():
     data = [{"question": "Which is true?", "choices": choices, "answer": "B"} for choices in (["a", "b"], ["c", "d"])]
     assert "compared without `choices`" in str(tokenmill.dedup(data))
+
+
+def test_ids_of_64_bits_tell_rows_apart_and_inspect_counts_the_same_copies():
+    def trace(number):
+        call = {"type": "function", "function": {"name": "get", "arguments": {"id": number}}}
+        return {"messages": [user("Go."), assistant("", tool_calls=[call])]}
+
+    traces = [trace(number) for number in (2**60, 2**60 + 1, 2**80, 2**80 + 1, 2**60)]
+    ranked = [{"prompt": "?", "responses": ["a", "b"], "ranks": ranks} for ranks in ([1, 2], [2, 1])]
+    for data in (traces, ranked):
+        assert details(tokenmill.dedup(data)) == {len(data) - 1: "row 0"}
+        assert tokenmill.inspect(data).summary["counts"]["duplicates"] == 1

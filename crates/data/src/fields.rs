@@ -27,23 +27,44 @@ pub(crate) fn parse_json(text: &str) -> Result<Value, Fault> {
 /// A hash of a row's index and values. Nulls and the order of keys, which formats differ in, do not count, and the
 /// digests of many rows are summed, so that the shards of a job add up to the whole.
 pub fn digest(index: u64, fields: &Fields) -> u64 {
-    fn of_fields(fields: &Fields, seed: u64) -> u64 {
+    Numbers::AsFloats.hash_fields(fields, xxh3_64_with_seed(&index.to_le_bytes(), 0))
+}
+
+/// The same for telling rows apart, where ids of 64 bits count whole. With 128 bits, no two of a trillion rows are equal
+/// by chance.
+pub fn identity(fields: &Fields) -> [u64; 2] {
+    [0u64, 1].map(|half| Numbers::Exact.hash_fields(fields, xxh3_64_with_seed(&half.to_le_bytes(), 0)))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Numbers {
+    AsFloats,
+    Exact,
+}
+
+impl Numbers {
+    fn hash_fields(self, fields: &Fields, seed: u64) -> u64 {
         let present = fields.iter().filter(|(_, value)| !value.is_null());
-        let hashes = present.map(|(key, value)| of_value(value, xxh3_64_with_seed(key.as_bytes(), seed)));
+        let hashes = present.map(|(key, value)| self.hash(value, xxh3_64_with_seed(key.as_bytes(), seed)));
         hashes.fold(seed, u64::wrapping_add)
     }
-    fn of_value(value: &Value, seed: u64) -> u64 {
+
+    fn hash(self, value: &Value, seed: u64) -> u64 {
+        const LARGEST_EXACT_FLOAT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
         match value {
             Value::String(text) => xxh3_64_with_seed(text.as_bytes(), seed),
-            Value::Array(items) => items.iter().fold(!seed, |hash, item| of_value(item, hash)),
-            Value::Object(fields) if json::big_integer(value).is_none() => of_fields(fields, seed),
+            Value::Array(items) => items.iter().fold(!seed, |hash, item| self.hash(item, hash)),
+            Value::Object(fields) if json::big_integer(value).is_none() => self.hash_fields(fields, seed),
             Value::Object(_) | Value::Number(_) => {
-                xxh3_64_with_seed(&as_number(value).unwrap_or_default().to_le_bytes(), seed)
+                let float = as_number(value);
+                if self == Self::Exact && float.is_none_or(|float| float.abs() >= LARGEST_EXACT_FLOAT) {
+                    return xxh3_64_with_seed(value.to_string().as_bytes(), !seed);
+                }
+                xxh3_64_with_seed(&float.unwrap_or_default().to_le_bytes(), seed)
             }
             Value::Bool(_) | Value::Null => xxh3_64_with_seed(value.to_string().as_bytes(), !seed),
         }
     }
-    of_fields(fields, xxh3_64_with_seed(&index.to_le_bytes(), 0))
 }
 
 /// The key that stands for the column `name`: itself, or else one that differs only in case or outer spaces.
@@ -74,10 +95,10 @@ pub fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(spelled).filter(|number| number.is_finite())
 }
 
-/// The null, switch, number or list that a CSV file's cell spells, if it spells one.
+/// The null, switch, number or list that a CSV file's cell spells, if it spells one. The nulls are those of pandas.
 pub fn csv_value(cell: &Value) -> Option<Value> {
     match cell.as_str()?.trim() {
-        "" => Some(Value::Null),
+        "" | "NA" | "N/A" | "n/a" | "#N/A" | "<NA>" | "NULL" | "None" => Some(Value::Null),
         text if text.parse().is_ok_and(|number: f64| !number.is_finite()) => Some(Value::Null),
         text if text.eq_ignore_ascii_case("true") => Some(true.into()),
         text if text.eq_ignore_ascii_case("false") => Some(false.into()),

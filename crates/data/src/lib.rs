@@ -18,7 +18,7 @@ mod spill;
 pub use cell::Cell;
 pub use dataset::Dataset;
 pub use error::{Error, Place, Result};
-pub use fields::{Fields, as_number, column, column_key, column_names, csv_value, digest};
+pub use fields::{Fields, as_number, column, column_key, column_names, csv_value, digest, identity};
 pub use layout::{
     ColumnUse, Labelled, Layout, Mapping, Reader, as_boolean, columns_beside_prompt, is_layout_column, transcript,
     unpacked,

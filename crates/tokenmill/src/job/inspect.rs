@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 
 use serde_json::json;
-use tokenmill_data::{ColumnUse, Fields, InputOptions, Labelled, Layout, column_names, digest};
+use tokenmill_data::{ColumnUse, Fields, InputOptions, Labelled, Layout, column_names};
 use tokenmill_record::{Record, Warnings, quoted};
 use tokenmill_text::{Overflow, TextOptions, TrainOn};
 
 use super::encoder_texts::EncoderTexts;
 use super::encoding::{Encoding, FALSE_LABEL, NOTHING_TO_LEARN, require_good_label, require_labels};
-use super::trl_rows::trl_fields;
+use super::trl_rows::conversations_hash;
 use crate::account::Tally;
 use crate::account::wording::printable;
 use crate::input::{Chunk, Input, MALFORMED, Pass};
@@ -29,7 +29,7 @@ pub struct Inspect {
 
 struct Seen {
     /// Of the record, so that rows which differ only in other columns are duplicates.
-    hash: u64,
+    hash: [u64; 2],
     tally: Tally,
 }
 
@@ -69,7 +69,7 @@ impl Inspect {
                     tally.count(Count::LearnedTokens, tokens.learned_count());
                 }
             }
-            Ok(Seen { hash: digest(0, &trl_fields(record, reader.layout)), tally })
+            Ok(Seen { hash: conversations_hash(record, reader.layout), tally })
         };
         let mut tally = Tally::default();
         let mut hashes = HashSet::new();

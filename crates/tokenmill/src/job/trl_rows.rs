@@ -1,7 +1,7 @@
 //! A record as a row in TRL's layouts.
 
 use serde_json::{Value, json};
-use tokenmill_data::{Fields, Layout};
+use tokenmill_data::{Fields, Layout, identity};
 use tokenmill_record::{Chat, Message, PromptForm, Record, Rejection};
 
 use crate::input::TEMPLATE_ARGUMENTS;
@@ -13,6 +13,14 @@ pub(super) fn trl_fields(record: Record, layout: Layout) -> Fields {
         Record::Chat(chat) => chat_columns(chat, layout),
     };
     columns.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// It is equal for rows that are copies: those whose conversations are, whatever their ranks.
+pub(super) fn conversations_hash(mut record: Record, layout: Layout) -> [u64; 2] {
+    if let Record::Chat(chat) = &mut record {
+        chat.ranks.clear();
+    }
+    identity(&trl_fields(record, layout))
 }
 
 /// One of a chat's conversations, as a row to fine-tune on.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use tokenmill_data::{Reader, SpillWriter, digest};
+use tokenmill_data::{Reader, SpillWriter};
 use tokenmill_record::{Arguments, Record, TOOL};
 
 use super::near::{MinHash, Sketch, Sketches};
@@ -11,7 +11,7 @@ use super::overlap::{TestRow, TestSets};
 use super::words::{add_words, unescaped, words_of};
 use crate::account::wording::counted;
 use crate::input::Input;
-use crate::job::trl_rows::trl_fields;
+use crate::job::trl_rows::conversations_hash;
 use crate::{DroppedRow, Result};
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,6 @@ impl Repeat {
 }
 
 struct Traits {
-    /// With 128 bits, no two of a trillion rows are equal by chance.
     hash: [u64; 2],
     sketch: Option<Sketch>,
     overlap: Option<TestRow>,
@@ -99,7 +98,7 @@ fn note_on_unsure_rows(count: u64) -> Option<String> {
 }
 
 impl Traits {
-    fn of(mut record: Record, reader: &Reader, min_hash: Option<&MinHash>, test_sets: &TestSets) -> Self {
+    fn of(record: Record, reader: &Reader, min_hash: Option<&MinHash>, test_sets: &TestSets) -> Self {
         let mut words = Vec::new();
         let mut overlap = None;
         if min_hash.is_some() || !test_sets.names.is_empty() {
@@ -116,12 +115,8 @@ impl Traits {
         if overlap.is_none() && !test_sets.names.is_empty() {
             overlap = texts_across_the_prompt(&record).iter().find_map(|text| test_sets.overlap(&words_of(text)));
         }
-        if let Record::Chat(chat) = &mut record {
-            chat.ranks.clear();
-        }
-        let conversations = trl_fields(record, reader.layout);
         let sketch = min_hash.and_then(|min_hash| min_hash.sketch(&words));
-        Self { hash: [0, 1].map(|seed| digest(seed, &conversations)), sketch, overlap }
+        Self { hash: conversations_hash(record, reader.layout), sketch, overlap }
     }
 }
 
