@@ -175,3 +175,9 @@ def test_a_system_prompt_that_has_no_place_is_noted(row):
     assert "has no place for" in str(tokenmill.convert([row], system="Be brief."))
     assert "has no place for" in str(tokenmill.mix([[row]], system="Be brief."))
     assert "has no place for" not in str(tokenmill.convert(CHATS, system="Be brief."))
+
+
+def test_a_first_row_without_a_label_does_not_hide_the_others():
+    labels = [None, False, True]
+    data = [{"prompt": f"q{row}", "completion": "a", "label": label} for row, label in enumerate(labels)]
+    assert tokenmill.mix([data]).table.sort_by("row")["label"].to_pylist() == labels

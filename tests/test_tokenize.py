@@ -240,3 +240,8 @@ def test_preview_shows_a_row_that_only_model_jobs_read(model, cli, row, reason):
 def test_a_flag_that_has_no_effect_is_noted(model, job, row, keywords, idle_flags):
     notes = getattr(tokenmill, job)([row], model, **keywords).summary["notes"]
     assert re.findall(r"`(\S+)` had no effect", " ".join(notes)) == idle_flags
+
+
+def test_preview_shows_the_first_rows_of_a_shard(model):
+    shown = str(tokenmill.preview([{"text": "a"}] * 20, model, shard="4/4"))
+    assert re.findall(r"\brow (\d+)", shown) == ["15", "16", "17"]

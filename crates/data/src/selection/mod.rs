@@ -129,6 +129,10 @@ impl Selection {
         Self::of_picks(Picks::List(rows))
     }
 
+    pub fn truncate(&mut self, rows: u64) {
+        self.picks = std::mem::replace(&mut self.picks, Picks::List(Vec::new())).narrow(0..rows);
+    }
+
     fn of_picks(picks: Picks) -> Self {
         Self { picks, notes: Vec::new(), unsharded_rows: None, spool: Mutex::new(None) }
     }

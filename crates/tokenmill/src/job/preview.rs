@@ -63,11 +63,11 @@ impl Preview {
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
-        let mut options = self.input.clone();
+        let options = &self.input;
+        let mut input = Input::open(options, context)?;
         if options.limit.is_none() && options.sample.is_none() && options.indices.is_none() {
-            options.limit = Some(DEFAULT_ROWS);
+            input.dataset.selection.truncate(DEFAULT_ROWS);
         }
-        let mut input = Input::open(&options, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&self.text, context)?;
         let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.layout)?;

@@ -1,6 +1,6 @@
 //! The one layout that a mix is written in.
 
-use tokenmill_data::{Labelled, Layout, Reader};
+use tokenmill_data::{Fields, Labelled, Layout, Reader};
 use tokenmill_record::{ASSISTANT, Chat, Message, PromptForm, Record, Rejection, USER, Warning, Warnings};
 
 use crate::input::Input;
@@ -45,16 +45,15 @@ impl Form {
     }
 
     fn of(input: &Input, reader: &Reader) -> Self {
-        let mut rows = input.dataset.sample.iter();
-        let first = rows.find_map(|fields| reader.read_labelled(fields.clone(), &mut Warnings::default()).ok());
-        let layout = match (reader.layout, &first) {
-            (Layout::Completion, Some(Labelled { record: Record::Chat(_), .. })) | (Layout::Instruction, _) => {
-                Layout::Chat
-            }
-            (Layout::AlpacaFarm, _) => Layout::Pair,
-            (layout, _) => layout,
+        let read = |fields: &Fields| reader.read_labelled(fields.clone(), &mut Warnings::default()).ok();
+        let rows: Vec<Labelled> = input.dataset.sample.iter().filter_map(read).collect();
+        let layout = match reader.layout {
+            Layout::Completion if rows.iter().any(|row| matches!(row.record, Record::Chat(_))) => Layout::Chat,
+            Layout::Instruction => Layout::Chat,
+            Layout::AlpacaFarm => Layout::Pair,
+            layout => layout,
         };
-        let has_labels = first.is_some_and(|first| first.label.is_some());
+        let has_labels = rows.iter().any(|row| row.label.is_some());
         Self { layout, has_labels, has_completions: matches!(reader.layout, Layout::Completion | Layout::Instruction) }
     }
 
