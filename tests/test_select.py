@@ -1,8 +1,10 @@
 """`select` with expressions and several results. NumPy and plain Python give the expected rows."""
 
+import copy
 import csv
 import json
 
+import checkpoints
 import jinja2
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pytest
 from binary import read_rows, write_rows
 from checkpoints import PAIRS
-from helpers import assistant, reasons, rows, user
+from helpers import assistant, chat, reasons, rows, user
 
 import tokenmill
 
@@ -381,3 +383,106 @@ def test_a_result_for_the_prompt_does_not_follow_swapped_responses(model):
     assert row["swapped"] and row["labels"] == [2, 3]
     results = {"states": states, "policy": tokenmill.logprobs(data, model)}
     assert rows(tokenmill.select(data, results, by="reward"))[0]["swapped"]
+
+
+JINJAS_OWN = [
+    "a - b - 2 * -a ** 2 // 3",
+    "(a + b) % 4 + a / b",
+    "a if b > 2 and not a == 3 or 1 < a <= b else -b",
+    "(ids + [7])[1:][::2]|sum + ids.0 + ids[-1]",
+    "(text ~ a ~ 'x' \"<y\")|length + text.count('>')",
+    "{'k': (a, b)}['k'][1] + (a,)|length + []|length",
+    "(a not in ids)|int + (b is divisibleby 2)|int + (a is not odd)|int + (text >= 'b')|int",
+    "ids|select('>', a)|list|length + (a / 7)|round(precision=2) + range(*[a, 9])|sum",
+    "meta.get('q', 0.5) + meta['q']|abs + (1e1 if true else none)",
+]
+
+
+@pytest.mark.parametrize("expression", JINJAS_OWN)
+def test_an_expression_has_the_value_that_jinja_gives_it(expression):
+    data = [
+        {"text": text, "a": a, "b": b, "ids": [2, b, 5], "meta": {"q": -a}}
+        for text, a, b in [("a>b", 1, 2), ("b", 3, 4), ("c>>", 2, 5)]
+    ]
+    for row in data:
+        expected = jinja2.Environment().compile_expression(expression)(**row)
+        assert picked(tokenmill.select([row], by=expression, min=expected - 1e-9, max=expected + 1e-9)) == [0]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "s * 100 > 150",
+        "1.5 < s",
+        "s - 1 > 0",
+        "s + s > 3",
+        "s != 1",
+        "s in [2, 3]",
+        "-s < -1",
+        "1 < s < 9",
+        "s % 2 == 0",
+    ],
+)
+def test_a_list_of_one_number_is_that_number_beside_any_operator(condition):
+    assert picked(tokenmill.select([{"text": "t", "s": [value]} for value in (1, 2)], if_=condition)) == [1]
+
+
+def test_a_list_of_one_is_joined_with_a_longer_one():
+    assert picked(tokenmill.select([{"text": "t", "a": [1], "b": [2, 3]}], if_="(a + b)|length == 3")) == [0]
+
+
+@pytest.mark.parametrize("condition", ["date < '2023'", "'2023' > date"])
+def test_only_text_has_an_order_beside_a_string(condition):
+    data = [{"text": "t", "date": date} for date in ("2020-01-01", "2025-01-01", None)]
+    result = tokenmill.select(data, if_=condition)
+    assert picked(result) == [0] and "is null" in reasons(result)[2]
+    with pytest.raises(tokenmill.Error, match="need text, and found number"):
+        tokenmill.select([{"text": "t", "date": 2025}], if_=condition)
+
+
+@pytest.mark.parametrize("position", [50, 150])
+def test_a_csv_columns_numbers_are_not_silently_taken_for_text(position):
+    def source(odd_cell):
+        frame = pd.DataFrame({"text": "t", "toxic": [odd_cell if row == position else row % 2 for row in range(200)]})
+        frame.to_csv("rows.csv", index=False)
+        return "rows.csv"
+
+    expected = pd.read_csv(source("N/A")).query("toxic != 1").index.tolist()
+    assert picked(tokenmill.select("rows.csv", if_="toxic != 1")) == expected
+    if position < 100:
+        with pytest.raises(tokenmill.Error, match="the text .1. is compared with the number 1"):
+            tokenmill.select(source("unsure"), if_="toxic != 1")
+
+
+def test_a_judges_true_and_false_are_not_taken_for_constants(model, tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(["True", "False"])
+    network = checkpoints.small("llama", vocab_size=len(tokenizer))
+    data = [chat(f"q{number}", "a") for number in range(6)]
+    scores = tokenmill.score(data, checkpoints.save(network, "judge", tokenizer), tokens="True,False")
+    with pytest.raises(tokenmill.UsageError, match="`False` is a constant|`True` is a constant"):
+        tokenmill.select(data, scores, by="True - False", highest=1)
+    best = np.argmax([true - false for [(true, false)] in scores.table["scores"].to_pylist()])
+    assert picked(tokenmill.select(data, {"j": scores}, by="j['True'] - j['False']", highest=1)) == [best]
+
+
+def test_a_results_layer_scores_do_not_hide_the_sources_layer():
+    scores = write_rows("scores.jsonl", [{"row": row, "layer_scores": 1} for row in range(2)])
+    assert picked(tokenmill.select([{"text": "t", "layer": row} for row in range(2)], scores, if_="layer != 1")) == [0]
+
+
+def test_scores_follow_their_responses_where_only_the_first_are_compared():
+    scores = write_rows("scores.jsonl", [{"row": 0, "scores": [1, 2, 3]}])
+    data = [{"prompt": "?", "responses": ["a", "b", "c"]}]
+    [found] = rows(tokenmill.select(data, scores, by="scores[:2]", with_scores=True))
+    assert (found["chosen"], found["scores"]) == ([assistant("b")], [2, 1])
+
+
+def test_lists_within_a_column_are_added_for_each_response():
+    data = [{"prompt": "?", "responses": ["a", "b"], "m": {"help": [1, 5], "safe": [3, 0], "other": [0]}}]
+    assert rows(tokenmill.select(data, by="m.help + m['safe']"))[0]["chosen"] == [assistant("b")]
+
+
+def test_a_quantile_counts_the_responses_beside_a_null():
+    data = [{"text": "t", "r": r, "x": x} for r, x in [([1, 4], 99), ([100, None], 100)]]
+    assert picked(tokenmill.select(data, if_="x >= quantile('r', 1)")) == [1]

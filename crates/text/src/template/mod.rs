@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use chrono::NaiveDateTime;
-pub use expression::Expression;
+pub use expression::{Expression, Lists};
 use generation_prompt::FixedPrompt;
 pub(crate) use habits::Frame;
 use habits::{CallStyle, Style};

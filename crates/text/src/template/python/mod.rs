@@ -14,7 +14,7 @@ pub use methods::strip;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-pub(super) use operators::{tokens, with_python_operators, with_whole_list};
+pub(super) use operators::{with_python_operators, with_whole_list};
 pub(super) use values::Digits;
 pub use values::jinja_value;
 
@@ -47,7 +47,7 @@ pub(super) fn environment() -> Environment<'static> {
     environment
 }
 
-fn invalid(detail: impl ToString) -> Error {
+pub(super) fn invalid(detail: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, detail.to_string())
 }
 

@@ -7,7 +7,7 @@ use minijinja::value::ValueKind;
 use serde_json::Value as Json;
 use tokenmill_data::{Fields, column, column_key, column_names, csv_value};
 use tokenmill_record::{Fault, Rejection, quoted};
-use tokenmill_text::{Expression, jinja_value};
+use tokenmill_text::{Expression, Lists, jinja_value};
 
 use super::score_table::ScoreFile;
 use crate::input::{Input, SurveyedColumns};
@@ -58,14 +58,19 @@ pub(super) struct Scope<'a> {
 
 impl Scope<'_> {
     /// A column's name is taken as that column, even where it would read as an expression: `reward-model`.
-    pub fn compile(&self, flag: &str, source: &str) -> Result<Formula> {
+    pub fn compile(&self, flag: &str, source: &str, lists: Lists) -> Result<Formula> {
         let title = format!("`{flag} {source:.200}`");
         let refusal = |cause| Error::Usage(format!("{title}: {cause}"));
         if let Some(binding) = self.column(source).map_err(refusal)? {
-            let expression = Expression::new(WHOLE_COLUMN).expect("a name is an expression");
+            let expression = Expression::new(WHOLE_COLUMN, lists).expect("a name is an expression");
             return Ok(Formula { title, expression, bindings: [(WHOLE_COLUMN.into(), binding)].into() });
         }
-        let expression = Expression::new(source).map_err(refusal)?;
+        let expression = Expression::new(source, lists).map_err(refusal)?;
+        let mut names = self.results.iter().flat_map(ScoreFile::names);
+        if let Some(name) = names.find(|name| expression.constants.contains(*name)) {
+            let remedy = format!("For the result's, pass `--scores NAME=FILE` and write `NAME['{name}']`");
+            return Err(refusal(format!("`{name}` is a constant in Jinja, and also a name in a result. {remedy}")));
+        }
         let mut attributes: BTreeMap<String, Vec<Option<String>>> = BTreeMap::new();
         for variable in &expression.variables {
             let mut parts = variable.split('.').map(String::from);
@@ -83,7 +88,7 @@ impl Scope<'_> {
             } else if Expression::is_built_in(&name) {
                 continue;
             } else if let Some(column) = self.late_column(&name)? {
-                Binding::Source { column, is_spelled_value: false }
+                Binding::Source { column, is_spelled_value: self.input.dataset.source.is_csv() }
             } else {
                 return Err(refusal(self.unknown(&name)));
             };
@@ -182,19 +187,9 @@ impl Formula {
 
     /// A row is dropped where a null keeps it from having a value, and malformed where anything else does.
     pub fn evaluate(&self, joined: &JoinedRow, quantile: &Value) -> Result<Value, Rejection> {
-        self.evaluate_on(joined, quantile, |whole| whole)
-    }
-
-    /// `part` picks what the expression sees of each column.
-    fn evaluate_on(
-        &self,
-        joined: &JoinedRow,
-        quantile: &Value,
-        mut part: impl FnMut(&Json) -> &Json,
-    ) -> Result<Value, Rejection> {
         let mut has_null = false;
         let mut convert = |json: Option<&Json>| {
-            let value = json.map(&mut part).map_or(Value::from(()), jinja_value);
+            let value = json.map_or(Value::from(()), jinja_value);
             has_null |= value.is_none();
             value
         };
@@ -238,33 +233,22 @@ impl Formula {
         missing.map(|path| format!("{}: none of the first rows has `{path}`", self.title)).collect()
     }
 
-    /// Jinja cannot subtract lists, and joins those that are added. So plain arithmetic is done for each response.
-    fn evaluate_for_responses(&self, joined: &JoinedRow, quantile: &Value) -> Result<Value, Rejection> {
-        if self.is_column() || !self.expression.is_only_arithmetic {
-            return self.evaluate(joined, quantile);
+    /// Those of a row's numbers that are not null.
+    pub fn known_numbers(&self, joined: &JoinedRow) -> Result<Numbers, Rejection> {
+        let mut value = self.evaluate(joined, &Value::UNDEFINED)?;
+        if value.kind() == ValueKind::Seq {
+            value = value.try_iter().into_iter().flatten().filter(|item| !item.is_none()).collect();
         }
-        let mut lengths = BTreeSet::new();
-        let mut of_response = |response: usize| {
-            self.evaluate_on(joined, quantile, |column| {
-                let Some(list) = column.as_array() else { return column };
-                lengths.insert(list.len());
-                list.get(response).unwrap_or_default()
-            })
-        };
-        let first = of_response(0)?;
-        let count = match Vec::from_iter(lengths)[..] {
-            [] => return Ok(first),
-            [count] => count,
-            _ => return Err(Fault::new(format!("{}: its lists differ in length", self.title)).into()),
-        };
-        let of_other = |response| self.evaluate_on(joined, quantile, |column| column.get(response).unwrap_or(column));
-        [Ok(first)].into_iter().chain((1..count).map(of_other)).collect()
+        self.as_numbers(&value)
     }
 
     /// One number, or one for each response.
     pub fn numbers(&self, joined: &JoinedRow, quantile: &Value) -> Result<Numbers, Rejection> {
-        let value = self.evaluate_for_responses(joined, quantile)?;
-        let json = to_json(&value);
+        self.as_numbers(&self.evaluate(joined, quantile)?)
+    }
+
+    fn as_numbers(&self, value: &Value) -> Result<Numbers, Rejection> {
+        let json = to_json(value);
         if json.is_null() || json.as_array().is_some_and(|list| list.contains(&Json::Null)) {
             return Err(Rejection::Dropped(NO_VALUE));
         }

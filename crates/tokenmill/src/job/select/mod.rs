@@ -76,7 +76,7 @@ impl Select {
         if reader.is_some() || self.with_scores {
             own_types = SurveyedColumns::converted(&input, |row, fields| {
                 let chat = read_chat(reader.as_ref(), fields, &mut Warnings::default())?;
-                own.of(row, chat.map(with_any_response_anywhere), verdicts.scored(row).as_first_two())
+                own.of_any_response(row, chat, verdicts.scored(row))
             })?;
             own.keep_number_types(&mut own_types);
         }
@@ -220,10 +220,4 @@ fn read_chat(reader: Option<&Reader>, fields: Fields, warnings: &mut Warnings) -
         Some(Record::Chat(chat)) => Ok(Some(chat)),
         _ => Ok(None),
     }
-}
-
-/// The columns' types fit every response, so that they do not depend on the scores.
-fn with_any_response_anywhere(chat: Chat) -> Chat {
-    let all = chat.responses.concat();
-    Chat { responses: vec![all; 2], ..chat }
 }

@@ -43,7 +43,24 @@ impl<'a> OwnColumns<'a> {
 
     /// `chat` is `None` for a row that is written as it is.
     pub fn of(&self, row: u64, chat: Option<Chat>, scored: Scored) -> Result<Fields, Rejection> {
-        let is_reordered = chat.is_some();
+        let response_count = chat.as_ref().map(|chat| chat.responses.len());
+        self.fields(row, chat, response_count, scored)
+    }
+
+    /// Values whose types fit every response, so that the columns do not depend on the scores.
+    pub fn of_any_response(&self, row: u64, chat: Option<Chat>, scored: Scored) -> Result<Fields, Rejection> {
+        let response_count = chat.as_ref().map(|chat| chat.responses.len());
+        let chat = chat.map(|chat| Chat { responses: vec![chat.responses.concat(); 2], ..chat });
+        self.fields(row, chat, response_count, scored.as_first_two())
+    }
+
+    fn fields(
+        &self,
+        row: u64,
+        chat: Option<Chat>,
+        response_count: Option<usize>,
+        scored: Scored,
+    ) -> Result<Fields, Rejection> {
         let mut fields = chat.map(|chat| self.responses(chat, scored)).transpose()?.unwrap_or_default();
         if self.marks_swapped {
             fields.insert("swapped".into(), scored.is_swapped().into());
@@ -54,8 +71,10 @@ impl<'a> OwnColumns<'a> {
         let results = self.join.whole_results(row)?.into_iter().zip(&self.join.files);
         for ((mut values, file), names) in results.zip(&self.scores) {
             // A result for the prompt alone may have a list that is as long by chance.
-            if is_reordered && file.layout().is_none_or(|layout| layout.has_responses()) {
-                self.follow_responses(&mut values, scored);
+            if let Some(count) = response_count
+                && file.layout().is_none_or(|layout| layout.has_responses())
+            {
+                self.follow_responses(&mut values, count, scored);
             }
             for (column, name) in names {
                 fields.entry(name).or_insert_with(|| values.remove(*column).unwrap_or_default());
@@ -99,9 +118,11 @@ impl<'a> OwnColumns<'a> {
     }
 
     /// A value for each response would otherwise come to stand beside another response.
-    fn follow_responses(&self, values: &mut Fields, scored: Scored) {
+    fn follow_responses(&self, values: &mut Fields, response_count: usize, scored: Scored) {
+        // `--by` may have values for only the first responses.
+        let lengths = [response_count, scored.count];
         for value in values.values_mut() {
-            if value.as_array().is_some_and(|list| list.len() == scored.count && scored.worst < list.len()) {
+            if value.as_array().is_some_and(|list| lengths.contains(&list.len()) && scored.worst < list.len()) {
                 *value = match self.responses {
                     SelectedResponses::Best => value[scored.best].take(),
                     SelectedResponses::Pair => Value::from([value[scored.best].take(), value[scored.worst].take()]),

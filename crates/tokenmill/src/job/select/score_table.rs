@@ -15,6 +15,8 @@ use crate::output::stored::{INDEX_COLUMNS, row_index};
 use crate::{Error, Result};
 
 const NO_ROWS: &str = "it has no rows";
+/// A `.pt` file has `_scores` after these.
+const SUFFIXED_IN_TORCH_FILES: [&str; 2] = ["ches", "ln_ches"];
 
 /// A result, as far as its first row and what lies beside it tell.
 pub(super) struct ScoreFile<'a> {
@@ -91,9 +93,13 @@ impl<'a> ScoreFile<'a> {
         self.columns.iter().chain(self.labels.iter().map(|label| &label.name))
     }
 
-    /// Its own spelling of a column or a label. A `.pt` file has `_scores` after some names.
+    /// Its own spelling of a column or a label.
     pub fn key(&self, name: &str) -> Option<&String> {
-        column_key(self.names(), name).or_else(|| column_key(self.names(), &format!("{name}_scores")))
+        let own = column_key(self.names(), name);
+        if own.is_none() && SUFFIXED_IN_TORCH_FILES.iter().any(|suffixed| suffixed.eq_ignore_ascii_case(name)) {
+            return column_key(self.names(), &format!("{name}_scores"));
+        }
+        own
     }
 
     pub fn labels_of(&self, column: &str) -> Vec<&String> {

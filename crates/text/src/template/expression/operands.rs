@@ -1,0 +1,113 @@
+//! What an operator may be given.
+//!
+//! minijinja puts any two values in an order, so a null would be below every number and a list above. Here, as in Python,
+//! that is an error. And a row with one response has a list of one score, which stands for that score.
+
+use std::sync::LazyLock;
+
+use minijinja::value::ValueKind;
+use minijinja::{Environment, Error, Expression, Value, context};
+
+use crate::template::python::{Digits, invalid};
+
+pub(super) const SCALAR: &str = "__tokenmill_scalar";
+pub(super) const NUMBER: &str = "__tokenmill_number";
+pub(super) const STRING: &str = "__tokenmill_string";
+pub(super) const EQUALS: &str = "__tokenmill_equals";
+pub(super) const PLUS: &str = "__tokenmill_plus";
+pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
+
+/// Those that can go through lists item by item.
+pub(super) const ARITHMETIC: [&str; 6] = ["+", "-", "*", "/", "//", "**"];
+
+/// minijinja applies an operator only within an expression.
+static OPERATIONS: LazyLock<[Expression<'static, 'static>; 6]> = LazyLock::new(|| {
+    static PLAIN: LazyLock<Environment<'static>> = LazyLock::new(Environment::empty);
+    ARITHMETIC.map(|sign| PLAIN.compile_expression_owned(format!("left {sign} right")).expect("it is an operator"))
+});
+
+pub(super) fn add_to(environment: &mut Environment) {
+    environment.add_filter(SCALAR, scalar);
+    environment.add_filter(NUMBER, number);
+    environment.add_filter(STRING, string);
+    environment.add_filter(EQUALS, equals);
+    environment.add_filter(PLUS, plus);
+    environment.add_filter(BY_ITEM, by_item);
+}
+
+fn is_list(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)
+}
+
+/// The number or null in a list of one. Any other value stays as it is.
+fn scalar(value: Value) -> Value {
+    if is_list(&value)
+        && value.len() == Some(1)
+        && let Ok(item) = value.get_item_by_index(0).map(scalar)
+        && (item.is_number() || item.is_none())
+    {
+        return item;
+    }
+    value
+}
+
+fn number(value: Value) -> Result<Value, Error> {
+    let value = scalar(value);
+    if let Some(digits) = value.downcast_object_ref::<Digits>() {
+        return Ok(digits.rounded().into());
+    }
+    let found = match value.kind() {
+        ValueKind::Number | ValueKind::Bool => return Ok(value),
+        ValueKind::Seq | ValueKind::Iterable => "a list. Take one of its values with `[0]`, `|min` or `|max`".into(),
+        ValueKind::String => "text. `|float` makes a number of it".into(),
+        other => other.to_string(),
+    };
+    Err(invalid(format!("`<` and `>` need a number, and found {found}")))
+}
+
+fn string(value: Value) -> Result<Value, Error> {
+    match value.kind() {
+        ValueKind::String => Ok(value),
+        other => Err(invalid(format!("beside a quoted string, `<` and `>` need text, and found {other}"))),
+    }
+}
+
+/// `'1' != 1` would hold for every row of a column whose numbers are text.
+fn equals(left: Value, right: Value) -> Result<bool, Error> {
+    let left = scalar(left);
+    let right = scalar(right);
+    for (text, number) in [(&left, &right), (&right, &left)] {
+        if let Some(Ok(spelled)) = text.as_str().map(str::parse::<f64>)
+            && number.is_number()
+            && *number == Value::from(spelled)
+        {
+            let remedy = "`|float` makes a number of text, and `|string` text of a number";
+            return Err(invalid(format!("the text {text:?} is compared with the number {number}. {remedy}")));
+        }
+    }
+    Ok(left == right)
+}
+
+/// A longer list is joined with a list of one.
+fn plus(left: Value, right: Value) -> Result<Value, Error> {
+    match [scalar(left.clone()), scalar(right.clone())] {
+        [left, right] if !is_list(&left) && !is_list(&right) => apply("+", left, right),
+        _ => apply("+", left, right),
+    }
+}
+
+fn by_item(left: Value, sign: &str, right: Value) -> Result<Value, Error> {
+    let length = |value: &Value| if is_list(value) { value.len() } else { None };
+    let count = match (length(&left), length(&right)) {
+        (None, None) => return apply(sign, left, right),
+        (Some(own), Some(other)) if own != other => return Err(invalid("its lists differ in length")),
+        (Some(count), _) | (_, Some(count)) => count,
+    };
+    let item = |value: &Value, index| if is_list(value) { value.get_item_by_index(index) } else { Ok(value.clone()) };
+    (0..count).map(|index| by_item(item(&left, index)?, sign, item(&right, index)?)).collect()
+}
+
+fn apply(sign: &str, left: Value, right: Value) -> Result<Value, Error> {
+    let operation = ARITHMETIC.iter().position(|own| *own == sign).expect("only those are rewritten");
+    OPERATIONS[operation].eval(context! { left, right })
+}

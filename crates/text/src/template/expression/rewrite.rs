@@ -1,0 +1,197 @@
+//! An expression's tree as code again, in which each operator's operands go through [`super::operands`].
+//!
+//! minijinja's operators cannot be replaced, so filters take their place.
+
+use std::collections::BTreeSet;
+
+use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
+
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, NUMBER, PLUS, SCALAR, STRING};
+
+pub(super) struct Rewriter<'a> {
+    source: &'a str,
+    goes_by_item: bool,
+    pub variables: BTreeSet<String>,
+    pub constants: BTreeSet<String>,
+}
+
+impl<'a> Rewriter<'a> {
+    pub fn new(source: &'a str, goes_by_item: bool) -> Self {
+        Self { source, goes_by_item, variables: BTreeSet::new(), constants: BTreeSet::new() }
+    }
+
+    /// Code that any operator or attribute may follow.
+    pub fn code(&mut self, expr: &Expr) -> String {
+        match expr {
+            Expr::Var(variable) => self.variable(variable.id.into()),
+            Expr::GetAttr(attribute) => match path(expr) {
+                Some(path) => self.variable(path),
+                None => format!("{}.{}", self.code(&attribute.expr), attribute.name),
+            },
+            Expr::Const(constant) => {
+                let span = constant.span();
+                let spelling = &self.source[span.start_offset as usize..span.end_offset as usize];
+                if spelling.starts_with(char::is_alphabetic) {
+                    self.constants.insert(spelling.into());
+                }
+                format!("({spelling})")
+            }
+            Expr::GetItem(item) => format!("{}[{}]", self.code(&item.expr), self.code(&item.subscript_expr)),
+            Expr::Slice(slice) => {
+                let bounds = [&slice.start, &slice.stop, &slice.step].map(|bound| self.optional(bound));
+                format!("{}[{}]", self.code(&slice.expr), bounds.join(":"))
+            }
+            Expr::UnaryOp(unary) => match unary.op {
+                UnaryOpKind::Not => format!("(not {})", self.code(&unary.expr)),
+                UnaryOpKind::Neg if self.goes_by_item => format!("(0|{BY_ITEM}('-', {}))", self.code(&unary.expr)),
+                UnaryOpKind::Neg => format!("(-({}|{SCALAR}))", self.code(&unary.expr)),
+            },
+            Expr::BinOp(binary) => self.operation(&binary.left, sign(&binary.op), &binary.right),
+            Expr::Compare(chain) => {
+                let links = Vec::from_iter(chain.ops.iter().map(|link| (comparison_sign(&link.op), &link.expr)));
+                self.comparison(&chain.expr, &links)
+            }
+            Expr::IfExpr(choice) => {
+                let otherwise = choice.false_expr.as_ref().map(|other| format!(" else {}", self.code(other)));
+                let condition = self.code(&choice.test_expr);
+                format!("({} if {condition}{})", self.code(&choice.true_expr), otherwise.unwrap_or_default())
+            }
+            Expr::Filter(filter) => {
+                format!("({}|{}({}))", self.optional(&filter.expr), filter.name, self.arguments(&filter.args))
+            }
+            Expr::Test(test) => format!("({} is {}({}))", self.code(&test.expr), test.name, self.arguments(&test.args)),
+            Expr::Call(call) => format!("{}({})", self.code(&call.expr), self.arguments(&call.args)),
+            Expr::List(list) => format!("[{}]", self.items(&list.items)),
+            Expr::Tuple(tuple) => format!("({})", self.items(&tuple.items)),
+            Expr::Map(map) => {
+                let entry = |(key, value)| format!("{}: {}, ", self.code(key), self.code(value));
+                format!("{{{}}}", String::from_iter(map.keys.iter().zip(&map.values).map(entry)))
+            }
+        }
+    }
+
+    fn variable(&mut self, path: String) -> String {
+        self.variables.insert(path.clone());
+        path
+    }
+
+    fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
+        if is_order(sign) {
+            return self.comparison(left, &[(sign, right)]);
+        }
+        let left = self.code(left);
+        let right = self.code(right);
+        match sign {
+            _ if self.goes_by_item => format!("({left}|{BY_ITEM}('{sign}', {right}))"),
+            "==" => format!("({left}|{EQUALS}({right}))"),
+            "!=" => format!("(not {left}|{EQUALS}({right}))"),
+            "+" => format!("({left}|{PLUS}({right}))"),
+            "in" => format!("({left}|{SCALAR} in {right})"),
+            "and" | "or" | "~" => format!("({left} {sign} {right})"),
+            _ => format!("({left}|{SCALAR} {sign} {right}|{SCALAR})"),
+        }
+    }
+
+    /// Text has an order only beside a quoted string, since it may be a number that was read as text.
+    fn comparison(&mut self, first: &Expr, links: &[(&str, &Expr)]) -> String {
+        let has_string = is_string(first) || links.iter().any(|(_, operand)| is_string(operand));
+        let filter = match links.iter().all(|(sign, _)| is_order(sign)) {
+            true if has_string => STRING,
+            true => NUMBER,
+            false => SCALAR,
+        };
+        let mut code = format!("({}|{filter}", self.code(first));
+        for (sign, operand) in links {
+            code += &format!(" {sign} {}", self.code(operand));
+            if !sign.ends_with("in") {
+                code += &format!("|{filter}");
+            }
+        }
+        code + ")"
+    }
+
+    fn optional(&mut self, expr: &Option<Expr>) -> String {
+        expr.as_ref().map(|expr| self.code(expr)).unwrap_or_default()
+    }
+
+    fn items(&mut self, items: &[Expr]) -> String {
+        items.iter().map(|item| self.code(item) + ", ").collect()
+    }
+
+    fn arguments(&mut self, arguments: &[CallArg]) -> String {
+        let code = |argument: &CallArg| match argument {
+            CallArg::Pos(value) => self.code(value),
+            CallArg::Kwarg(name, value) => format!("{name}={}", self.code(value)),
+            CallArg::PosSplat(values) => format!("*{}", self.code(values)),
+            CallArg::KwargSplat(values) => format!("**{}", self.code(values)),
+        };
+        Vec::from_iter(arguments.iter().map(code)).join(", ")
+    }
+}
+
+/// That of a variable and the attributes after it: `policy.logprobs`.
+pub(super) fn path(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Var(variable) => Some(variable.id.into()),
+        Expr::GetAttr(attribute) => Some(format!("{}.{}", path(&attribute.expr)?, attribute.name)),
+        _ => None,
+    }
+}
+
+/// Whether it has only names, numbers and operators, with no position, filter or call. A name may have a quoted key.
+pub(super) fn is_arithmetic(expr: &Expr) -> bool {
+    match expr {
+        Expr::Var(_) => true,
+        Expr::Const(constant) => constant.value.is_number(),
+        Expr::GetAttr(attribute) => is_arithmetic(&attribute.expr),
+        Expr::GetItem(item) => is_string(&item.subscript_expr) && is_arithmetic(&item.expr),
+        Expr::UnaryOp(unary) => matches!(unary.op, UnaryOpKind::Neg) && is_arithmetic(&unary.expr),
+        Expr::BinOp(binary) => {
+            ARITHMETIC.contains(&sign(&binary.op)) && is_arithmetic(&binary.left) && is_arithmetic(&binary.right)
+        }
+        _ => false,
+    }
+}
+
+fn is_string(expr: &Expr) -> bool {
+    matches!(expr, Expr::Const(constant) if constant.value.as_str().is_some())
+}
+
+fn is_order(sign: &str) -> bool {
+    sign.starts_with(['<', '>'])
+}
+
+fn sign(operator: &BinOpKind) -> &'static str {
+    match operator {
+        BinOpKind::Eq => "==",
+        BinOpKind::Ne => "!=",
+        BinOpKind::Lt => "<",
+        BinOpKind::Lte => "<=",
+        BinOpKind::Gt => ">",
+        BinOpKind::Gte => ">=",
+        BinOpKind::In => "in",
+        BinOpKind::ScAnd => "and",
+        BinOpKind::ScOr => "or",
+        BinOpKind::Add => "+",
+        BinOpKind::Sub => "-",
+        BinOpKind::Mul => "*",
+        BinOpKind::Div => "/",
+        BinOpKind::FloorDiv => "//",
+        BinOpKind::Rem => "%",
+        BinOpKind::Pow => "**",
+        BinOpKind::Concat => "~",
+    }
+}
+
+fn comparison_sign(operator: &CompareOpKind) -> &'static str {
+    match operator {
+        CompareOpKind::Eq => "==",
+        CompareOpKind::Ne => "!=",
+        CompareOpKind::Lt => "<",
+        CompareOpKind::Lte => "<=",
+        CompareOpKind::Gt => ">",
+        CompareOpKind::Gte => ">=",
+        CompareOpKind::In => "in",
+        CompareOpKind::NotIn => "not in",
+    }
+}
