@@ -160,6 +160,15 @@ def test_a_call_is_handed_over_as_the_template_wants_it(bytewise):  # noqa: F811
         assert row["text"] == f"aweather{as_text['function']['arguments']}{RESULT['content']}"
 
 
+def test_an_answer_that_only_quotes_the_templates_header_is_learned_whole(model):
+    question, answer = (
+        "<|im_start|>user opens a turn. What follows?",
+        "Mostly <|im_end|>\n<|im_start|>assistant\nand text",
+    )
+    found = tokenmill.tokenize([{"instruction": question, "output": answer}], model)
+    assert rows(found) == rows(tokenmill.tokenize([chat(question, answer)], model))
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3", "gemma", "phi3", "deepseekv3"])
 def test_a_templated_prompt_is_not_templated_again(bytewise, name):  # noqa: F811
     tokenizer, model = bytewise

@@ -233,7 +233,9 @@ def test_the_last_answer_alone_keeps_all_of_its_marks(bytewise, name):
 @pytest.mark.parametrize("name", TWINS)
 def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
     tokenizer, model = bytewise
-    for row in [*CONVERSATIONS.values(), *TRACES]:
+    # Each of these is also found within the tags of a turn.
+    short_answers = chat("Say one.", "hi", "Another.", "t", "Another.", "/", "Another.", "<", "Thanks", "Welcome.")
+    for row in [*CONVERSATIONS.values(), *TRACES, short_answers]:
         twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
         text = theirs(tokenizer, name, row, tokenize=False)
         calls = sum("tool_calls" in message for message in row["messages"])

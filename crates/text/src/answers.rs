@@ -147,19 +147,30 @@ impl Conversation<'_> {
         range.start..range.start + self.rendered.text.get(range).unwrap_or_default().trim_end().len()
     }
 
+    /// What ends a turn's `body` after its content. It is `None` where that cannot be told.
+    fn closer<'a>(&self, message: &Message, body: &'a str) -> Option<&'a str> {
+        let content = message.content.trim();
+        // After a call or reasoning, what follows the content is more than a closer.
+        let found = if message.extra.is_empty() { after_first(body, content) } else { None };
+        if !self.template.has_no_closer() {
+            return found;
+        }
+        let is_empty = if found.is_some() && !content.is_empty() {
+            // A short answer is also found earlier, as `hi` is within `</think>`.
+            body.ends_with(content)
+        } else {
+            !self.tokenizer.ends_with_special(body)
+        };
+        if is_empty { Some("") } else { found }
+    }
+
     fn end(&self, index: usize, start: usize) -> usize {
         let text = &self.rendered.text;
         let turns = &self.rendered.turns;
         let message = self.messages[index];
         let end = turns[index].end;
         let body = &text[self.trimmed(start..end)];
-        let content = message.content.trim();
-        // After a call or reasoning, what follows the content is more than a closer.
-        let mut closer = if message.extra.is_empty() { after_first(body, content) } else { None };
-        let is_unknown = closer.is_none() || content.is_empty();
-        if is_unknown && self.template.has_no_closer() && !self.tokenizer.ends_with_special(body) {
-            closer = Some("");
-        }
+        let closer = self.closer(message, body);
         let eos = self.tokenizer.settings.token("eos_token").filter(|eos| !eos.is_empty());
         match closer {
             // Some templates close the whole conversation, after its last turn's own closer.

@@ -110,7 +110,7 @@ impl Encoder {
             messages.iter().rposition(|message| message.role == USER).ok_or(Rejection::Dropped("no user message"))?;
         let first_from = |byte: usize| offsets.partition_point(|token| token.start < byte);
         let position = match self.writer(chat)? {
-            Writer::Frame(frame) => first_from(frame.after_question(&messages[user].content)),
+            Writer::TurnFrame(frame) => first_from(frame.after_question(&messages[user].content)),
             Writer::Joined => {
                 first_from(messages[..=user].iter().map(|message| message.content.len()).sum()).saturating_sub(1)
             }
@@ -170,7 +170,7 @@ impl Encoder {
             None if self.lacks_template() => Err(Fault::new(self.missing_template())),
             None => Ok(Writer::Joined),
             Some(template) if chat.prompt_form == PromptForm::Templated => {
-                Ok(Writer::Frame(template.frame().expect("the frame has recognised the prompt")))
+                Ok(Writer::TurnFrame(template.frame().expect("the frame has recognised the prompt")))
             }
             Some(template) => Ok(Writer::Template(template)),
         }
@@ -193,7 +193,7 @@ impl Encoder {
         let learned = match (wanted, self.writer(chat)?) {
             (None, _) => None,
             (Some(wanted), Writer::Joined) => Some(wanted.iter().map(|&index| rendered.turns[index].clone()).collect()),
-            (Some(_), Writer::Frame(frame)) => Some(Vec::from_iter([frame.answer(&rendered)])),
+            (Some(_), Writer::TurnFrame(frame)) => Some(Vec::from_iter([frame.answer(&rendered)])),
             (Some(wanted), Writer::Template(template)) => {
                 let tokenizer = &self.tokenizer;
                 Some(Conversation { template, tokenizer, chat, messages, rendered: &rendered }.answers(wanted)?)

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use tokenmill_record::{Chat, Message, PromptForm};
 
-use crate::template::{Frame, Rendered};
+use crate::template::{Rendered, TurnFrame};
 
-impl Frame {
+impl TurnFrame {
     /// If the chat's strings are in this frame, it marks them so, and leaves each response only its answer.
     pub(crate) fn recognise(&self, chat: &mut Chat) {
         let Some(Message { content: prompt, .. }) = chat.prompt.last_mut() else { return };
@@ -55,6 +55,10 @@ impl Frame {
                 let start = prompt.floor_char_boundary(prompt.len().saturating_sub(header.len()));
                 let tail = &prompt[start..];
                 let at = format!("{tail}{response}").find(header)?;
+                // A response that has other text before it only quotes it.
+                if !response[..at.saturating_sub(tail.len())].trim().is_empty() {
+                    return None;
+                }
                 (at + header.len()).checked_sub(tail.len())?
             }
         };

@@ -3,13 +3,13 @@
 use tokenmill_record::{Chat, Fault, Message};
 
 use crate::Template;
-use crate::template::{Frame, Rendered};
+use crate::template::{Rendered, TurnFrame};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Writer<'a> {
     Template(&'a Template),
     /// The prompt is in the template already.
-    Frame(&'a Frame),
+    TurnFrame(&'a TurnFrame),
     /// The contents, with nothing between them.
     Joined,
 }
@@ -18,7 +18,7 @@ impl<'a> Writer<'a> {
     pub fn name(self) -> &'a str {
         match self {
             Self::Template(template) => &template.name,
-            Self::Frame(_) => "a prompt that is templated already",
+            Self::TurnFrame(_) => "a prompt that is templated already",
             Self::Joined => "`--chat-template none`",
         }
     }
@@ -26,7 +26,7 @@ impl<'a> Writer<'a> {
     /// What the user can do about a turn that it leaves out.
     pub fn remedy(self) -> &'static str {
         match self {
-            Self::Frame(_) => "Put the earlier turns in the prompt, or leave them out with `--column history=`",
+            Self::TurnFrame(_) => "Put the earlier turns in the prompt, or leave them out with `--column history=`",
             _ => "Name a template that does with `--chat-template`",
         }
     }
@@ -34,7 +34,7 @@ impl<'a> Writer<'a> {
     pub fn write(self, messages: &[&Message], chat: &Chat, generation_prompt: bool) -> Result<Rendered, Fault> {
         match self {
             Self::Template(template) => template.render(messages, chat, generation_prompt),
-            Self::Frame(frame) => Ok(frame.write(messages, generation_prompt)),
+            Self::TurnFrame(frame) => Ok(frame.write(messages, generation_prompt)),
             Self::Joined => {
                 let mut rendered = Rendered::default();
                 for message in messages {

@@ -126,7 +126,7 @@ fn probed_tool() -> Value {
 
 /// What a template writes around its turns, by which a text that has been through it is known.
 #[derive(Debug)]
-pub(crate) struct Frame {
+pub(crate) struct TurnFrame {
     /// The BOS that it writes, or nothing.
     pub bos: String,
     /// The first tag after that, with a system prompt and without.
@@ -143,7 +143,7 @@ pub(crate) struct Frame {
     pub closer_and_generation_prompt: String,
 }
 
-impl Frame {
+impl TurnFrame {
     /// `None` for a template whose turns have no marks that text could be told by.
     pub(super) fn of(template: &Template) -> Option<Self> {
         let [system, question, answer, follow_up] =

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use chrono::NaiveDateTime;
 pub use expression::{Expression, Lists};
 use generation_prompt::FixedPrompt;
-pub(crate) use habits::Frame;
+pub(crate) use habits::TurnFrame;
 use habits::{CallStyle, Style};
 pub(crate) use marks::Rendered;
 use marks::{Recorder, Turn};
@@ -71,7 +71,7 @@ pub struct Template {
     /// For conversations without tools, and for those with.
     call_styles: [OnceLock<CallStyle>; 2],
     parted_places: [OnceLock<Places>; 2],
-    frame: OnceLock<Option<Frame>>,
+    frame: OnceLock<Option<TurnFrame>>,
     fixed_generation_prompt: OnceLock<Option<FixedPrompt>>,
 }
 
@@ -187,8 +187,8 @@ impl Template {
         xxh3_64(format!("{:?}", self.sources).as_bytes())
     }
 
-    pub(crate) fn frame(&self) -> Option<&Frame> {
-        self.frame.get_or_init(|| Frame::of(self)).as_ref()
+    pub(crate) fn frame(&self) -> Option<&TurnFrame> {
+        self.frame.get_or_init(|| TurnFrame::of(self)).as_ref()
     }
 
     pub(crate) fn has_no_closer(&self) -> bool {
