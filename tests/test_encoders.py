@@ -201,6 +201,8 @@ def test_an_encoder_that_was_trained_with_a_chat_template(bert, engine):
     result = tokenmill.score(data, model, chat_template="default")
     assert_close(result, {"scores": expected})
     assert "chat_template" not in str(result)
+    completions = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in data]
+    assert_close(tokenmill.score(completions, model, chat_template="default"), {"scores": expected})
 
     long_pair = {"prompt": TEXTS[6], "chosen": "So it is.", "rejected": "Nothing"}
     [[chosen, rejected]] = tokenmill.score([long_pair], model, chat_template="default").table["scores"].to_pylist()

@@ -157,6 +157,12 @@ def test_a_judges_token_is_the_one_that_would_open_its_answer(llama2, header, to
     expected = logits[0, -1].log_softmax(-1)[tokenizer.convert_tokens_to_ids(token)].item()
     result = tokenmill.score([chat("Why?")], folder, tokens="a", chat_template="judge.jinja")
     assert_close(result, {"scores": [[expected]]})
+    question, answer = chat("Why?", "So")["messages"]
+    as_chat, as_completion = (
+        rows(tokenmill.score([row], folder, tokens="a", chat_template="judge.jinja"))
+        for row in ({"messages": [question, answer]}, {"prompt": [question], "completion": [answer]})
+    )
+    assert as_completion == as_chat
 
 
 def test_a_document_ends_as_an_embedders_tokenizer_ends_it(model):

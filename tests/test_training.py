@@ -81,6 +81,13 @@ def test_reference_values_outlive_their_model_object_and_displace_older_ones(mod
     assert set(dataset["source_ref_chosen_logps"]) == {1.0}
 
 
+def test_reference_values_of_pairs_that_the_models_positions_have_cut(small):
+    pairs = [{"prompt": "Why?", "chosen": "So it is. " * 40, "rejected": "No"}]
+    result = tokenmill.logprobs(pairs, small("gpt2", max_position_embeddings=64), max_length=128, overflow="right")
+    [row] = tokenmill.trl.preference_dataset(pairs, result)
+    assert len(row["prompt_ids"] + row["chosen_ids"]) == 64
+
+
 def test_reference_values_whose_file_was_replaced_are_refused(model, pairs):
     first, _ = (tokenmill.logprobs(pairs, model, out="reference.parquet", overwrite=True) for _ in range(2))
     with pytest.raises(tokenmill.UsageError, match="no longer the file"):

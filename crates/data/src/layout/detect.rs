@@ -83,7 +83,7 @@ impl Reader {
     }
 
     /// The records of those of `rows` that have one.
-    pub(super) fn records(&self, rows: &[Fields]) -> impl Iterator<Item = Record> {
+    pub fn records(&self, rows: &[Fields]) -> impl Iterator<Item = Record> {
         rows.iter().filter_map(|row| self.read(row.clone(), &mut Warnings::default()).ok())
     }
 
@@ -126,6 +126,11 @@ impl Reader {
             if (each.meaning.is_some() || !used.contains(&each.column)) && seen.insert(&each.column) {
                 self.uses.push(each.clone());
             }
+        }
+
+        let is_chat = |record| matches!(record, Record::Chat(_));
+        if self.layout == Layout::Completion && self.reads_any(sample) && self.records(sample).all(is_chat) {
+            self.text_layout = Layout::Chat;
         }
 
         let unused = self.unused_in_order();
@@ -357,6 +362,7 @@ impl<'a> Detector<'a> {
         let is_free = |bound: &Bound| fit.columns.iter().all(|required| required.name != bound.name);
         Reader {
             layout: fit.spelling.layout,
+            text_layout: fit.spelling.layout,
             shape: fit.spelling.shape,
             required: fit.columns.clone(),
             renames: self.renames.clone(),

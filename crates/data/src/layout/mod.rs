@@ -78,6 +78,8 @@ pub struct Mapping<'a> {
 #[derive(Clone, Debug)]
 pub struct Reader {
     pub layout: Layout,
+    /// The layout that says how its rows become text. Completions that are messages are chats.
+    pub text_layout: Layout,
     shape: Shape,
     /// The columns that the shape reads, in its order.
     required: Vec<Bound>,

@@ -90,6 +90,10 @@ impl<'a> Input<'a> {
         Ok(reader)
     }
 
+    pub fn text_layout(&self) -> Option<Layout> {
+        self.reader.as_ref().map(|reader| reader.text_layout)
+    }
+
     fn is_read_by_layout(&self, column: &str) -> bool {
         let mut uses = self.reader.iter().flat_map(|reader| &reader.uses);
         uses.any(|used| used.column == column && used.meaning.is_some())

@@ -129,7 +129,7 @@ impl<'a> Encoding<'a> {
         }
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
-        plan.notes.extend(plan.layout.into_iter().flat_map(|layout| self.notes_on_template(layout)));
+        plan.notes.extend(plan.text_layout.into_iter().flat_map(|layout| self.notes_on_template(layout)));
         let is_folder = self.options.model.as_ref().is_some_and(|model| Path::new(model).is_dir());
         if is_folder && self.options.model_revision.is_some() {
             plan.notes.push("`--model-revision` had no effect, since the model is a folder".into());

@@ -44,7 +44,7 @@ impl Inspect {
         let has_model = self.text.model.is_some() || self.text.tokenizer.is_some();
         let encoding = has_model.then(|| Encoding::load(&self.text, context)).transpose()?;
         let encoder = match &encoding {
-            Some(encoding) => EncoderTexts::if_framed_by_encoder(encoding, reader.layout)?,
+            Some(encoding) => EncoderTexts::if_framed_by_encoder(encoding, reader.text_layout)?,
             None => None,
         };
 

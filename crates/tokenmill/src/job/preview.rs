@@ -70,9 +70,9 @@ impl Preview {
         }
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&self.text, context)?;
-        let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.layout)?;
+        let encoder = EncoderTexts::if_framed_by_encoder(&encoding, reader.text_layout)?;
         let is_encoder = tokenmill_model::encoder_length(&encoding.repo).is_some();
-        input.notes.extend(encoding.notes_on_template(reader.layout));
+        input.notes.extend(encoding.notes_on_template(reader.text_layout));
 
         let mut text = format!(
             "{FAINT}│ separates tokens, ⟦ ⟧ enclose what is trained on, and ‹› marks where a model job reads{FAINT:#}\n"
@@ -88,7 +88,7 @@ impl Preview {
             }
             let mut texts = self.show(&encoding, record, warnings)?;
             if is_encoder {
-                let is_read = encoding.has_named_template_for(reader.layout);
+                let is_read = encoding.has_named_template_for(reader.text_layout);
                 texts.iter_mut().for_each(|shown| shown.mark_for_encoder(is_read));
             }
             let unlearned = match label {

@@ -75,7 +75,7 @@ impl Tokenize {
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let mut encoding = Encoding::load(&self.text, context)?;
-        encoding.require_template(reader.layout)?;
+        encoding.require_template(reader.text_layout)?;
         let mut padding = None;
         if self.pad {
             padding = Some(Padding { length: limit, token: encoding.pad_id(self.pad_token.as_deref())? });
@@ -120,9 +120,11 @@ impl Tokenize {
                 };
                 texts.into_iter().map(sequence).collect::<Result<Vec<_>, Rejection>>()
             };
+            let most_responses =
+                reader.records(&input.dataset.sample).map(|record| record.responses()).fold(1, usize::max);
             let is_full = |position, rows: usize, bytes| {
                 input::is_full(position, rows, bytes)
-                    || padding.is_some_and(|padding| rows * padding.length >= PADDED_CHUNK_TOKENS)
+                    || padding.is_some_and(|padding| rows * most_responses * padding.length >= PADDED_CHUNK_TOKENS)
             };
             let pass = Pass {
                 skip: output.tally().rows_read,

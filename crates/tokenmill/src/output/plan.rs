@@ -37,6 +37,9 @@ pub(crate) struct Plan {
     pub token_origin: Option<TokenOrigin>,
     pub model: ModelNames,
     pub settings: Settings,
+    /// [`tokenmill_data::Reader::text_layout`].
+    #[serde(skip)]
+    pub text_layout: Option<Layout>,
     /// The commit that `--model-revision` would pin.
     #[serde(skip)]
     pub model_commit: Option<String>,
@@ -101,6 +104,7 @@ impl Plan {
                 rows_in_memory: source.memory_fingerprint(&input.unread()),
                 ..Settings::new(job, input.settings()?)
             },
+            text_layout: input.text_layout(),
             model_commit: None,
             notes: input.notes.clone(),
             details: serde_json::Map::new(),

@@ -1,5 +1,7 @@
 //! The read-outs that share one pass.
 
+use std::collections::HashSet;
+
 use bytesize::ByteSize;
 use tokenmill_data::Fields;
 use tokenmill_data::sink::Format;
@@ -64,9 +66,10 @@ impl ReadOuts {
     }
 
     pub fn unused_tensors_note(&self, checkpoint: &Checkpoint) -> Result<Option<String>> {
-        let mut ignored = Vec::new();
-        for read_out in &self.each {
-            ignored = check_unused_tensors(checkpoint, read_out.head())?;
+        let mut ignored = check_unused_tensors(checkpoint, self.each[0].head())?;
+        for read_out in &self.each[1..] {
+            let also_ignored: HashSet<_> = check_unused_tensors(checkpoint, read_out.head())?.into_iter().collect();
+            ignored.retain(|tensor| also_ignored.contains(tensor));
         }
         let count = counted(ignored.len() as u64, "tensor");
         let first = tokenmill_record::quoted(ignored.iter().take(IGNORED_TENSORS_SHOWN));

@@ -113,7 +113,7 @@ impl Score {
             let id = |token: &String| {
                 let refusal =
                     || Error::Usage(format!("`--tokens` has `{token}`, which is not one token of {}", tokenizer.name));
-                let opens_answer = needs_template(setup.reader.layout);
+                let opens_answer = needs_template(setup.reader.text_layout);
                 let id = if opens_answer { setup.encoding.opening_id(token) } else { tokenizer.id_of(token) };
                 id.ok_or_else(refusal)
             };

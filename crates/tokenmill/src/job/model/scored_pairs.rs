@@ -39,7 +39,7 @@ impl ScoredPairs {
     pub fn run(&self, context: &Context) -> Result<Finished> {
         let meta: Meta =
             serde_json::from_str(&self.meta).map_err(|error| Error::Usage(format!("damaged metadata: {error}")))?;
-        let (JobSettings::Logprobs { max_length, overflow, train_on, .. }, Some(theirs)) =
+        let (JobSettings::Logprobs { overflow, train_on, .. }, Some(theirs)) =
             (&meta.plan.settings.job, &meta.plan.input)
         else {
             return Err(Error::Usage(format!(
@@ -68,9 +68,9 @@ impl ScoredPairs {
             ));
         }
 
-        // With no limit of its own, the job has cut at the model's context, which is then the longest text.
+        // If the job has cut any text, at its own limit or at the model's, that is the longest.
         let longest = meta.tally.lengths.keys().next_back().map_or(0, |&length| length as usize);
-        let limit = length_limit(max_length.unwrap_or(longest));
+        let limit = length_limit(longest);
         let row = |fields: Fields, warnings: &mut Warnings| {
             let record = encoding.record(&reader, fields, warnings)?;
             split(scored_texts(&encoding, record, limit, *overflow, warnings)?)

@@ -88,9 +88,9 @@ impl<'a> Setup<'a> {
             if needs == [Needs::StatesOfPairs] { WithoutTemplate::UsePrompter } else { WithoutTemplate::Refuse };
         let mut encoding = Encoding::load_with(text, without_template, context)?;
         if !facts.is_encoder {
-            encoding.require_template(reader.layout)?;
-        } else if !encoding.has_named_template_for(reader.layout) {
-            input.notes.extend(encoding.notes_on_encoder_frames(reader.layout));
+            encoding.require_template(reader.text_layout)?;
+        } else if !encoding.has_named_template_for(reader.text_layout) {
+            input.notes.extend(encoding.notes_on_encoder_frames(reader.text_layout));
             encoding.remove_template();
         }
         if let Some(adapter) = adapter {

@@ -74,9 +74,9 @@ impl WholeTexts {
         let is_chat = matches!(record, Record::Chat(_));
         let texts = match record {
             Record::Chat(chat) => {
+                let mut whole = Chat { responses: Vec::new(), ..chat.clone() };
                 let prompt = |messages: Vec<&Message>| {
-                    let whole =
-                        Chat { prompt: messages.into_iter().cloned().collect(), responses: Vec::new(), ..chat.clone() };
+                    whole.prompt = messages.into_iter().cloned().collect();
                     encoding.prompt(&whole, warnings)
                 };
                 chat.conversations().map(prompt).collect::<Result<_, _>>()?

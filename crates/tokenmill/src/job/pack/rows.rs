@@ -34,7 +34,7 @@ impl Rows {
         }
         let reader = input.reader(&Layout::ALL)?;
         let encoding = Encoding::load(&job.text, context)?;
-        encoding.require_template(reader.layout)?;
+        encoding.require_template(reader.text_layout)?;
         let takes_best_response = reader.layout.has_responses() && job.responses == Responses::Best;
         Ok((Self::Text { reader: reader.into(), train_on, takes_best_response }, encoding))
     }
