@@ -54,6 +54,19 @@ CALLED_BY_ID = [user("q"), assistant("", tool_calls=[call(id="7")]), tool("r", t
 UNLEARNED = {"messages": [user("hi"), assistant("ho", weight=0), *QA]}
 
 SPELLINGS = {
+    "LangChain's pairs of role and content": ({"messages": [["system", "s"], ["human", "q"], ["ai", "a"]]}, INSTRUCTED),
+    "a response beside its short answer": (
+        {"prompt": "q", "responses": [{"answer": text[-1], "response": text, "rank": 1} for text in ("So a", "So b")]},
+        ranked(["So a", "So b"], [1, 1]),
+    ),
+    "a context that ends with the worse response": (
+        {"context": QA, "response1": "a", "response2": "b", "overall_preference": 1},
+        pair([user("q")], "b", "a"),
+    ),
+    "an answer in JSON that has a message's keys": (
+        {"prompt": "q", "completion": '{"from": "a@b.org", "message": "Hi"}'},
+        {"prompt": "q", "completion": '{"from": "a@b.org", "message": "Hi"}'},
+    ),
     "swift's tool roles": (
         {"messages": [user("q"), role("tool_call")(WRITTEN), role("tool_response")("r"), assistant("a")]},
         {"messages": CALLED},
@@ -319,6 +332,11 @@ def test_a_row_may_be_an_array_of_messages(indent):
     ("row", "message"),
     [
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, r"content\[0\].*`image_url`"),
+        ({"prompt": "q", "responses": ["a", "b"], "ranks": ["2nd", "1st"]}, "a number for each rank"),
+        (
+            chat("q", [{"type": "tool_use", "name": "f", "input": {}}, {"type": "tool_result", "content": "r"}]),
+            "result follows a call within one turn",
+        ),
         ({"contents": [parts("user", {"text": "q"}, {"fileData": {"fileUri": "a.png"}})]}, "`fileData`"),
         ({"messages": [user("q", images=["a.png"])]}, "images`: only text"),
         ({"messages": [user("<image>q"), assistant("a")], "images": ["a.png"]}, "`images`.*`<image>`"),
@@ -477,3 +495,14 @@ def test_an_answer_whose_label_is_false_is_not_learned(model):
     assert not result.dropped and "--column label=label" in result.summary["notes"][-1]
     assert list(reasons(tokenmill.tokenize(classes, model, column={"label": "label"}))) == [1]
     assert not tokenmill.tokenize([{"text": "t", "label": False}], model).dropped
+
+
+def test_a_mapped_column_is_read_from_a_table_though_a_first_row_had_no_use_for_it():
+    data = [{"messages": QA, "meta": {"id": 1, "system": prompt}} for prompt in ("s", None)]
+    found = tokenmill.convert(pa.Table.from_pylist(data), column={"system": "meta.system"})
+    assert rows(found, "row") == [INSTRUCTED, {"messages": QA}]
+
+
+def test_a_mapped_prompt_wins_over_a_pairs_conversation():
+    data = [{"conversations": [user("other")], "ask": "q", "chosen": "a", "rejected": "b"}]
+    assert rows(tokenmill.convert(data, column={"prompt": "ask"}), "row") == [pair([user("q")])]

@@ -28,6 +28,12 @@ impl Renames {
         self.get(name) == Some("")
     }
 
+    /// Whether one of the dataset's columns is mapped, or has a mapped path within it.
+    pub fn reach_into(&self, column: &String) -> bool {
+        let mut names = self.0.iter().flat_map(|(_, theirs)| [theirs, path_root(theirs)]);
+        names.any(|name| column_key([column].into_iter(), name).is_some())
+    }
+
     /// The dataset's name for one of the layout's.
     pub fn source_name<'a>(&'a self, name: &'a str) -> Option<&'a str> {
         match self.get(name) {

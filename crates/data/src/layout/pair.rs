@@ -79,7 +79,9 @@ impl Reader {
 
     /// `convert` writes an empty list for sides that share no prompt, and a CSV file makes a string of it.
     pub(super) fn pair_prompt(&self, row: &mut Columns, has_messages: bool) -> Result<Option<Turns>, Fault> {
-        if let Some(messages) = row.optional(&PAIR_CONVERSATION, |value| self.conversation(value))? {
+        if !row.renames.is_mapped("prompt")
+            && let Some(messages) = row.optional(&PAIR_CONVERSATION, |value| self.conversation(value))?
+        {
             return Ok(Some(Turns::Messages(messages)));
         }
         let Some(column) = row.find(&PAIR_PROMPT) else { return Ok(None) };

@@ -7,14 +7,14 @@ use super::Reader;
 use super::columns::Columns;
 use super::spellings::{RANKS, SCORES};
 use super::turns::Turns;
-use super::values::{each, find, into_fields, number, same_name, take, unpack, unpacked};
+use super::values::{each, find, into_fields, is_blank, number, same_name, take, unpack, unpacked};
 use super::whole::{self, of_conversations};
 use crate::{Fields, as_number};
 
 const MAX_RESPONSES: usize = 1024;
 
-// The fields of a response that is an object.
-const ANSWER: &[&str] = &["answer", "response", "text", "completion", "output", "content"];
+// The fields of a response that is an object. Beside a `response`, an `answer` is only its short form.
+const ANSWER: &[&str] = &["response", "completion", "output", "answer", "text", "content"];
 /// A response's `reasoning` is mostly its judge's.
 const BESIDE_ANSWER: &[&str] = &[TOOL_CALLS, REASONING, "thinking"];
 const RANK: &[&str] = &["rank"];
@@ -88,6 +88,10 @@ fn check_count(responses: usize) -> Result<(), Fault> {
     Ok(())
 }
 
+fn is_word(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| !is_blank(value) && text.trim().parse::<f64>().is_err())
+}
+
 /// Ranks win over scores, and a column of either over the responses' own.
 fn ranks(row: &mut Columns, responses: &[Response], warnings: &mut Warnings) -> Result<Vec<Option<f64>>, Fault> {
     let one_for_each = |value: &Value| {
@@ -96,6 +100,9 @@ fn ranks(row: &mut Columns, responses: &[Response], warnings: &mut Warnings) -> 
     };
     let read = |value| match unpack(value)? {
         Value::Null => Ok(None),
+        Value::Array(ref ranks) if let Some(word) = ranks.iter().find(|rank| is_word(rank)) => {
+            Err(Fault::expected("a number for each rank", word))
+        }
         list => one_for_each(&list).map(Some).ok_or_else(|| Fault::expected("one rank for each response", &list)),
     };
     if let Some(ranks) = row.optional(&RANKS, read)?.flatten() {

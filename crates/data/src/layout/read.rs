@@ -43,7 +43,7 @@ impl Reader {
 
     /// The columns that reading has no need of, now or in any later row.
     pub fn needless_columns(&self) -> impl Iterator<Item = &String> {
-        self.unused_columns.iter().filter(|name| !is_layout_column(name.trim()))
+        self.unused_columns.iter().filter(|name| !is_layout_column(name.trim()) && !self.renames.reach_into(name))
     }
 
     /// A document's label is its class, and a pair has its own verdict.

@@ -152,12 +152,12 @@ pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcri
         Turns::Messages(messages) => messages,
     };
     let responses: Vec<_> = responses.into_iter().map(|response| response.into_messages(ASSISTANT)).collect();
-    // The column of the prompt may hold the whole conversation with the first response.
-    if let [first] = &responses[0][..] {
-        let is_first = |last: &Message| {
-            last.content == first.content && last.calls() == first.calls() && last.reasoning() == first.reasoning()
+    // The column of the prompt may hold the whole conversation with one of the responses.
+    prompt.pop_if(|last| {
+        let is_last = |answer: &Message| {
+            last.content == answer.content && last.calls() == answer.calls() && last.reasoning() == answer.reasoning()
         };
-        prompt.pop_if(|last| last.is_assistant() && is_first(last));
-    }
+        last.is_assistant() && responses.iter().any(|response| matches!(&response[..], [answer] if is_last(answer)))
+    });
     Chat { prompt, prompt_form, responses, ..Chat::default() }
 }

@@ -13,7 +13,7 @@ use names::{
 };
 pub(super) use parts::system_prompt;
 use parts::{Content, take_flag};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenmill_record::{
     ASSISTANT, CALLS_AS_CODE, Fault, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL, TOOL_CALLS, USER, quoted,
 };
@@ -87,11 +87,27 @@ impl Dialect {
     /// One message, or a list of them. The result is never empty.
     pub fn messages(&self, value: Value) -> Result<Vec<Message>, Fault> {
         let mut conversation = Conversation::default();
-        match value {
-            Value::Object(_) => self.add(value, &mut conversation)?,
+        match self.with_role_pairs_as_messages(value) {
+            message @ Value::Object(_) => self.add(message, &mut conversation)?,
             list => _ = each(list, "a list of messages", |item| self.add(item, &mut conversation))?,
         }
         Ok(conversation.messages)
+    }
+
+    /// LangChain writes a message as `[role, content]`. Any other list of two is a question and its answer.
+    fn with_role_pairs_as_messages(&self, mut value: Value) -> Value {
+        let is_role_pair = |item: &Value| match item.as_array().map(Vec::as_slice) {
+            Some([Value::String(role), _]) => look_up(ROLES, &self.role(role.clone())).is_some(),
+            _ => false,
+        };
+        if let Value::Array(items) = &mut value
+            && items.iter().all(is_role_pair)
+        {
+            for item in items {
+                *item = json!({&self.role_fields[0]: item[0].take(), &self.content_fields[0]: item[1].take()});
+            }
+        }
+        value
     }
 
     fn add(&self, item: Value, conversation: &mut Conversation) -> Result<(), Fault> {

@@ -23,7 +23,7 @@ pub(super) const CALL: &str = "tool_call";
 
 pub(super) const ROLES: &[(&str, &[&str])] = &[
     (USER, &["user", "human", "prompter"]),
-    (ASSISTANT, &["assistant", "gpt", "chatgpt", "bot", "chatbot", "model"]),
+    (ASSISTANT, &["assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai"]),
     (SYSTEM, &["system"]),
     (DEVELOPER, &["developer"]),
     (

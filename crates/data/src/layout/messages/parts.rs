@@ -114,6 +114,9 @@ impl Content {
                 Some(written) => self.calls.extend(tools::calls(written.clone())?),
                 None => self.calls.extend(tools::calls(body)?),
             },
+            PartKind::Result if !self.calls.is_empty() => {
+                return Err(Fault::new("a tool's result follows a call within one turn. Give it a turn of its own"));
+            }
             PartKind::Result => self.results.push(result(body)?),
             PartKind::CacheHint => {}
         }
