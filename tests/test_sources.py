@@ -325,3 +325,44 @@ def test_a_filter_finds_a_number_in_a_column_of_f32():
 def test_a_split_of_rows_in_memory_is_noted():
     for split, is_noted in [("test", True), ("train[:1]", False), (None, False)]:
         assert ("no split" in str(tokenmill.convert([{"text": "t"}], split=split))) == is_noted
+
+
+def test_a_later_file_is_checked_as_it_would_be_alone():
+    def judged(preferences):
+        return datasets.Dataset.from_dict(
+            {"instruction": ["q"] * 2, "output_1": ["a"] * 2, "output_2": ["b"] * 2, "preference": preferences}
+        )
+
+    def topics(*names):
+        return datasets.Dataset.from_dict({"text": names, "topic": names}).class_encode_column("topic")
+
+    text, binary = (datasets.Dataset.from_dict({"text": [value]}) for value in ("a", b"b"))
+    for first, later, options, cause in [
+        (text, binary, {}, "holds bytes"),
+        (judged([1, 2]), judged([1, 2]).class_encode_column("preference"), {}, "indices of its classes"),
+        (topics("code", "math"), topics("math", "poem"), {"where": {"topic": "math"}}, "not those of the first file"),
+    ]:
+        first.to_parquet("first.parquet")
+        later.to_parquet("later.parquet")
+        later.save_to_disk("later")
+        for name in ("later.parquet", "later"):
+            with pytest.raises(tokenmill.Error, match=f"^{name}.*{cause}"):
+                tokenmill.convert(["first.parquet", name], **options)
+
+
+def test_what_lies_above_a_later_files_header_is_named():
+    Path("a.csv").write_text("prompt,completion\nq,a\n")
+    Path("b.csv").write_text("x,y\nz,w\nprompt,completion\nq,a\n")
+    [note] = tokenmill.convert("b.csv").summary["notes"]
+    assert "rows were left out" in note and tokenmill.convert(["a.csv", "b.csv"]).summary["notes"] == [note]
+
+
+def test_a_glob_names_the_archives_that_it_matches():
+    write_rows("a.jsonl", [{"text": "a"}])
+    Path("b.jsonl.xz").touch()
+    assert "archives are not read, so unpack any that hold rows: `b.jsonl.xz`" in str(tokenmill.convert("*.jsonl*"))
+
+
+def test_a_kept_column_in_another_letter_case_in_a_later_file_is_not_lost():
+    files = [write_rows("a.jsonl", [{"text": "a", "id": 1}] * 100), write_rows("b.jsonl", [{"text": "b", "ID": 2}])]
+    assert rows(tokenmill.convert(files, keep="id"))[-1] == {"row": 100, "text": "b", "id": None, "ID": 2}

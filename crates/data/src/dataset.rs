@@ -46,9 +46,9 @@ impl Dataset {
             is_csv: self.source.is_csv(),
         };
         let reader = Reader::detect(&self.source.name, &self.sample, mapping, accepted)?;
-        if let Some(schema) = &self.source.schema {
+        for (file, schema) in self.source.schemas() {
             for used in reader.uses.iter().filter(|each| each.meaning.is_some()) {
-                check_readable(schema, &used.column).map_err(|cause| Error::input(&self.source.name, cause))?;
+                check_readable(schema, &used.column).map_err(|cause| Error::input(file, cause))?;
             }
         }
         Ok(reader)

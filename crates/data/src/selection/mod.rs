@@ -177,6 +177,7 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
+        refuse_other_classes(source, filters)?;
         let filters = as_stored(filters, source.schema.as_deref());
         let mut rows = Vec::new();
         // Whether some row has each filter's column, and whether some row has its value.
@@ -218,6 +219,24 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
         let found = rows.find(|row| row.as_ref().map_or(true, |row| row.index == index));
         found.unwrap_or_else(|| Err(Error::input(&source.name, format!("it has no row {index}"))))
     }))
+}
+
+/// A class's name is looked up in the first file.
+fn refuse_other_classes(source: &Source, filters: &[(String, String)]) -> Result<()> {
+    let [(_, first), later @ ..] = source.schemas() else { return Ok(()) };
+    for (name, _) in filters {
+        let classes = |schema: &Schema| {
+            column_key(schema.fields().iter().map(|field| field.name()), name).map(|key| class_names(schema, key))
+        };
+        let Some(own) = classes(first) else { continue };
+        if let Some((file, _)) = later.iter().find(|(_, schema)| classes(schema).is_some_and(|other| other != own)) {
+            return Err(Error::input(
+                file,
+                format!("`--where`: the classes of `{name}` are not those of the first file"),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The filters, with each value as its column would hold it.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tokenmill_hub::{Hub, Kind, Repo, is_repo_id};
 
+use super::file_names::note_on_archives;
 use super::format::{EXTENSIONS, Format, is_data_file};
 use super::{Origin, Part, splits};
 use crate::{Error, InputOptions, Result};
@@ -45,7 +46,7 @@ pub(super) fn parts(options: &InputOptions, hub: &Hub, notes: &mut Vec<String>) 
         } else if path.exists() {
             parts.push(spool(name, File::open(path).map_err(Error::io(path))?)?);
         } else {
-            parts.extend(matches(name)?);
+            parts.extend(matches(name, notes)?);
         }
     }
     if parts.is_empty() { Err(Error::Usage("name the data to read".into())) } else { Ok(parts) }
@@ -75,7 +76,7 @@ fn file(path: &Path) -> Result<Part> {
     Ok(Part::new(&name, Origin::Local(path.into()), format_of(&name)?))
 }
 
-fn matches(pattern: &str) -> Result<Vec<Part>> {
+fn matches(pattern: &str, notes: &mut Vec<String>) -> Result<Vec<Part>> {
     if pattern.contains("://") {
         let remedy = "Name a Hub dataset as `owner/name`, with `--config` for a folder or a file in it";
         return Err(Error::input(pattern, format!("a URL is not read. {remedy}")));
@@ -88,12 +89,16 @@ fn matches(pattern: &str) -> Result<Vec<Part>> {
     let of_files = if pattern.ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
     let paths = glob::glob_with(&of_files, options).map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
     let mut parts = Vec::new();
+    let mut others = Vec::new();
     for path in paths {
         let path = path.map_err(|error| Error::input(pattern, error))?;
         if path.is_file() && path.file_name().is_some_and(|name| is_data_file(&name.to_string_lossy())) {
             parts.push(file(&path)?);
+        } else {
+            others.push(path.display().to_string());
         }
     }
+    notes.extend(note_on_archives(others.iter()));
     if parts.is_empty() { Err(Error::input(pattern, "no data file matches")) } else { Ok(parts) }
 }
 

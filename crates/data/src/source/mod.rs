@@ -35,6 +35,8 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::layout::path_root;
 use crate::{Error, InputOptions, Place, Result, Split};
 
+const TITLES_NAMED: usize = 3;
+
 pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + Send + 'a>;
 type FileRows = Box<dyn Iterator<Item = Result<(Place, Content)>> + Send>;
 
@@ -115,6 +117,7 @@ pub struct Source {
     pub notes: Vec<String>,
     /// That of its first row, once a [`crate::Dataset`] has read that from a table.
     pub(crate) schema: Option<SchemaRef>,
+    schemas: OnceLock<Vec<(Arc<str>, SchemaRef)>>,
     current_part: AtomicU64,
     share: Arc<AtomicU64>,
 }
@@ -143,11 +146,53 @@ impl Source {
             mapped,
             notes: Vec::new(),
             schema: None,
+            schemas: OnceLock::new(),
             current_part: AtomicU64::new(0),
             share: Arc::default(),
         };
         drop(source.open_part(&source.parts[0], 0, Unread::NONE, &mut notes)?);
+        notes.extend(source.notes_on_later_headers());
         Ok(Self { notes, ..source })
+    }
+
+    /// Those that need no download. Damage in one is reported if the job gets there.
+    fn later_local_parts(&self) -> impl Iterator<Item = &Part> {
+        self.parts[1..].iter().filter(|part| part.commit().is_none())
+    }
+
+    fn notes_on_later_headers(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for part in self.later_local_parts().filter(|part| matches!(part.format, Format::Csv { .. })) {
+            self.open_part(part, 0, Unread::NONE, &mut notes).ok();
+        }
+        if notes.len() > TITLES_NAMED {
+            let more = notes.split_off(TITLES_NAMED).len();
+            notes.push(format!("{more} more of the files have a title above their header"));
+        }
+        notes
+    }
+
+    /// The schema of its first table, and of each later file whose schema is not that of the one before, by name.
+    pub(crate) fn schemas(&self) -> &[(Arc<str>, SchemaRef)] {
+        self.schemas.get_or_init(|| {
+            let mut schemas = Vec::from_iter(self.schema.clone().map(|first| (self.name.as_str().into(), first)));
+            for part in self.later_local_parts() {
+                if let Ok(Some(schema)) = self.schema_of(part)
+                    && schemas.last().is_none_or(|(_, last)| *last != schema)
+                {
+                    schemas.push((part.name.clone(), schema));
+                }
+            }
+            schemas
+        })
+    }
+
+    fn schema_of(&self, part: &Part) -> Result<Option<SchemaRef>> {
+        Ok(match part.format {
+            Format::Parquet => Some(parquet::schema(&part.path()?, &self.reading(part))?),
+            Format::Arrow => Some(table::arrow_schema(&part.path()?, &self.reading(part))?),
+            _ => None,
+        })
     }
 
     /// The rows from the index `first` on. Those before it are not decoded, as far as the format allows.
@@ -220,8 +265,9 @@ impl Source {
         file_names::partition_columns(self.parts.iter().map(|part| &*part.name))
     }
 
+    /// Whether some of it is, so that a number or a list may come as text.
     pub fn is_csv(&self) -> bool {
-        matches!(self.parts[0].format, Format::Csv { .. })
+        self.parts.iter().any(|part| matches!(part.format, Format::Csv { .. }))
     }
 
     /// The share of the source that the latest reader has been through.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_data::sink::ColumnType;
-use tokenmill_data::{self as data, Cell, Fields, Selection, column_key};
+use tokenmill_data::{self as data, Cell, Fields, Selection, column_key, column_names};
 use tokenmill_record::{Rejection, Warnings};
 
 use super::{Cells, Input, MALFORMED, Outcome, Pass, SurveyedColumns, TEMPLATE_ARGUMENTS};
@@ -66,6 +66,11 @@ impl SurveyedColumns {
             };
             let column_type = found.columns.iter().find(|(other, _)| *other == key).map(|(_, own)| own.clone());
             kept.add(key, column_type.unwrap_or_default());
+        }
+        // A later file may spell a name in another letter case.
+        let early = column_names(&input.dataset.sample);
+        for (key, column_type) in found.columns.into_iter().filter(|(key, _)| !early.contains(&key)) {
+            kept.add(key, column_type);
         }
         Ok(kept)
     }

@@ -1,6 +1,7 @@
 //! Finding the separator and the header, which may have a title above it.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -116,12 +117,14 @@ pub(super) fn column_names(mut cells: Cells, place: &Place) -> Result<Arc<[Strin
         cells.pop();
     }
     let mut names = Vec::new();
+    let mut seen = HashSet::new();
     for (index, cell) in cells.iter().enumerate() {
         let name = str::from_utf8(cell).map_err(|_| Error::input(place, "the header is not valid UTF-8"))?.trim();
-        if names.iter().any(|other| other == name) {
+        let name = if name.is_empty() { format!("Unnamed: {index}") } else { name.to_owned() };
+        if !seen.insert(name.clone()) {
             return Err(Error::input(place, format!("the header names `{name}` twice")));
         }
-        names.push(if name.is_empty() { format!("Unnamed: {index}") } else { name.to_owned() });
+        names.push(name);
     }
     Ok(names.into())
 }
