@@ -164,7 +164,8 @@ impl Tokens<'_> {
                 _ if depth > 0 => {}
                 "*" | "/" | "%" | "is" => return true,
                 "if" | "else" | "and" | "or" | "in" => return false,
-                "." | "|" | "-" if self.0[at] != "-" || at > 0 && ["*", "/", "%"].contains(&self.0[at - 1]) => {}
+                "." | "|" => {}
+                "-" if at > 0 && ["*", "/", "%"].contains(&self.0[at - 1]) => {}
                 _ if self.is_atom(at) => {}
                 _ => return false,
             }

@@ -14,6 +14,7 @@ use join::Join;
 use rows::OwnColumns;
 use score_table::ScoreFile;
 use sides::KeptSides;
+use tokenmill_data::sink::Format;
 use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
 use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
 use verdicts::{LAYOUTS_WITH_CHOICE, Verdicts};
@@ -58,12 +59,7 @@ impl Select {
         let mut verdicts = Verdicts::evaluate(choice, &join, &input)?;
         let reader = self.response_reader(&verdicts, &mut input)?;
         if let Some(reader) = &reader {
-            for (result, file) in join.files.iter().enumerate() {
-                if self.with_scores || join.by.as_ref().is_some_and(|by| !by.result_columns(result).is_empty()) {
-                    origin::check_responses(file, &options, reader.layout)?;
-                }
-            }
-            origin::check_order(&join, reader)?;
+            self.check_responses(&join, &options, reader)?;
         }
         verdicts.narrow(choice, by, &mut input)?;
 
@@ -72,27 +68,7 @@ impl Select {
         input.notes.extend(own.notes_on_labels());
         let picked = verdicts.picked_or_tied();
         input.dataset.selection = Selection::of_rows(picked.clone());
-        let mut own_types = SurveyedColumns::default();
-        if reader.is_some() || self.with_scores {
-            own_types = SurveyedColumns::converted(&input, |row, fields| {
-                let chat = read_chat(reader.as_ref(), fields, &mut Warnings::default())?;
-                own.of_any_response(row, chat, verdicts.scored(row))
-            })?;
-            own.keep_number_types(&mut own_types);
-        }
-        let mut kept = match reader {
-            Some(_) => SurveyedColumns::kept(&input, &self.keep)?,
-            None => SurveyedColumns::kept_or_all(&input, &self.keep)?,
-        };
-        if reader.is_some() && choice.responses == SelectedResponses::Best {
-            kept.renames_layout_columns = self.keep == ["all"];
-        } else if input.layout == Some(Layout::Ranked) && !self.keep.is_empty() {
-            input.notes.push("if the source's responses are kept, read this result with `--layout pair`".into());
-        }
-        let table = ResultTable::of_converted(destination.format, own_types, kept)?;
-        if reader.is_some() {
-            input.notes.extend(table.note_on_kept_layout_columns());
-        }
+        let table = self.table(&mut input, reader.as_ref(), &own, &verdicts, destination.format)?;
         let kept_sides = KeptSides::new(&table);
         let swaps_sides = has_own_pairs && verdicts.picked().any(|(_, scored)| scored.is_swapped());
         if swaps_sides {
@@ -103,15 +79,7 @@ impl Select {
             input.notes.extend(kept_sides.note_on_lists(&input.dataset.sample, most));
         }
 
-        let mut plan = Plan::new(self.settings(lists_all), &input)?;
-        let mut decisive = picked.clone();
-        if lists_all {
-            decisive.extend(join.fingerprints());
-        }
-        plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
-        plan.reads.extend(choice.scores.iter().map(|scores| scores.path.clone()));
-        plan.token_origin = TokenOrigins::of(&input)?.joined();
-        plan.set_shard(self.input.shard);
+        let plan = self.plan(&input, &join, &picked, lists_all)?;
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));
 
@@ -145,6 +113,62 @@ impl Select {
                 |part| output.write(part),
             )
         })
+    }
+
+    /// Fails unless the values that are used or written are for the responses that `reader` gives, in their order.
+    fn check_responses(&self, join: &Join, options: &InputOptions, reader: &Reader) -> Result<()> {
+        for (result, file) in join.files.iter().enumerate() {
+            if self.with_scores || join.by.as_ref().is_some_and(|by| !by.result_columns(result).is_empty()) {
+                origin::check_responses(file, options, reader.layout)?;
+            }
+        }
+        origin::check_order(join, reader)
+    }
+
+    /// The input has the picked rows selected, whose values give the columns their types.
+    fn table(
+        &self,
+        input: &mut Input,
+        reader: Option<&Reader>,
+        own: &OwnColumns,
+        verdicts: &Verdicts,
+        format: Format,
+    ) -> Result<ResultTable> {
+        let mut own_types = SurveyedColumns::default();
+        if reader.is_some() || self.with_scores {
+            own_types = SurveyedColumns::converted(input, |row, fields| {
+                let chat = read_chat(reader, fields, &mut Warnings::default())?;
+                own.of_any_response(row, chat, verdicts.scored(row))
+            })?;
+            own.keep_number_types(&mut own_types);
+        }
+        let mut kept = match reader {
+            Some(_) => SurveyedColumns::kept(input, &self.keep)?,
+            None => SurveyedColumns::kept_or_all(input, &self.keep)?,
+        };
+        if reader.is_some() && self.choice.responses == SelectedResponses::Best {
+            kept.renames_layout_columns = self.keep == ["all"];
+        } else if input.layout == Some(Layout::Ranked) && !self.keep.is_empty() {
+            input.notes.push("if the source's responses are kept, read this result with `--layout pair`".into());
+        }
+        let table = ResultTable::of_converted(format, own_types, kept)?;
+        if reader.is_some() {
+            input.notes.extend(table.note_on_kept_layout_columns());
+        }
+        Ok(table)
+    }
+
+    fn plan(&self, input: &Input, join: &Join, picked: &[u64], lists_all: bool) -> Result<Plan> {
+        let mut plan = Plan::new(self.settings(lists_all), input)?;
+        let mut decisive = picked.to_vec();
+        if lists_all {
+            decisive.extend(join.fingerprints());
+        }
+        plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
+        plan.reads.extend(self.choice.scores.iter().map(|scores| scores.path.clone()));
+        plan.token_origin = TokenOrigins::of(input)?.joined();
+        plan.set_shard(self.input.shard);
+        Ok(plan)
     }
 
     /// The input is read as it was for the scores.
