@@ -200,3 +200,27 @@ def test_kronfluences_datasets(model, tokenizer, monkeypatch):
         row["labels"] == [IGNORE] * len(tokenizer.encode("Why is")) + tokenizer.encode(" the sky")
         and row["prompt"] == "Why is"
     )
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"responses": ["bad", "good"]},
+        {"conversations": [{"from": "human", "value": "Another question"}]},
+        {"instruction": "Other", "output_1": "a", "output_2": "b", "preference": 2},
+    ],
+    ids=lambda others: next(iter(others)),
+)
+def test_the_scripts_for_pairs_read_no_other_layouts_columns(model, cli, others):
+    def values(folder, more):
+        Path(folder).mkdir()
+        write_rows(
+            f"{folder}/train.jsonl", [{"prompt": "Why?", "query": "Why?", "chosen": "good", "rejected": "bad"} | more]
+        )
+        cli("compat", "armorm", "--model_path", model, "--dataset_path", folder, env={"HOME": str(Path.cwd())})
+        cli("compat", "ches", "--model", model, "--dataset", folder, "--output_dir", f"{folder}-ches")
+        [embedded] = Path("data").rglob(f"{folder}-train.safetensors")
+        [scored] = Path(f"{folder}-ches").rglob("*.pt")
+        return load_file(embedded)["embeddings"].tolist(), torch.load(scored)["ches_scores"].tolist()
+
+    assert values("more", others) == values("plain", {})

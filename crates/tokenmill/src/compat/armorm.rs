@@ -1,6 +1,6 @@
 //! The script that prepares embeddings for ArmoRM's gating network.
 
-use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_as_script, replacing, run_and_show};
+use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_pairs_as_script, replacing, run_and_show};
 use crate::job::{Bos, Embed, InputOptions, TextOptions};
 use crate::{Context, Error, Finished, Result};
 
@@ -60,7 +60,7 @@ impl Armorm {
         job.max_length = self.seq_len;
         job.engine.dtype = self.dtype.into();
         job.engine.device = gpu_or_cpu(Some(self.device));
-        read_as_script(&mut job.input, context)?;
+        read_pairs_as_script(&mut job.input, context)?;
         run_and_show(job, context)
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tokenmill_data::sink::{Format, reread_rows};
 use tokenmill_data::{Unread, column_key};
 
-use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_as_script, replacing, run_and_show};
+use super::shared::{Dtype, gpu_or_cpu, last_part, parse, read_pairs_as_script, replacing, run_and_show};
 use crate::job::{InputOptions, Similarity, TextOptions};
 use crate::output::write_whole;
 use crate::{Context, Error, Finished, Hub, Result, Statistics, Summary};
@@ -73,7 +73,7 @@ impl Ches {
 
         let hub = Hub { cache: self.cache_dir.clone().or(context.hub.cache.clone()), ..context.hub.clone() };
         let context = Context { hub, ..context.clone() };
-        let columns = read_as_script(&mut job.input, &context)?;
+        let columns = read_pairs_as_script(&mut job.input, &context)?;
         if columns.contains(&"query".into()) && column_key(columns.iter(), "prompt").is_some() {
             job.input.column.push(("prompt".into(), "query".into()));
         }

@@ -239,6 +239,8 @@ impl Huginn {
         if self.is_chat() {
             input.column = vec![("instruction".into(), self.q_col.clone()), ("output".into(), self.a_col.clone())];
             text.system = Some(SYSTEM_PROMPT.into());
+        } else {
+            input.layout = Some(tokenmill_data::Layout::Text);
         }
         let length = self.length() as u32;
         if self.pack {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tokenmill_data::{column_key, columns_beside_prompt};
+use tokenmill_data::{Layout, column_key, columns_beside_prompt};
 
 use super::command_line::note_native_command;
 use crate::input::{Input, SurveyedColumns};
@@ -56,6 +56,24 @@ pub(super) fn read_as_script(input: &mut InputOptions, context: &Context) -> Res
     }
     let unread = columns_beside_prompt(|name| is_read_once || column_key(names.iter(), name).is_some());
     input.column.extend(unread.map(|name| (name.into(), String::new())));
+    Ok(names)
+}
+
+/// The same for a script that reads `chosen` and `rejected`, whatever other layout the columns would fit.
+pub(super) fn read_pairs_as_script(input: &mut InputOptions, context: &Context) -> Result<Vec<String>> {
+    let names = read_as_script(input, context)?;
+    let has = |name| column_key(names.iter(), name).is_some();
+    if !has("chosen") || !has("rejected") {
+        return Ok(names);
+    }
+    if has("conversations") && (has("prompt") || has("query")) {
+        input.column.push(("conversations".into(), String::new()));
+    }
+    let unselected = InputOptions::new(&input.data).read_like(input);
+    let detected = Input::open(&unselected, context)?.reader(&Layout::ALL);
+    if !detected.is_ok_and(|reader| reader.layout == Layout::Pair) {
+        input.layout = Some(Layout::Pair);
+    }
     Ok(names)
 }
 
