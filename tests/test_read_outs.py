@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import checkpoints
@@ -221,6 +222,21 @@ def test_the_report_colours_the_most_surprising_texts(model):
     page = Path("out.parquet.html").read_text()
     assert "<h2>perplexities</h2>" in page and "<h2>ifd</h2>" in page and '<span class="loss-3"' in page
     assert ">&lt;</span>" in page and "<b>" not in page
+    data = [chat("q", "你好 café 🙂")]
+    page = tokenmill.report(tokenmill.logprobs(data, model, per_token=True), data=data).html
+    assert "你好 café 🙂" in re.sub("<[^>]*>", "", page)
+
+
+def test_the_report_shows_a_pairs_tool_calls(model):
+    def calling(name):
+        return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": {}}}]}]
+
+    Path("calls.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls|default([])|tojson }}{% endfor %}"
+    )
+    data = [{"prompt": [user("Go.")], "chosen": calling("get_weather"), "rejected": calling("delete_all")}]
+    page = tokenmill.report(tokenmill.logprobs(data, model, chat_template="calls.jinja"), data=data).html
+    assert "get_weather" in page and "delete_all" in page
 
 
 @pytest.mark.parametrize("data", [CHATS, PAIRS])

@@ -167,6 +167,17 @@ impl Tokenizer {
         String::from_utf8_lossy(self.spellings.get(id).unwrap_or_default()).into_owned()
     }
 
+    /// The same for each of a text's tokens. A character that spans several is shown with the last of them.
+    pub fn spellings_in_a_row(&self, ids: impl Iterator<Item = u32>) -> impl Iterator<Item = String> {
+        let mut bytes = Vec::new();
+        ids.map(move |id| {
+            bytes.extend_from_slice(self.spellings.get(id).unwrap_or_default());
+            let unfinished = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+            let rest = bytes.split_off(bytes.len() - unfinished);
+            String::from_utf8_lossy(&std::mem::replace(&mut bytes, rest)).into_owned()
+        })
+    }
+
     pub fn fingerprint(&self) -> u64 {
         xxh3_64(self.json.as_bytes()) ^ self.named_tokens
     }

@@ -1,6 +1,7 @@
 //! Charts as plain geometry, which the page draws in SVG. Their size does not grow with the rows.
 
 use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::account::wording::short;
 
@@ -115,8 +116,14 @@ impl Histogram {
     }
 }
 
+/// About one of each `count` items. An even step could take the same response of every row.
+pub(super) fn one_in<T>(count: usize, items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    let is_drawn = move |index: u64| xxh3_64(&index.to_le_bytes()) <= u64::MAX / count.max(1) as u64;
+    items.zip(0..).filter(move |&(_, index)| is_drawn(index)).map(|(item, _)| item)
+}
+
 pub(super) fn scatter(x_title: &str, y_title: &str, points: &[(f64, f64)]) -> Option<Chart> {
-    let shown: Vec<_> = points.iter().step_by(points.len().div_ceil(MOST_POINTS).max(1)).collect();
+    let shown: Vec<_> = one_in(points.len().div_ceil(MOST_POINTS), points.iter()).collect();
     let axis = |mut values: Vec<(f64, u64)>, size| {
         values.sort_by(|a, b| a.0.total_cmp(&b.0));
         Axis::spanning(&values, size)
@@ -131,4 +138,17 @@ pub(super) fn scatter(x_title: &str, y_title: &str, points: &[(f64, f64)]) -> Op
         points: shown.iter().map(|point| (x.place(point.0), y.place(point.1))).collect(),
         ..Chart::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scatter_of_many_pairs_shows_both_sides() {
+        let points = [(1.0, 0.0), (50.0, 1.0)].repeat(MOST_POINTS);
+        let shown = scatter("length", "score", &points).unwrap().points;
+        let on_the_right = shown.iter().filter(|point| point.0 > WIDTH / 2.0).count();
+        assert!(on_the_right.abs_diff(MOST_POINTS / 2) < MOST_POINTS / 10);
+    }
 }

@@ -5,9 +5,8 @@ use std::path::Path;
 use serde::Serialize;
 use tokenmill_data::Unread;
 use tokenmill_data::sink::reread_rows;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::charts::scatter;
+use super::charts::{one_in, scatter};
 use super::section::Section;
 use super::source::{SourceRows, Texts};
 use super::token_losses::TokenLosses;
@@ -180,11 +179,8 @@ impl Scores {
 
 /// All the margins, or about [`MAX_MARGINS`] of them, and what the page calls them.
 fn sampled<I: Iterator<Item = f64>>(margins: impl Fn() -> I) -> (&'static str, Vec<f64>) {
-    let one_in = margins().count().div_ceil(MAX_MARGINS).max(1) as u64;
-    // An even step could take the same pair of every row.
-    let is_drawn = |index: u64| xxh3_64(&index.to_le_bytes()) <= u64::MAX / one_in;
-    let drawn = margins().zip(0..).filter(|&(_, index)| is_drawn(index)).map(|(margin, _)| margin);
-    (if one_in > 1 { "sampled pairs" } else { "pairs" }, drawn.collect())
+    let share = margins().count().div_ceil(MAX_MARGINS);
+    (if share > 1 { "sampled pairs" } else { "pairs" }, one_in(share, margins()).collect())
 }
 
 #[cfg(test)]

@@ -96,14 +96,17 @@ impl SourceRows {
 }
 
 fn transcript(messages: &[Message]) -> String {
+    let with_role = |message: &Message| format!("{}: {}", message.role, text_and_calls(message));
     match messages {
-        [only] => only.content.clone(),
-        _ => messages
-            .iter()
-            .map(|message| format!("{}: {}", message.role, message.content))
-            .collect::<Vec<_>>()
-            .join("\n\n"),
+        [only] => text_and_calls(only),
+        _ => Vec::from_iter(messages.iter().map(with_role)).join("\n\n"),
     }
+}
+
+fn text_and_calls(message: &Message) -> String {
+    let calls = message.calls().iter().map(|call| call["function"].to_string());
+    let lines = [message.content.clone()].into_iter().chain(calls);
+    Vec::from_iter(lines.filter(|line| !line.is_empty())).join("\n")
 }
 
 fn shortened(text: &str) -> String {

@@ -74,10 +74,14 @@ impl TokenLosses {
             return Err(Error::at(result, format!("the tokenizer of {name} has changed since")));
         }
         let shade = |loss: f64| (SHADES.partition_point(|&bound| bound < loss), short(loss));
-        let coloured = |text: &Text| ColouredText {
-            row: text.row,
-            perplexity: short(text.mean_loss.exp()),
-            tokens: text.tokens.iter().map(|&(id, loss)| (tokenizer.spelling(id), loss.map(shade))).collect(),
+        let coloured = |text: &Text| {
+            let spellings = tokenizer.spellings_in_a_row(text.tokens.iter().map(|&(id, _)| id));
+            let shades = text.tokens.iter().map(|(_, loss)| loss.map(shade));
+            ColouredText {
+                row: text.row,
+                perplexity: short(text.mean_loss.exp()),
+                tokens: spellings.zip(shades).collect(),
+            }
         };
         Ok(self.worst.iter().map(coloured).collect())
     }
