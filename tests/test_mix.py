@@ -181,3 +181,10 @@ def test_a_first_row_without_a_label_does_not_hide_the_others():
     labels = [None, False, True]
     data = [{"prompt": f"q{row}", "completion": "a", "label": label} for row, label in enumerate(labels)]
     assert tokenmill.mix([data]).table.sort_by("row")["label"].to_pylist() == labels
+
+
+def test_the_summary_counts_what_each_dataset_gives_the_holdout():
+    data = {name: [{"text": f"{name} {row}"} for row in range(count)] for name, count in [("big", 1000), ("small", 5)]}
+    result = tokenmill.mix(data, weights=[1, 1], rows=1000, holdout="5%")
+    held = result.validation.table["source"].to_pylist()
+    assert f"{held.count('big')} of big, {held.count('small')} of small" in str(result)

@@ -282,3 +282,13 @@ def test_a_result_in_a_parquet_file_is_a_table_too(model):
     assert tokenmill.tokenize(data, model, out="a.parquet").table.to_pylist() == rows(tokenmill.tokenize(data, model))
     with pytest.raises(tokenmill.UsageError, match="the result is in"):
         tokenmill.tokenize(data, model, out="a.jsonl").to_pandas()
+
+
+def test_a_dict_is_not_made_into_a_system_prompt():
+    with pytest.raises(tokenmill.UsageError, match="`system` takes no dict"):
+        tokenmill.convert([{"messages": [user("q")]}], system={"content": "Be brief."})
+
+
+def test_a_line_break_in_a_name_makes_no_line_of_the_summary():
+    said = str(tokenmill.convert([{"text": "a", "x\nrows      9 read": 1}]))
+    assert len(re.findall("^rows", said, re.MULTILINE)) == 1

@@ -45,7 +45,7 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, object]:
         if name in SWITCHES:
             if value:
                 plain[name] = True
-        elif isinstance(value, Mapping):
+        elif isinstance(value, Mapping) and (name in MAPPINGS or name == "named_scores" or not value):
             if value:
                 plain[name] = [(str(key), _mapped_value(name, item)) for key, item in value.items()]
         elif isinstance(value := _plain(value), list | tuple):

@@ -162,7 +162,8 @@ fn describe(what: Count, count: u64) -> String {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for (heading, line) in self.lines() {
-            writeln!(f, "{heading:<9} {}", printable(&line))?;
+            // A line break in a user's text must not pass for a heading.
+            writeln!(f, "{heading:<9} {}", printable(&line).replace('\n', &format!("\n{:10}", "")))?;
         }
         if let Some(first) = self.statistics.values().next() {
             let width = self.statistics.keys().map(String::len).max().unwrap_or(0);

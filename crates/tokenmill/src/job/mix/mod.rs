@@ -114,22 +114,18 @@ impl Mix {
             encoding.describe(&mut plan);
         }
         let writer = MixWriter { pool: &pool, table: &table, context };
-        let mut sides = vec![Side::Neither; pool.candidates.len()];
-        let mut place = |drawn: &[usize], side| {
-            drawn.iter().for_each(|&number| sides[number] = side);
-            sides.iter().filter(|&&own| own == side).count() as u64
-        };
-
         let mut held_out = None;
         if let Some(amount) = self.holdout {
             let held = draw::hold_out(&mut training, &pool.candidates, amount, self.seed)?;
-            let account = Tally { rows_read: place(&held, Side::Validation), ..Tally::default() };
             let destination = self.claim_validation(destination.format, &plan, context)?;
             destination.spare_inputs(&plan)?;
             let beside = destination.path.as_ref().map(|path| format!(" in {}", path.display())).unwrap_or_default();
-            plan.notes.push(format!("held out {}{beside}", counted(held.len() as u64, "row")));
+            let of_sources =
+                self.contributions(&pool, &held).into_iter().map(|own| format!("{} of {}", own.rows, own.name));
+            let of_sources = Vec::from_iter(of_sources).join(", ");
+            plan.notes.push(format!("held out {}{beside}: {of_sources}", counted(held.len() as u64, "row")));
             plan.details.insert("validation".into(), json!({"rows": held.len(), "output": destination.path}));
-            held_out = Some((destination, plan.clone(), held, account));
+            held_out = Some((destination, plan.clone(), held));
         } else if let Some(path) = self.validation_path(destination.format)
             && Meta::read(&path).is_ok_and(|meta| meta.is_some())
         {
@@ -138,9 +134,26 @@ impl Mix {
 
         plan.notes.push(format!("the mix has {}", counted(training.len() as u64, "row")));
         plan.details.insert("mixed_rows".into(), training.len().into());
+        let mut sides = vec![Side::Neither; pool.candidates.len()];
+        training.iter().for_each(|&number| sides[number] = Side::Training);
+        held_out.iter().flat_map(|(_, _, held)| held).for_each(|&number| sides[number] = Side::Validation);
+        let rows_on = |side| sides.iter().filter(|&&own| own == side).count() as u64;
+
         let Tally { warnings, first_warned, .. } = pool.tally.clone();
-        let account = Tally { rows_read: place(&training, Side::Training), warnings, first_warned, ..Tally::default() };
-        let left_out = pool.candidates.iter().zip(&sides).filter_map(|(candidate, side)| {
+        let account = Tally { rows_read: rows_on(Side::Training), warnings, first_warned, ..Tally::default() };
+        let mix = writer.write(destination, plan, &training, account, self.left_out(&pool, &sides))?;
+        let Some((destination, plan, held)) = held_out else { return mix.publish() };
+        let account = Tally { rows_read: rows_on(Side::Validation), ..Tally::default() };
+        let validation = writer.write(destination, plan, &held, account, std::iter::empty())?;
+        // In this order, a mix that exists has its own held-out part beside it.
+        mix.make_way()?;
+        let validation = Some(validation.publish()?.into());
+        Ok(Finished { validation, ..mix.publish()? })
+    }
+
+    /// The rows that are not in the training part, each with its reason.
+    fn left_out(&self, pool: &Pool, sides: &[Side]) -> impl Iterator<Item = DroppedRow> {
+        let usable = pool.candidates.iter().zip(sides).filter_map(|(candidate, side)| {
             let reason = match side {
                 Side::Training => return None,
                 Side::Validation => "held out",
@@ -148,14 +161,7 @@ impl Mix {
             };
             Some(DroppedRow::new(candidate.row, reason, self.sources[candidate.source].name.clone()))
         });
-        let dropped = pool.unusable.iter().cloned().chain(left_out);
-        let mix = writer.write(destination, plan, &training, account, dropped)?;
-        let Some((destination, plan, held, account)) = held_out else { return mix.publish() };
-        let validation = writer.write(destination, plan, &held, account, std::iter::empty())?;
-        // In this order, a mix that exists has its own held-out part beside it.
-        mix.make_way()?;
-        let validation = Some(validation.publish()?.into());
-        Ok(Finished { validation, ..mix.publish()? })
+        pool.unusable.iter().cloned().chain(usable)
     }
 
     fn check(&self) -> Result<()> {

@@ -47,10 +47,16 @@ struct Converted {
     size: u64,
 }
 
-/// A run of rows as entries, with their openings and sizes.
+struct Entry {
+    contents: Vec<u8>,
+    opening: u64,
+    size: u64,
+}
+
+/// A run of rows as entries.
 struct Prepared {
     chunk: Chunk<()>,
-    rows: Vec<(Vec<u8>, u64, u64)>,
+    rows: Vec<Entry>,
     columns: SurveyedColumns,
 }
 
@@ -80,7 +86,7 @@ impl Pool {
             let pass = Pass { is_kept: Some(&is_kept), ..input.pass("reading") };
             let before = candidates.len();
             input.process(pass, convert, prepare, |prepared| {
-                for (&row, (entry, opening, size)) in prepared.chunk.rows.iter().zip(prepared.rows) {
+                for (&row, Entry { contents: entry, opening, size }) in prepared.chunk.rows.iter().zip(prepared.rows) {
                     contents.push(&entry)?;
                     candidates.push(Candidate { source, row: row as u64, opening, size });
                 }
@@ -129,7 +135,7 @@ impl Prepared {
             let mut entry = serde_json::to_vec(&fields).expect("JSON serializes");
             entry.push(b'\n');
             entry.extend(kept_row);
-            rows.push((entry, opening, size));
+            rows.push(Entry { contents: entry, opening, size });
             columns.add_row(json_cells(fields));
         }
         let chunk = Chunk { ledger: chunk.ledger, rows: chunk.rows, values: Vec::new(), kept: Vec::new() };
