@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+from pathlib import Path
 
 import checkpoints
 import jinja2
@@ -423,12 +424,31 @@ def test_an_expression_has_the_value_that_jinja_gives_it(expression):
         "s % 2 == 0",
     ],
 )
-def test_a_list_of_one_number_is_that_number_beside_any_operator(condition):
+def test_a_list_of_one_number_is_that_number_in_a_comparison(condition):
     assert picked(tokenmill.select([{"text": "t", "s": [value]} for value in (1, 2)], if_=condition)) == [1]
 
 
-def test_a_list_of_one_is_joined_with_a_longer_one():
-    assert picked(tokenmill.select([{"text": "t", "a": [1], "b": [2, 3]}], if_="(a + b)|length == 3")) == [0]
+@pytest.mark.parametrize("condition", ["(a + b)|max == 2", "(a + c)|length == 3", "a in [[4], [1]]", "0 < a != 4"])
+def test_a_list_of_one_is_still_a_list_where_one_is_meant(condition):
+    data = [{"text": "t", "a": a, "b": [2], "c": [2, 3]} for a in ([1], [5, 6])]
+    assert picked(tokenmill.select(data, if_=condition, skip_bad_rows=True)) == [0]
+
+
+def test_a_long_expression_is_taken_or_refused_by_its_limit():
+    data = [{"text": "t", "n": 399}]
+    for condition in (" or ".join(f"n == {n}" for n in range(400)), f"n in {list(range(20_000))}"):
+        assert picked(tokenmill.select(data, if_=condition)) == [0]
+    with pytest.raises(tokenmill.UsageError, match="over the limit of 2048"):
+        tokenmill.select(data, if_="+".join(["n"] * 50_000))
+    for deep in ("-" * 2040 + "n", "not " * 2040 + "n", "1" + "*1" * 2040, "n" + "|abs" * 1020):
+        with pytest.raises(tokenmill.UsageError, match="recursion"):
+            tokenmill.select(data, if_=deep)
+
+
+def test_a_csv_cell_that_says_none_is_that_text():
+    Path("rows.csv").write_text("text,harm\nt,None\nt,None\n")
+    Path("scores.csv").write_text("row,kind\n0,None\n1,Violence\n")
+    assert picked(tokenmill.select("rows.csv", "scores.csv", if_="harm == 'None' and kind != 'None'")) == [1]
 
 
 @pytest.mark.parametrize("condition", ["date < '2023'", "'2023' > date"])

@@ -95,10 +95,10 @@ pub fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(spelled).filter(|number| number.is_finite())
 }
 
-/// The null, switch, number or list that a CSV file's cell spells, if it spells one. The nulls are those of pandas.
+/// The null, switch, number or list that a CSV file's cell spells, if it spells one.
 pub fn csv_value(cell: &Value) -> Option<Value> {
     match cell.as_str()?.trim() {
-        "" | "NA" | "N/A" | "n/a" | "#N/A" | "<NA>" | "NULL" | "None" => Some(Value::Null),
+        "" => Some(Value::Null),
         text if text.parse().is_ok_and(|number: f64| !number.is_finite()) => Some(Value::Null),
         text if text.eq_ignore_ascii_case("true") => Some(true.into()),
         text if text.eq_ignore_ascii_case("false") => Some(false.into()),

@@ -13,6 +13,9 @@ use rewrite::{Rewriter, is_arithmetic, path};
 
 use super::{MAX_STEPS, python};
 
+/// A chain of operators is as deep a tree as it is long, and trees are walked on the stack.
+const MAX_NAMES_AND_SIGNS: usize = 2048;
+
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = python::environment();
     environment.set_fuel(Some(MAX_STEPS));
@@ -39,6 +42,10 @@ pub struct Expression {
 
 impl Expression {
     pub fn new(source: &str, lists: Lists) -> Result<Self, String> {
+        let is_value = |token: &str| token.starts_with(|c: char| c.is_ascii_digit() || ",'\"".contains(c));
+        if python::tokens(source).filter(|token| !is_value(token.as_str())).count() > MAX_NAMES_AND_SIGNS {
+            return Err(format!("it is over the limit of {MAX_NAMES_AND_SIGNS} names and signs"));
+        }
         let tree = parse_expr(source).map_err(|error| explain(&error))?;
         let mut rewriter = Rewriter::new(source, lists == Lists::ItemByItem && is_arithmetic(&tree));
         let code = python::with_python_operators(&rewriter.code(&tree));

@@ -11,10 +11,10 @@ use minijinja::{Environment, Error, Expression, Value, context};
 use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
+pub(super) const SCALARS: &str = "__tokenmill_scalars";
 pub(super) const NUMBER: &str = "__tokenmill_number";
 pub(super) const STRING: &str = "__tokenmill_string";
 pub(super) const EQUALS: &str = "__tokenmill_equals";
-pub(super) const PLUS: &str = "__tokenmill_plus";
 pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
 
 /// Those that can go through lists item by item.
@@ -28,10 +28,10 @@ static OPERATIONS: LazyLock<[Expression<'static, 'static>; 6]> = LazyLock::new(|
 
 pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(SCALAR, scalar);
+    environment.add_filter(SCALARS, scalars);
     environment.add_filter(NUMBER, number);
     environment.add_filter(STRING, string);
     environment.add_filter(EQUALS, equals);
-    environment.add_filter(PLUS, plus);
     environment.add_filter(BY_ITEM, by_item);
 }
 
@@ -39,20 +39,24 @@ fn is_list(value: &Value) -> bool {
     matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)
 }
 
-/// The number or null in a list of one. Any other value stays as it is.
+/// The number, switch or null in a list of one. Any other value stays as it is.
 fn scalar(value: Value) -> Value {
     if is_list(&value)
         && value.len() == Some(1)
         && let Ok(item) = value.get_item_by_index(0).map(scalar)
-        && (item.is_number() || item.is_none())
+        && matches!(item.kind(), ValueKind::Number | ValueKind::Bool | ValueKind::None)
     {
         return item;
     }
     value
 }
 
+/// What a [`scalar`] is looked for in.
+fn scalars(value: Value) -> Result<Value, Error> {
+    Ok(if is_list(&value) { value.try_iter()?.map(scalar).collect() } else { value })
+}
+
 fn number(value: Value) -> Result<Value, Error> {
-    let value = scalar(value);
     if let Some(digits) = value.downcast_object_ref::<Digits>() {
         return Ok(digits.rounded().into());
     }
@@ -74,8 +78,6 @@ fn string(value: Value) -> Result<Value, Error> {
 
 /// `'1' != 1` would hold for every row of a column whose numbers are text.
 fn equals(left: Value, right: Value) -> Result<bool, Error> {
-    let left = scalar(left);
-    let right = scalar(right);
     for (text, number) in [(&left, &right), (&right, &left)] {
         if let Some(Ok(spelled)) = text.as_str().map(str::parse::<f64>)
             && number.is_number()
@@ -86,14 +88,6 @@ fn equals(left: Value, right: Value) -> Result<bool, Error> {
         }
     }
     Ok(left == right)
-}
-
-/// A longer list is joined with a list of one.
-fn plus(left: Value, right: Value) -> Result<Value, Error> {
-    match [scalar(left.clone()), scalar(right.clone())] {
-        [left, right] if !is_list(&left) && !is_list(&right) => apply("+", left, right),
-        _ => apply("+", left, right),
-    }
 }
 
 fn by_item(left: Value, sign: &str, right: Value) -> Result<Value, Error> {

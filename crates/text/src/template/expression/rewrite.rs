@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 
 use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
 
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, NUMBER, PLUS, SCALAR, STRING};
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, NUMBER, SCALAR, SCALARS, STRING};
+
+const ORDERS: [&str; 4] = ["<", "<=", ">", ">="];
 
 pub(super) struct Rewriter<'a> {
     source: &'a str,
@@ -44,12 +46,13 @@ impl<'a> Rewriter<'a> {
             Expr::UnaryOp(unary) => match unary.op {
                 UnaryOpKind::Not => format!("(not {})", self.code(&unary.expr)),
                 UnaryOpKind::Neg if self.goes_by_item => format!("(0|{BY_ITEM}('-', {}))", self.code(&unary.expr)),
-                UnaryOpKind::Neg => format!("(-({}|{SCALAR}))", self.code(&unary.expr)),
+                UnaryOpKind::Neg => format!("(-({}))", self.scalar(&unary.expr)),
             },
-            Expr::BinOp(binary) => self.operation(&binary.left, sign(&binary.op), &binary.right),
+            Expr::BinOp(binary) => self.operation(&binary.left, sign_of(&binary.op), &binary.right),
             Expr::Compare(chain) => {
-                let links = Vec::from_iter(chain.ops.iter().map(|link| (comparison_sign(&link.op), &link.expr)));
-                self.comparison(&chain.expr, &links)
+                let operands = [&chain.expr].into_iter().chain(chain.ops.iter().map(|link| &link.expr));
+                let signs = chain.ops.iter().map(|link| comparison_sign(&link.op));
+                self.comparison(&Vec::from_iter(operands), &Vec::from_iter(signs))
             }
             Expr::IfExpr(choice) => {
                 let otherwise = choice.false_expr.as_ref().map(|other| format!(" else {}", self.code(other)));
@@ -75,39 +78,55 @@ impl<'a> Rewriter<'a> {
         path
     }
 
-    fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
-        if is_order(sign) {
-            return self.comparison(left, &[(sign, right)]);
-        }
-        let left = self.code(left);
-        let right = self.code(right);
-        match sign {
-            _ if self.goes_by_item => format!("({left}|{BY_ITEM}('{sign}', {right}))"),
-            "==" => format!("({left}|{EQUALS}({right}))"),
-            "!=" => format!("(not {left}|{EQUALS}({right}))"),
-            "+" => format!("({left}|{PLUS}({right}))"),
-            "in" => format!("({left}|{SCALAR} in {right})"),
-            "and" | "or" | "~" => format!("({left} {sign} {right})"),
-            _ => format!("({left}|{SCALAR} {sign} {right}|{SCALAR})"),
+    /// Code for a place where a number is likely. There, `+` adds lists of one number, and does not join them.
+    fn scalar(&mut self, expr: &Expr) -> String {
+        match expr {
+            Expr::BinOp(sum) if matches!(sum.op, BinOpKind::Add) => {
+                format!("({} + {})", self.scalar(&sum.left), self.scalar(&sum.right))
+            }
+            other => format!("{}|{SCALAR}", self.code(other)),
         }
     }
 
-    /// Text has an order only beside a quoted string, since it may be a number that was read as text.
-    fn comparison(&mut self, first: &Expr, links: &[(&str, &Expr)]) -> String {
-        let has_string = is_string(first) || links.iter().any(|(_, operand)| is_string(operand));
-        let filter = match links.iter().all(|(sign, _)| is_order(sign)) {
-            true if has_string => STRING,
-            true => NUMBER,
-            false => SCALAR,
-        };
-        let mut code = format!("({}|{filter}", self.code(first));
-        for (sign, operand) in links {
-            code += &format!(" {sign} {}", self.code(operand));
-            if !sign.ends_with("in") {
-                code += &format!("|{filter}");
-            }
+    fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
+        match sign {
+            _ if self.goes_by_item => format!("({}|{BY_ITEM}('{sign}', {}))", self.code(left), self.code(right)),
+            _ if sign == "in" || ORDERS.contains(&sign) => self.comparison(&[left, right], &[sign]),
+            "==" => format!("({}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
+            "!=" => format!("(not {}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
+            "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign), self.code(right)),
+            _ => format!("({} {sign} {})", self.scalar(left), self.scalar(right)),
         }
-        code + ")"
+    }
+
+    /// The terms before a `sign`, with no brackets for each, which could be more than the parser takes.
+    fn chain(&mut self, expr: &Expr, sign: &str) -> String {
+        match expr {
+            Expr::BinOp(link) if sign_of(&link.op) == sign => {
+                format!("{} {sign} {}", self.chain(&link.left, sign), self.code(&link.right))
+            }
+            first => self.code(first),
+        }
+    }
+
+    /// Each sign stands between two of the operands.
+    fn comparison(&mut self, operands: &[&Expr], signs: &[&str]) -> String {
+        // Text has an order only beside a quoted string, since it may be a number that was read as text.
+        let ordered = if operands.iter().any(|operand| is_string(operand)) { STRING } else { NUMBER };
+        let mut code = String::new();
+        for (position, operand) in operands.iter().enumerate() {
+            let before = position.checked_sub(1).map_or("", |before| signs[before]);
+            let after = signs.get(position).copied().unwrap_or_default();
+            let operand = if ORDERS.contains(&before) || ORDERS.contains(&after) {
+                format!("{}|{ordered}", self.scalar(operand))
+            } else if matches!(before, "in" | "not in") {
+                format!("{}|{SCALARS}", self.code(operand))
+            } else {
+                self.scalar(operand)
+            };
+            code += &format!("{operand} {after} ");
+        }
+        format!("({code})")
     }
 
     fn optional(&mut self, expr: &Option<Expr>) -> String {
@@ -147,7 +166,7 @@ pub(super) fn is_arithmetic(expr: &Expr) -> bool {
         Expr::GetItem(item) => is_string(&item.subscript_expr) && is_arithmetic(&item.expr),
         Expr::UnaryOp(unary) => matches!(unary.op, UnaryOpKind::Neg) && is_arithmetic(&unary.expr),
         Expr::BinOp(binary) => {
-            ARITHMETIC.contains(&sign(&binary.op)) && is_arithmetic(&binary.left) && is_arithmetic(&binary.right)
+            ARITHMETIC.contains(&sign_of(&binary.op)) && is_arithmetic(&binary.left) && is_arithmetic(&binary.right)
         }
         _ => false,
     }
@@ -157,11 +176,7 @@ fn is_string(expr: &Expr) -> bool {
     matches!(expr, Expr::Const(constant) if constant.value.as_str().is_some())
 }
 
-fn is_order(sign: &str) -> bool {
-    sign.starts_with(['<', '>'])
-}
-
-fn sign(operator: &BinOpKind) -> &'static str {
+fn sign_of(operator: &BinOpKind) -> &'static str {
     match operator {
         BinOpKind::Eq => "==",
         BinOpKind::Ne => "!=",

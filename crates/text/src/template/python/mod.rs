@@ -14,7 +14,7 @@ pub use methods::strip;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-pub(super) use operators::{with_python_operators, with_whole_list};
+pub(super) use operators::{tokens, with_python_operators, with_whole_list};
 pub(super) use values::Digits;
 pub use values::jinja_value;
 

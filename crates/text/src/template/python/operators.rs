@@ -51,7 +51,7 @@ fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
 }
 
 /// The strings, numbers, names and signs in some code.
-fn tokens(code: &str) -> impl Iterator<Item = Match<'_>> {
+pub(in crate::template) fn tokens(code: &str) -> impl Iterator<Item = Match<'_>> {
     TOKEN.find_iter(code)
 }
 

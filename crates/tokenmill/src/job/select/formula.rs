@@ -16,6 +16,8 @@ use crate::{Error, Result};
 pub(super) const QUANTILE: &str = "quantile";
 const WHOLE_COLUMN: &str = "__column";
 const NO_VALUE: &str = "a value that the expression needs is null";
+/// One of these does not make a CSV file's column of numbers a column of text.
+const MISSING_VALUE_WORDS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "None"];
 const DICT_METHODS: [&str; 4] = ["get", "items", "keys", "values"];
 
 enum Binding {
@@ -116,8 +118,9 @@ impl Scope<'_> {
         }
         let sample = &self.input.dataset.sample;
         let Some(key) = column_key(sample.iter().flat_map(Fields::keys), name) else { return Ok(None) };
-        let mut cells = sample.iter().filter_map(|fields| fields.get(key));
-        let is_spelled_value = self.input.dataset.source.is_csv() && cells.all(|cell| csv_value(cell).is_some());
+        let cells = sample.iter().filter_map(|fields| fields.get(key));
+        let mut present = cells.filter(|cell| !MISSING_VALUE_WORDS.iter().any(|word| cell == word));
+        let is_spelled_value = self.input.dataset.source.is_csv() && present.all(|cell| csv_value(cell).is_some());
         Ok(Some(Binding::Source { column: key.clone(), is_spelled_value }))
     }
 
