@@ -348,6 +348,8 @@ def test_a_later_file_is_checked_as_it_would_be_alone():
         for name in ("later.parquet", "later"):
             with pytest.raises(tokenmill.Error, match=f"^{name}.*{cause}"):
                 tokenmill.convert(["first.parquet", name], **options)
+    topics("code", "math", "poem").to_parquet("later.parquet")
+    assert tokenmill.convert(["first.parquet", "later.parquet"], where={"topic": "math"}).summary["rows_written"] == 2
 
 
 def test_what_lies_above_a_later_files_header_is_named():

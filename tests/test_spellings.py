@@ -55,17 +55,14 @@ UNLEARNED = {"messages": [user("hi"), assistant("ho", weight=0), *QA]}
 
 SPELLINGS = {
     "LangChain's pairs of role and content": ({"messages": [["system", "s"], ["human", "q"], ["ai", "a"]]}, INSTRUCTED),
-    "a response beside its short answer": (
-        {"prompt": "q", "responses": [{"answer": text[-1], "response": text, "rank": 1} for text in ("So a", "So b")]},
-        ranked(["So a", "So b"], [1, 1]),
+    "role pairs after a message": ({"messages": [system("s"), ["human", "q"], ["ai", "a"]]}, INSTRUCTED),
+    "a history whose question is the name of a role": (
+        {"query": "q", "response": "a", "history": [["AI", "ho"]]},
+        {"messages": [user("AI"), assistant("ho"), *QA]},
     ),
     "a context that ends with the worse response": (
         {"context": QA, "response1": "a", "response2": "b", "overall_preference": 1},
         pair([user("q")], "b", "a"),
-    ),
-    "an answer in JSON that has a message's keys": (
-        {"prompt": "q", "completion": '{"from": "a@b.org", "message": "Hi"}'},
-        {"prompt": "q", "completion": '{"from": "a@b.org", "message": "Hi"}'},
     ),
     "swift's tool roles": (
         {"messages": [user("q"), role("tool_call")(WRITTEN), role("tool_response")("r"), assistant("a")]},
@@ -332,7 +329,6 @@ def test_a_row_may_be_an_array_of_messages(indent):
     ("row", "message"),
     [
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, r"content\[0\].*`image_url`"),
-        ({"prompt": "q", "responses": ["a", "b"], "ranks": ["2nd", "1st"]}, "a number for each rank"),
         (
             chat("q", [{"type": "tool_use", "name": "f", "input": {}}, {"type": "tool_result", "content": "r"}]),
             "result follows a call within one turn",
@@ -506,3 +502,16 @@ def test_a_mapped_column_is_read_from_a_table_though_a_first_row_had_no_use_for_
 def test_a_mapped_prompt_wins_over_a_pairs_conversation():
     data = [{"conversations": [user("other")], "ask": "q", "chosen": "a", "rejected": "b"}]
     assert rows(tokenmill.convert(data, column={"prompt": "ask"}), "row") == [pair([user("q")])]
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"responses": [{"answer": "42", "response": "So it is 42."}]}, "a response has two texts"),
+        ({"responses": ["a", "b"], "ranks": ["2nd", "1st"]}, "is not a number"),
+        ({"responses": [{"answer": "a", "response": ""}, {"answer": "b"}], "ranks": [1, None]}, None),
+    ],
+)
+def test_what_a_ranked_row_leaves_out_is_warned_of(columns, warning):
+    found = list(tokenmill.convert([{"prompt": "q"} | columns]).summary["warnings"])
+    assert warning in found[0] if warning else not found

@@ -17,6 +17,8 @@ pub enum Warning {
     TurnsAfterAnswer,
     UnknownToken,
     ScoreCount,
+    RankIsNoNumber,
+    SecondText,
     NotTemplated,
     NotAChat,
     FewerValues,
@@ -28,7 +30,7 @@ pub enum Warning {
     ReasoningNotCompared,
 }
 
-const MESSAGES: [(Warning, &str); 24] = [
+const MESSAGES: [(Warning, &str); 26] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -50,6 +52,11 @@ const MESSAGES: [(Warning, &str); 24] = [
     (Warning::TurnsAfterAnswer, "turns after the last answer were counted too. `--train-on last` leaves them out"),
     (Warning::UnknownToken, "the tokenizer cannot spell some of the text, which became its unknown token"),
     (Warning::ScoreCount, "the list of scores has more or fewer than one for each response, so it gave no ranks"),
+    (Warning::RankIsNoNumber, "one of `ranks` is not a number, so its response has no rank"),
+    (
+        Warning::SecondText,
+        "a response has two texts, such as `answer` and `response`. `convert` shows the one that is read",
+    ),
     (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
     (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
     (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),

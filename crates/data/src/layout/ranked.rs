@@ -13,8 +13,8 @@ use crate::{Fields, as_number};
 
 const MAX_RESPONSES: usize = 1024;
 
-// The fields of a response that is an object. Beside a `response`, an `answer` is only its short form.
-const ANSWER: &[&str] = &["response", "completion", "output", "answer", "text", "content"];
+// The fields of a response that is an object.
+const ANSWER: &[&str] = &["answer", "response", "text", "completion", "output", "content"];
 /// A response's `reasoning` is mostly its judge's.
 const BESIDE_ANSWER: &[&str] = &[TOOL_CALLS, REASONING, "thinking"];
 const RANK: &[&str] = &["rank"];
@@ -24,6 +24,7 @@ struct Response {
     turns: Turns,
     rank: Option<f64>,
     score: Option<f64>,
+    has_second_text: bool,
 }
 
 impl Reader {
@@ -31,6 +32,9 @@ impl Reader {
         let prompt = self.prompt(row, self.required[0])?;
         let responses = row.require(self.required[1], |value| self.responses(value))?;
         let ranks = ranks(row, &responses, warnings)?;
+        if responses.iter().any(|response| response.has_second_text) {
+            warnings.add(Warning::SecondText);
+        }
         let responses = Vec::from_iter(responses.into_iter().map(|response| response.turns));
         let conversation = |response: &Turns| response.messages().and_then(|_| response.whole());
         let chat = match responses.iter().map(conversation).collect() {
@@ -62,10 +66,15 @@ impl Reader {
         let is_message = self.dialect.recognises(&value);
         let mut fields = match into_fields(value) {
             Ok(fields) => fields,
-            Err(other) => return Ok(Response { turns: self.turns(other)?, rank: None, score: None }),
+            Err(other) => {
+                return Ok(Response { turns: self.turns(other)?, rank: None, score: None, has_second_text: false });
+            }
         };
         let rank = take(&mut fields, RANK, number)?;
         let score = find(&fields, SCORE).and_then(|(_, score)| as_number(score));
+        let is_text =
+            |(key, value): &(&String, &Value)| ANSWER.iter().any(|name| same_name(name, key)) && !is_blank(value);
+        let has_second_text = fields.iter().filter(is_text).count() > 1;
         let turns = if is_message && self.dialect.has_role(&fields) {
             self.turns(fields.into())?
         } else if find(&fields, BESIDE_ANSWER).is_some() {
@@ -77,7 +86,7 @@ impl Reader {
         } else {
             take(&mut fields, ANSWER, |answer| self.turns(answer))?.ok_or_else(|| Fault::new("it has no `answer`"))?
         };
-        Ok(Response { turns, rank, score })
+        Ok(Response { turns, rank, score, has_second_text })
     }
 }
 
@@ -88,22 +97,21 @@ fn check_count(responses: usize) -> Result<(), Fault> {
     Ok(())
 }
 
-fn is_word(value: &Value) -> bool {
-    value.as_str().is_some_and(|text| !is_blank(value) && text.trim().parse::<f64>().is_err())
-}
-
 /// Ranks win over scores, and a column of either over the responses' own.
 fn ranks(row: &mut Columns, responses: &[Response], warnings: &mut Warnings) -> Result<Vec<Option<f64>>, Fault> {
     let one_for_each = |value: &Value| {
         let numbers: Vec<Option<f64>> = unpacked(value).as_array()?.iter().map(as_number).collect();
         (numbers.len() == responses.len()).then_some(numbers)
     };
-    let read = |value| match unpack(value)? {
-        Value::Null => Ok(None),
-        Value::Array(ref ranks) if let Some(word) = ranks.iter().find(|rank| is_word(rank)) => {
-            Err(Fault::expected("a number for each rank", word))
+    let read = |value| {
+        let list = unpack(value)?;
+        if list.is_null() {
+            return Ok(None);
         }
-        list => one_for_each(&list).map(Some).ok_or_else(|| Fault::expected("one rank for each response", &list)),
+        if list.as_array().into_iter().flatten().any(|rank| !is_blank(rank) && as_number(rank).is_none()) {
+            warnings.add(Warning::RankIsNoNumber);
+        }
+        one_for_each(&list).map(Some).ok_or_else(|| Fault::expected("one rank for each response", &list))
     };
     if let Some(ranks) = row.optional(&RANKS, read)?.flatten() {
         return Ok(ranks);

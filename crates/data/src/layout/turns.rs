@@ -106,7 +106,7 @@ impl Reader {
     pub(super) fn after_history(&self, row: &mut Columns, mut chat: Chat) -> Result<Chat, Fault> {
         let read = |value| match unpack(value)? {
             blank if is_blank(&blank) => Ok(Vec::new()),
-            turns => self.dialect.messages(turns),
+            turns => self.dialect.history(turns),
         };
         if let Some(history) = row.optional(&HISTORY, read)? {
             let start = usize::from(chat.prompt.first().is_some_and(Message::is_system));

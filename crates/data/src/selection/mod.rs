@@ -177,8 +177,9 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
-        refuse_other_classes(source, filters)?;
+        refuse_other_encodings(source, filters)?;
         let filters = as_stored(filters, source.schema.as_deref());
+        let has_csv = source.has_csv();
         let mut rows = Vec::new();
         // Whether some row has each filter's column, and whether some row has its value.
         let mut found = vec![(false, false); filters.len()];
@@ -188,8 +189,7 @@ impl Selection {
             if let Ok(fields) = row.parse() {
                 for ((name, wanted), (has_column, has_value)) in filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
-                    let is_spelled =
-                        source.is_csv() && value.and_then(Value::as_str).is_some_and(|cell| spells(cell, wanted));
+                    let is_spelled = has_csv && value.and_then(Value::as_str).is_some_and(|cell| spells(cell, wanted));
                     let is_match = is_spelled || value.is_some_and(|value| holds(value, wanted));
                     *has_column |= value.is_some();
                     *has_value |= is_match;
@@ -221,19 +221,17 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
     }))
 }
 
-/// A class's name is looked up in the first file.
-fn refuse_other_classes(source: &Source, filters: &[(String, String)]) -> Result<()> {
+/// A value is looked for as the first file stores it, which for a class is its index.
+fn refuse_other_encodings(source: &Source, filters: &[(String, String)]) -> Result<()> {
     let [(_, first), later @ ..] = source.schemas() else { return Ok(()) };
-    for (name, _) in filters {
-        let classes = |schema: &Schema| {
-            column_key(schema.fields().iter().map(|field| field.name()), name).map(|key| class_names(schema, key))
-        };
-        let Some(own) = classes(first) else { continue };
-        if let Some((file, _)) = later.iter().find(|(_, schema)| classes(schema).is_some_and(|other| other != own)) {
-            return Err(Error::input(
-                file,
-                format!("`--where`: the classes of `{name}` are not those of the first file"),
-            ));
+    for (file, schema) in later {
+        for ((name, ours), (_, theirs)) in as_stored(filters, Some(first)).iter().zip(as_stored(filters, Some(schema)))
+        {
+            let has_column = column_key(schema.fields().iter().map(|field| field.name()), name).is_some();
+            if has_column && *ours != theirs {
+                let cause = format!("`--where`: the classes or the type of `{name}` are not those of the first file");
+                return Err(Error::input(file, cause));
+            }
         }
     }
     Ok(())

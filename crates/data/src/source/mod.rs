@@ -71,6 +71,10 @@ impl Part {
         }
     }
 
+    fn is_csv(&self) -> bool {
+        matches!(self.format, Format::Csv { .. })
+    }
+
     fn commit(&self) -> Option<&str> {
         if let Origin::Repo(repo, _) = &self.origin { repo.commit() } else { None }
     }
@@ -162,7 +166,7 @@ impl Source {
 
     fn notes_on_later_headers(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        for part in self.later_local_parts().filter(|part| matches!(part.format, Format::Csv { .. })) {
+        for part in self.later_local_parts().filter(|part| part.is_csv()) {
             self.open_part(part, 0, Unread::NONE, &mut notes).ok();
         }
         if notes.len() > TITLES_NAMED {
@@ -265,9 +269,13 @@ impl Source {
         file_names::partition_columns(self.parts.iter().map(|part| &*part.name))
     }
 
-    /// Whether some of it is, so that a number or a list may come as text.
+    /// By its first file, whose rows decide the layout.
     pub fn is_csv(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part.format, Format::Csv { .. }))
+        self.parts[0].is_csv()
+    }
+
+    pub(crate) fn has_csv(&self) -> bool {
+        self.parts.iter().any(Part::is_csv)
     }
 
     /// The share of the source that the latest reader has been through.

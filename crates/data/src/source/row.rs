@@ -10,7 +10,7 @@ use tokenmill_record::{Fault, json};
 
 use super::cells;
 use crate::fields::{Fields, parse_json};
-use crate::layout::{is_bare_message, is_text_column, looks_like_messages};
+use crate::layout::{is_text_column, looks_like_messages};
 use crate::{Cell, Place, python_json};
 
 pub struct Row {
@@ -113,8 +113,6 @@ fn csv_cell(column: &str, cell: &str) -> Value {
         && !is_text_column(column)
         && let Ok(value) = json::parse(cell)
         && looks_like_messages(&value)
-        // An answer in JSON may have keys such as `from` and `message`.
-        && value.as_object().is_none_or(|fields| fields.contains_key("role") || is_bare_message(fields))
     {
         return value;
     }

@@ -86,24 +86,27 @@ impl Dialect {
 
     /// One message, or a list of them. The result is never empty.
     pub fn messages(&self, value: Value) -> Result<Vec<Message>, Fault> {
+        self.history(self.with_role_pairs_as_messages(value))
+    }
+
+    /// The same, where a list of two is always a question and its answer.
+    pub fn history(&self, value: Value) -> Result<Vec<Message>, Fault> {
         let mut conversation = Conversation::default();
-        match self.with_role_pairs_as_messages(value) {
-            message @ Value::Object(_) => self.add(message, &mut conversation)?,
+        match value {
+            Value::Object(_) => self.add(value, &mut conversation)?,
             list => _ = each(list, "a list of messages", |item| self.add(item, &mut conversation))?,
         }
         Ok(conversation.messages)
     }
 
-    /// LangChain writes a message as `[role, content]`. Any other list of two is a question and its answer.
+    /// LangChain writes a message as `[role, content]`. One known role shows that of all the lists of two.
     fn with_role_pairs_as_messages(&self, mut value: Value) -> Value {
-        let is_role_pair = |item: &Value| match item.as_array().map(Vec::as_slice) {
-            Some([Value::String(role), _]) => look_up(ROLES, &self.role(role.clone())).is_some(),
-            _ => false,
-        };
+        let is_pair = |item: &Value| item.as_array().is_some_and(|pair| pair.len() == 2);
+        let is_role = |name: &str| look_up(ROLES, &self.role(name.into())).is_some();
         if let Value::Array(items) = &mut value
-            && items.iter().all(is_role_pair)
+            && items.iter().any(|item| is_pair(item) && item[0].as_str().is_some_and(is_role))
         {
-            for item in items {
+            for item in items.iter_mut().filter(|item| is_pair(item)) {
                 *item = json!({&self.role_fields[0]: item[0].take(), &self.content_fields[0]: item[1].take()});
             }
         }
