@@ -1,6 +1,7 @@
 """PEFT adapters against PEFT's own forward pass, in which they are not merged."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,11 @@ def causal(folder):
         ("gemma2", {"target_modules": ["embed_tokens"], "use_dora": True}),
         ("llama", {"trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": OTHER_TOKENS}}),
         ("qwen2", {"trainable_token_indices": SOME_TOKENS}),
+        ("gpt2", {"modules_to_save": ["wte"], "ensure_weight_tying": True}),
+        ("gpt2", {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+        ("gpt2", {"target_modules": ["wte"], "ensure_weight_tying": True}),
+        ("gpt2", {"target_modules": ["lm_head"], "ensure_weight_tying": True}),
+        ("qwen2", {"target_modules": r".*\.(embed_tokens|q_proj)", "ensure_weight_tying": True}),
         ("qwen2", {"trainable_token_indices": SOME_TOKENS, "ensure_weight_tying": True}),
         ("qwen2", {"trainable_token_indices": SOME_TOKENS, "target_modules": ["lm_head"]}),
         ("gemma2", {"trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": OTHER_TOKENS}}),
@@ -112,7 +118,8 @@ def test_rows_that_were_changed_beneath_one_tied_module_reach_the_other(small, m
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
 def test_tables_that_differ_stay_apart_though_the_config_ties_them(small, module):
     def with_own_head(tensors):
-        return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}
+        table = tensors["model.embed_tokens.weight"]
+        return tensors | {"lm_head.weight": torch.cat([table[:1], table[1:].flip(0)])}
 
     base = altered(small("qwen2"), tensors=with_own_head)
     network = trained(causal(base), target_modules=[module])
@@ -347,3 +354,14 @@ def test_an_adapter_of_another_architecture_is_refused(small):
     edit_config(base_model_name_or_path=small())
     with pytest.raises(tokenmill.Error, match="it adapts `model.layers.\\d.self_attn.qkv_proj`"):
         tokenmill.embed(ROWS, "adapter")
+
+
+def test_the_weights_that_are_joined_to_adapted_ones_count_as_widened(small):
+    narrow, wide = fp8(small(hidden_size=96, intermediate_size=64), "channel")
+
+    def counted(*modules):
+        trained(causal(wide), target_modules=list(modules))
+        edit_config(base_model_name_or_path=narrow)
+        return re.search("the weights take [^,]*", str(tokenmill.embed(ROWS, "adapter", weight_memory=1)))[0]
+
+    assert counted("up_proj") == counted("up_proj", "gate_proj") != counted("up_proj", "down_proj")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import checkpoints
+import peft
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -223,6 +224,10 @@ def test_a_token_classifier_gives_no_score(bert, engine):
     folder = altered(bert, lambda config: config | {"architectures": ["BertForTokenClassification"]})
     with pytest.raises(tokenmill.Error, match="token classifier"):
         tokenmill.score(DOCUMENTS, tokenmill.Model(folder, engine=engine))
+    network = transformers.AutoModelForTokenClassification.from_pretrained(bert)
+    peft.get_peft_model(network, peft.LoraConfig(task_type="TOKEN_CLS")).save_pretrained("adapter")
+    with pytest.raises(tokenmill.Error, match="token classifier"):
+        tokenmill.score(DOCUMENTS, tokenmill.Model("adapter", engine=engine))
 
 
 def test_two_jobs_share_an_encoders_pass(bert):

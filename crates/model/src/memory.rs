@@ -1,7 +1,9 @@
 //! What fits a device: which weights it holds, and how large its batches are.
 
+use std::collections::HashSet;
+
 use bytesize::ByteSize;
-use tokenmill_kernels::{BatchLimits, Device, Precision};
+use tokenmill_kernels::{BatchLimits, Device, Float, Precision};
 
 use crate::spec::{FeedForward, KeySource, LayerSpec, LinearSpec, Mixer, ModelSpec};
 use crate::{Checkpoint, Error, Placement, Result};
@@ -34,15 +36,19 @@ pub(crate) struct WeightBudget {
 
 impl WeightBudget {
     pub fn new(checkpoint: &Checkpoint, placement: &Placement, with_lm_head: bool, free: u64) -> Result<Self> {
-        // The CPU keeps bf16 weights as they are, and widens them in its registers.
-        let stays_bf16 = placement.gpus.is_empty() && checkpoint.is_bf16();
-        let held_as = if stays_bf16 { Precision::Bf16 } else { placement.precision };
+        let held_as = |spec: &LinearSpec| {
+            // The CPU keeps bf16 weights as they are, and widens them in its registers.
+            let is_bf16 = checkpoint.weights.float(&spec.weight_name()) == Some(Float::Bf16);
+            if placement.gpus.is_empty() && is_bf16 { Precision::Bf16 } else { placement.precision }
+        };
+        let matrices = || checkpoint.layer_matrices().map(|(_, spec)| spec);
+        let changed: HashSet<_> = matrices().filter(|spec| checkpoint.weights.is_changed(spec)).map(join_key).collect();
         let bytes = |spec: &LinearSpec| {
             let values = spec.weight_shape().iter().fold(1, |values, &size| values * size as u64);
-            if checkpoint.weights.is_changed(spec) {
+            if checkpoint.weights.is_changed(spec) || changed.contains(&join_key(spec)) {
                 return values * placement.precision.bytes() as u64;
             }
-            checkpoint.weights.narrow_bytes(spec).unwrap_or(values * held_as.bytes() as u64)
+            checkpoint.weights.narrow_bytes(spec).unwrap_or(values * held_as(spec).bytes() as u64)
         };
         let mut layers = vec![0; checkpoint.spec().layer_count()];
         for (layer, spec) in checkpoint.layer_matrices() {
@@ -57,9 +63,10 @@ impl WeightBudget {
         if budget.largest() <= free {
             return Ok(budget);
         }
-        let remedy = match held_as {
-            Precision::Bf16 => "Use a `--device` with more, or a smaller model",
-            Precision::F32 => "`--dtype bf16` halves that",
+        let remedy = if placement.precision == Precision::Bf16 || placement.gpus.is_empty() && checkpoint.is_bf16() {
+            "Use a `--device` with more, or a smaller model"
+        } else {
+            "`--dtype bf16` halves that"
         };
         let precision = placement.dtype().to_string();
         let place = placement.memory_name();
@@ -105,6 +112,11 @@ impl WeightBudget {
         }
         Some(note)
     }
+}
+
+/// The matrices of one module that have one input may be joined, as gate and up are. They are then held in one type.
+fn join_key(spec: &LinearSpec) -> (&str, usize) {
+    (spec.name.rsplit_once('.').map_or("", |(module, _)| module), spec.inputs)
 }
 
 pub(crate) fn batch_limits(device: &impl Device, spec: &ModelSpec) -> BatchLimits {

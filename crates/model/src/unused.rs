@@ -77,7 +77,7 @@ fn is_of_another_head(checkpoint: &Checkpoint, name: &str, head: Head<'_>) -> bo
 fn is_copy_of_body(checkpoint: &Checkpoint, prefixes: &[&str], name: &str) -> Result<bool> {
     for prefix in prefixes.iter().filter(|prefix| **prefix != checkpoint.prefix) {
         if let Some(rest) = name.strip_prefix(prefix)
-            && checkpoint.weights.are_copies(name, &format!("{}{rest}", checkpoint.prefix))?
+            && checkpoint.weights.open_alike(name, &format!("{}{rest}", checkpoint.prefix))?
         {
             return Ok(true);
         }

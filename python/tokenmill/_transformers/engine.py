@@ -53,6 +53,7 @@ class Engine:
             )
         # Its tensors have the names of a text classifier's, but read other states.
         is_for_tokens = any(name.endswith("ForTokenClassification") for name in self.model.config.architectures or [])
+        is_for_tokens |= any(own.task_type == "TOKEN_CLS" for own in getattr(self.model, "peft_config", {}).values())
         if request["with_reward_head"] and self.network.is_encoder and is_for_tokens:
             raise ValueError("it is a token classifier, which gives no score for a whole text")
 

@@ -49,7 +49,8 @@ impl RewardHead {
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let encoder = checkpoint.spec().encoder.as_ref();
         // Its tensors have the names of a text classifier's, but read other states.
-        let scores_tokens = TOKEN_CLASSIFIERS.iter().any(|ending| checkpoint.has_class(ending));
+        let scores_tokens = TOKEN_CLASSIFIERS.iter().any(|ending| checkpoint.has_class(ending))
+            || checkpoint.weights.adapter_classifies_tokens();
         if encoder.is_some() && scores_tokens {
             return Err(checkpoint.weights.fault("it is a token classifier, which gives no score for a whole text"));
         }

@@ -205,7 +205,11 @@ impl WeightSource {
     /// transformers ties no pair that is stored with different values, whatever the config says.
     fn has_one_table(&self, embedding: &str) -> Result<bool> {
         let head = self.names().find(|name| name.ends_with(LM_HEAD));
-        head.map_or(Ok(true), |head| self.are_copies(head, embedding))
+        head.map_or(Ok(true), |head| self.are_equal(head, embedding))
+    }
+
+    pub fn adapter_classifies_tokens(&self) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| adapter.config.classifies_tokens)
     }
 
     pub fn adapter_repo(&self) -> Option<&Repo> {

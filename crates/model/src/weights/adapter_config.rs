@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenmill_hub::Repo;
 
-use super::adapter_targets::Targets;
+use super::adapter_targets::{Targets, has_last_part};
 use crate::config::{self, Config};
 use crate::{Error, Result};
 
@@ -21,6 +21,8 @@ const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_pat
     runtime_config target_modules target_parameters task_type trainable_token_indices use_dora use_rslora";
 /// The other ways to initialise an adapter change the base weights, as PEFT loads it too.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// PEFT heeds `ensure_weight_tying` only where the config names one of these.
+const TIED_MODULES: [&str; 2] = ["embed_tokens", "lm_head"];
 
 /// The model that an adapter was trained on.
 #[derive(Clone, Debug)]
@@ -57,6 +59,7 @@ pub(super) struct AdapterConfig {
     pub is_dora: bool,
     /// Whether a tied LM head follows the adapted embeddings.
     pub keeps_tying: bool,
+    pub classifies_tokens: bool,
 }
 
 #[derive(Deserialize)]
@@ -94,14 +97,19 @@ impl AdapterConfig {
                 Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|error| format!("`alpha_pattern`: {error}"))?;
             alpha_patterns.push((regex, patterns.require(pattern)?));
         }
+        let targets = Targets::parse(&config)?;
+        let saved_modules: Vec<String> = config.get("modules_to_save")?.unwrap_or_default();
+        let names_tied_module =
+            TIED_MODULES.iter().any(|module| targets.has_last_part(module) || has_last_part(&saved_modules, module));
         Ok(Self {
-            targets: Targets::parse(&config)?,
+            targets,
             trained_tokens: config.get("trainable_token_indices")?,
             alpha: config.get("lora_alpha")?.unwrap_or(8.0),
             alpha_patterns,
             is_rank_stabilized: config.flag("use_rslora")?,
             is_dora: config.flag("use_dora")?,
-            keeps_tying: config.flag("ensure_weight_tying")?,
+            keeps_tying: config.flag("ensure_weight_tying")? && names_tied_module,
+            classifies_tokens: config.get::<String>("task_type")?.is_some_and(|task| task == "TOKEN_CLS"),
         })
     }
 

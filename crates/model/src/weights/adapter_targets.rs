@@ -65,6 +65,15 @@ impl Targets {
         Ok(Self { modules, excluded_modules: Names::parse(config, "exclude_modules")?, layers, parameters })
     }
 
+    /// Whether `target_modules` has a module by this last part of its name. A pattern must match that part alone.
+    pub fn has_last_part(&self, part: &str) -> bool {
+        match &self.modules {
+            Some(Names::Pattern(pattern)) => pattern.is_match(part),
+            Some(Names::Endings(endings)) => has_last_part(endings, part),
+            None => false,
+        }
+    }
+
     pub fn has_parameter(&self, name: &str) -> bool {
         has_ending(name, &self.parameters)
     }
@@ -79,6 +88,10 @@ impl Targets {
             || self.modules.as_ref().is_some_and(|modules| !modules.has(module))
             || (is_in_other_layer && !is_named_in_full)
     }
+}
+
+pub(super) fn has_last_part(names: &[String], part: &str) -> bool {
+    names.iter().any(|name| name.rsplit('.').next() == Some(part))
 }
 
 /// An ending is of whole parts of the name.

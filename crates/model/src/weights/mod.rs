@@ -255,12 +255,32 @@ impl WeightSource {
         tensors.try_for_each(|(_, (file, entry))| self.files[*file].read_ahead(entry))
     }
 
-    /// Whether two tensors have one shape and open with the same bytes, as two names for one parameter do.
-    pub fn are_copies(&self, a: &str, b: &str) -> Result<bool> {
+    /// Whether two tensors have one shape and open with the same bytes, as two names for one parameter do. It needs
+    /// no download.
+    pub fn open_alike(&self, a: &str, b: &str) -> Result<bool> {
         let (Some((file_a, a)), Some((file_b, b))) = (self.tensors.get(a), self.tensors.get(b)) else {
             return Ok(false);
         };
         Ok(a.shape == b.shape && self.files[*file_a].leading_bytes(a)? == self.files[*file_b].leading_bytes(b)?)
+    }
+
+    fn are_equal(&self, a: &str, b: &str) -> Result<bool> {
+        const STEP: usize = 1 << 20;
+        if !self.open_alike(a, b)? {
+            return Ok(false);
+        }
+        let length = self.tensors[a].1.bytes().min(self.tensors[b].1.bytes());
+        let [first, second] = [self.bytes(a, Share::WHOLE)?, self.bytes(b, Share::WHOLE)?];
+        for offset in (0..length).step_by(STEP) {
+            let part = |bytes: &Bytes| {
+                let mut part = vec![0; STEP.min(length - offset)];
+                bytes.read(offset, &mut part).map(|()| part).map_err(|error| self.fault(error))
+            };
+            if part(&first)? != part(&second)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Fails if a file has been written to since its header was read.
