@@ -365,3 +365,14 @@ def test_the_weights_that_are_joined_to_adapted_ones_count_as_widened(small):
         return re.search("the weights take [^,]*", str(tokenmill.embed(ROWS, "adapter", weight_memory=1)))[0]
 
     assert counted("up_proj") == counted("up_proj", "gate_proj") != counted("up_proj", "down_proj")
+
+
+def test_a_bases_own_adapter_is_not_left_out_unsaid(model):
+    base = shutil.copytree(model, "base")
+    network = trained(causal(base), target_modules=["q_proj"])
+    assert "adapter of its own" not in str(tokenmill.logprobs(ROWS, "adapter"))
+    shutil.copytree("adapter", base, dirs_exist_ok=True)
+    assert "adapter of its own" not in str(tokenmill.logprobs(ROWS, base))
+    result = tokenmill.logprobs(ROWS, "adapter")
+    assert_close(result, whole_forward(network, model, ROWS))
+    assert "has an adapter of its own, which was not applied" in str(result)

@@ -506,3 +506,11 @@ def test_lists_within_a_column_are_added_for_each_response():
 def test_a_quantile_counts_the_responses_beside_a_null():
     data = [{"text": "t", "r": r, "x": x} for r, x in [([1, 4], 99), ([100, None], 100)]]
     assert picked(tokenmill.select(data, if_="x >= quantile('r', 1)")) == [1]
+
+
+def test_written_scores_that_displace_the_sources_ratings_are_named():
+    scores = write_rows("scores.jsonl", [{"row": 0, "scores": [1, 2]}])
+    data = [{"instruction": "?", "generations": ["a", "b"], "ratings": [9, 1]}]
+    options = {"by": "scores|max", "with_scores": True}
+    assert "by the new `scores`, and not by `ratings`" in str(tokenmill.select(data, scores, **options))
+    assert "ratings" not in str(tokenmill.select(data, {"rm": scores}, **options))

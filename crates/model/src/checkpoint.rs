@@ -12,7 +12,7 @@ use crate::config::{self, Config};
 use crate::families::Architecture;
 use crate::modules::{Module, Stored, body_modules};
 use crate::spec::{FeedForward, KeySource, LinearSpec, Mixer, ModelSpec};
-use crate::weights::{Quantization, WeightSource};
+use crate::weights::{Quantization, WeightSource, has_adapter};
 use crate::{Error, ModelFacts, Placement, Result};
 
 /// What older checkpoints and other trainers store beside the parameters. transformers reads none of it.
@@ -138,6 +138,13 @@ impl Checkpoint {
             class.as_str()?,
             self.architecture.class
         ))
+    }
+
+    /// Only one adapter is applied, as in transformers. PEFT's own loader would apply the base's too.
+    pub fn note_on_bases_adapter(&self) -> Option<String> {
+        let base = self.weights.repo();
+        let has_two = has_adapter(base) && self.weights.adapter_repo()?.name() != base.name();
+        has_two.then(|| format!("the base {} has an adapter of its own, which was not applied", base.name()))
     }
 
     /// Where the weights lie, once they have been fetched.

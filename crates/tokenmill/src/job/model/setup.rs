@@ -69,6 +69,7 @@ impl<'a> Setup<'a> {
                 let placement = Placement::choose(&checkpoint, options.device, options.dtype, options.weight_memory)?;
                 input.notes.extend(placement.note.clone());
                 input.notes.extend(checkpoint.note_on_own_code());
+                input.notes.extend(checkpoint.note_on_bases_adapter());
                 let facts = checkpoint.facts(&placement);
                 (Model::Native { checkpoint, placement }, facts)
             }

@@ -66,6 +66,9 @@ impl Select {
         let has_own_pairs = input.layout.is_some_and(|layout| Layout::PAIRS.contains(&layout));
         let own = OwnColumns::new(&join, choice.responses, has_own_pairs && lists_all, self.with_scores)?;
         input.notes.extend(own.notes_on_labels());
+        if reader.is_none() {
+            input.notes.extend(own.note_on_displaced_ratings(&input.dataset.sample));
+        }
         let picked = verdicts.picked_or_tied();
         input.dataset.selection = Selection::of_rows(picked.clone());
         let table = self.table(&mut input, reader.as_ref(), &own, &verdicts, destination.format)?;
