@@ -283,3 +283,19 @@ def test_a_shard_downloads_only_its_own_files_and_the_first(cli):
         cli("inspect", "me/data", "--shard", "4/4", env=hub.env)
     names = sorted(path.name for path in Path(hub.env["HF_HUB_CACHE"]).glob("*/snapshots/*/*"))
     assert names == ["train-0.parquet", "train-3.parquet"]
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_page_in_a_files_place_does_not_reach_the_cache(cli, method):
+    documents = [f"document {number}" for number in range(8)]
+    with serve({"datasets/o/d": {"a.txt": "\n".join(documents).encode()}}) as hub:
+        pages = [b"<html>Busy</html>"]
+
+        def answer_once(handler):
+            if is_due := bool(pages) and handler.command == method and "/resolve/" in handler.path:
+                handler.reply(200, pages.pop(), {"Content-Type": "text/html", "ETag": '"abc"'})
+            return is_due
+
+        hub.interfere = answer_once
+        cli("convert", "o/d", "--out", "out.jsonl", env=hub.env)
+    assert not pages and [row["text"] for row in read_rows("out.jsonl")] == documents

@@ -115,10 +115,11 @@ impl Client {
         })
     }
 
-    /// Gives `write` some bytes of a file, in order. A transfer that breaks off carries on from there.
+    /// Gives `write` some bytes of a file of this `size`, in order. A transfer that breaks off carries on from there.
     pub fn transfer(
         &self,
         url: &str,
+        size: Option<u64>,
         mut range: Range<u64>,
         what: &str,
         mut write: impl FnMut(&[u8]) -> Result<()>,
@@ -129,6 +130,9 @@ impl Client {
                 return Ok(());
             }
             let response = self.send(Method::GET, url, Some(&range), what)?;
+            if is_another_page(&response, size) {
+                return Err(Failure::passing("its reply is not the file"));
+            }
             let first = first_byte(&response, range.start).filter(|&first| first <= range.start);
             let first = first.ok_or_else(|| Failure::passing("it has sent other bytes than those asked for"))?;
             let mut body = response.into_body().into_reader();
@@ -154,9 +158,9 @@ impl Client {
     }
 
     /// The same, into memory.
-    pub fn bytes(&self, url: &str, range: Range<u64>, what: &str) -> Result<Vec<u8>> {
+    pub fn bytes(&self, url: &str, size: Option<u64>, range: Range<u64>, what: &str) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.transfer(url, range, what, |more| {
+        self.transfer(url, size, range, what, |more| {
             bytes.extend_from_slice(more);
             Ok(())
         })?;
@@ -242,6 +246,17 @@ fn asked_wait(response: &Response) -> Option<Duration> {
     let text = until_reset().or_else(|| header(response, "retry-after"))?.trim();
     let until_date = || (chrono::DateTime::parse_from_rfc2822(text).ok()?.to_utc() - chrono::Utc::now()).to_std().ok();
     text.parse().map(Duration::from_secs).ok().or_else(until_date)
+}
+
+/// A proxy may answer with a page of its own, which would be taken for the file's first bytes.
+fn is_another_page(response: &Response, size: Option<u64>) -> bool {
+    if response.status() == StatusCode::PARTIAL_CONTENT {
+        return false;
+    }
+    match response.body().content_length().zip(size) {
+        Some((length, size)) => length != size,
+        None => response.body().mime_type() == Some("text/html"),
+    }
 }
 
 /// Where in the file the body starts. `None` if the reply's word on that cannot be read.

@@ -79,7 +79,7 @@ impl Download<'_> {
             let size = header(&response, "x-linked-size").or(own("content-length")).and_then(|size| size.parse().ok());
             return Ok(Metadata {
                 etag: etag.into(),
-                size: size.or(listed_size).ok_or_else(|| unsound("the reply does not give its size"))?,
+                size: listed_size.or(size).ok_or_else(|| unsound("the reply does not give its size"))?,
                 location,
                 takes_ranges: header(&response, "accept-ranges") == Some("bytes"),
             });
@@ -138,11 +138,13 @@ impl Download<'_> {
     fn transfer(&self, metadata: &Metadata, start: u64, write: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let Metadata { size, location, .. } = metadata;
         if !metadata.takes_ranges || size - start <= 2 * PIECE_BYTES {
-            return self.client.transfer(location, start..*size, self.what, write);
+            return self.client.transfer(location, Some(*size), start..*size, self.what, write);
         }
         std::thread::scope(|scope| {
             let mut pieces = (start..*size).step_by(PIECE_BYTES as usize).map(|first| {
-                scope.spawn(move || self.client.bytes(location, first..*size.min(&(first + PIECE_BYTES)), self.what))
+                scope.spawn(move || {
+                    self.client.bytes(location, Some(*size), first..*size.min(&(first + PIECE_BYTES)), self.what)
+                })
             });
             let mut running: std::collections::VecDeque<_> = pieces.by_ref().take(CONNECTIONS).collect();
             while let Some(oldest) = running.pop_front() {

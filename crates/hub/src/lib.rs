@@ -9,6 +9,7 @@ mod remote;
 mod stamp;
 
 use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +18,9 @@ use std::{fs, io};
 pub use error::Error;
 use remote::Remote;
 pub use stamp::{Stamp, Version};
+
+/// A dataset's settings, which `datasets` lays over those of its card. It is the one hidden file that is listed.
+pub const CARD_SETTINGS: &str = ".huggingface.yaml";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -177,17 +181,26 @@ pub fn refuse_lfs_pointer(path: &Path, head: &[u8]) -> Result<()> {
     if head.starts_with(b"version https://git-lfs.") { Err(Error::LfsPointer(path.into())) } else { Ok(()) }
 }
 
-/// The files below `root`, sorted, apart from hidden ones.
+/// The files below `root`, sorted, apart from hidden ones. A folder that links also lead to is listed once.
 fn list_folder(root: &Path) -> io::Result<Vec<String>> {
     let mut files = Vec::new();
-    let mut folders = vec![String::new()];
-    while let Some(folder) = folders.pop() {
+    let mut seen = HashSet::new();
+    // By whether a link leads there, so that a folder's own name comes first.
+    let mut folders = BTreeSet::from([(false, String::new())]);
+    while let Some((is_linked, folder)) = folders.pop_first() {
+        if !seen.insert(root.join(&folder).canonicalize()?) {
+            continue;
+        }
         for entry in fs::read_dir(root.join(&folder))? {
             let entry = entry?;
-            match entry.file_name().to_string_lossy() {
-                name if name.starts_with('.') => {}
-                name if entry.path().is_dir() => folders.push(format!("{folder}{name}/")),
-                name => files.push(format!("{folder}{name}")),
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with('.') && name != CARD_SETTINGS {
+                continue;
+            }
+            if entry.path().is_dir() {
+                folders.insert((is_linked || entry.file_type()?.is_symlink(), format!("{folder}{name}/")));
+            } else {
+                files.push(format!("{folder}{name}"));
             }
         }
     }

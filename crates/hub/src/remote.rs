@@ -136,8 +136,9 @@ impl Remote {
     pub fn read_range(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>> {
         let what = &format!("{file} of {}", self.id);
         let client = self.client(what)?;
-        let size = self.listing.get(file).copied().flatten().unwrap_or(u64::MAX);
-        client.bytes(&self.file_url(client, file), range.start.min(size)..range.end.min(size), what)
+        let size = self.listing.get(file).copied().flatten();
+        let end = size.unwrap_or(u64::MAX);
+        client.bytes(&self.file_url(client, file), size, range.start.min(end)..range.end.min(end), what)
     }
 
     fn file_url(&self, client: &Client, file: &str) -> String {
