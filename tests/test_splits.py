@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pytest
 from binary import write_rows
 
@@ -104,3 +105,37 @@ def test_what_a_card_leaves_out_on_purpose_is_no_news():
 def test_a_folder_of_archives_is_refused_by_name():
     with pytest.raises(tokenmill.Error, match=r"no data files.*`train\.zip`"):
         ours(folder_of(["train.zip"]))
+
+
+@pytest.mark.parametrize("links", [{"latest": "v2"}, {"here": ".", "there": "."}])
+def test_a_folder_that_links_lead_to_is_read_once(links):
+    folder = folder_of(["v2/a.jsonl"])
+    for name, target in links.items():
+        Path(folder, name).symlink_to(target)
+    assert ours(folder) == theirs(folder) == ["v2/a.jsonl"]
+
+
+def test_a_cards_merge_keys_and_its_separate_settings_apply():
+    folder = folder_of(
+        ["en.jsonl", "fr.jsonl"], "&en {config_name: en, data_files: en.jsonl}, {<<: *en, config_name: also}"
+    )
+    assert ours(folder, config="also") == theirs(folder, name="also") == ["en.jsonl"]
+    Path(folder, ".huggingface.yaml").write_text("configs: [{config_name: other, data_files: fr.jsonl}]")
+    assert ours(folder) == theirs(folder) == ["fr.jsonl"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_files_that_end_in_gzip_are_read(suffix):
+    Path("data").mkdir()
+    for name, compression in [(f"a.{suffix}", None), (f"b.{suffix}.gzip", "gzip")]:
+        frame = pd.DataFrame({"text": [name]})
+        if suffix == "parquet":
+            frame.to_parquet(f"data/{name}", compression=compression)
+        else:
+            frame.to_json(f"data/{name}", orient="records", lines=True, compression=compression)
+    assert ours("./data") == theirs("./data") and len(ours("./data")) == 2
+
+
+def test_a_saved_dataset_says_that_it_was_taken_for_the_split():
+    datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk("saved")
+    assert "all of it was taken for `test`" in str(tokenmill.convert("saved", split="test"))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tokenmill_hub::Repo;
+use tokenmill_hub::{CARD_SETTINGS, Repo};
 use tokenmill_record::quoted;
 
 use super::file_names::{self, Splits, note_on_archives, note_on_unassigned};
@@ -57,7 +57,7 @@ enum Patterns {
 
 /// The splits of the config `wanted`, or `None` where the card names no configs.
 pub(super) fn splits(repo: &Repo, wanted: Option<&str>, notes: &mut Vec<String>) -> Result<Option<Splits>> {
-    let configs = read(repo)?.configs.unwrap_or_default();
+    let configs = configs(repo)?;
     if configs.is_empty() {
         return match wanted {
             None | Some("default") => Ok(None),
@@ -127,16 +127,28 @@ fn as_prefix(folder: &str) -> String {
     folder.split('/').filter(|part| !matches!(*part, "" | ".")).map(|part| format!("{part}/")).collect()
 }
 
-fn read(repo: &Repo) -> Result<Card> {
+fn configs(repo: &Repo) -> Result<Vec<Config>> {
+    let parse = |file: &str, yaml: &str| {
+        parse_card(yaml)
+            .map_err(|error| Error::input(format!("{}/{file}", repo.name()), format!("its YAML is invalid: {error}")))
+    };
+    if let Some(configs) = parse(CARD_SETTINGS, &repo.read_optional(CARD_SETTINGS)?.unwrap_or_default())?.configs {
+        return Ok(configs);
+    }
     let text = repo.read_optional("README.md")?.unwrap_or_default();
     let mut lines = text.trim_start().lines();
     if lines.next().map(str::trim_end) != Some("---") {
-        return Ok(Card::default());
+        return Ok(Vec::new());
     }
     let front: Vec<_> = lines.take_while(|line| line.trim_end() != "---").collect();
-    let card: Option<Card> = serde_norway::from_str(&front.join("\n")).map_err(|error| {
-        Error::input(format!("{}/README.md", repo.name()), format!("its front matter is invalid: {error}"))
-    })?;
+    Ok(parse("README.md", &front.join("\n"))?.configs.unwrap_or_default())
+}
+
+fn parse_card(yaml: &str) -> Result<Card, serde_norway::Error> {
+    let mut card: serde_norway::Value = serde_norway::from_str(yaml)?;
+    card.apply_merge()?;
+    // From text, a name such as `2023` is read as a string.
+    let card: Option<Card> = serde_norway::from_str(&serde_norway::to_string(&card)?)?;
     Ok(card.unwrap_or_default())
 }
 
@@ -152,8 +164,9 @@ fn matching(repo: &Repo, folder: &str, patterns: &Patterns, notes: &mut Vec<Stri
         if !text.contains(['*', '?', '[']) {
             return vec![text];
         }
-        let pattern = glob::Pattern::new(&if text.ends_with("**") { format!("{text}/*") } else { text });
-        let matches = |file: &&String| pattern.as_ref().is_ok_and(|pattern| pattern.matches_with(file, options));
+        let of_files = if text.ends_with("**") { format!("{text}/*") } else { text.clone() };
+        let Ok(pattern) = glob::Pattern::new(&of_files) else { return vec![text] };
+        let matches = |file: &&String| pattern.matches_with(file, options);
         let files = repo.files().iter().filter(matches);
         notes.extend(note_on_archives(files.clone()));
         files.filter(|file| is_data_file(file)).cloned().collect()

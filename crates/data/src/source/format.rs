@@ -27,7 +27,7 @@ impl Format {
     /// The extension that names the format, which may lie before that of a compression.
     pub fn with_extension(name: &str) -> Option<(String, Self)> {
         let name = name.to_lowercase();
-        let plain = [".gz", ".zst", ".zstd"].iter().find_map(|suffix| name.strip_suffix(suffix));
+        let plain = [".gz", ".gzip", ".zst", ".zstd"].iter().find_map(|suffix| name.strip_suffix(suffix));
         let (_, extension) = plain.unwrap_or(&name).rsplit_once('.')?;
         let format = match (extension, plain) {
             ("jsonl" | "json" | "ndjson", _) => Self::Json,
@@ -35,6 +35,8 @@ impl Format {
             ("tsv", _) => Self::Csv { separator: b'\t' },
             ("txt" | "text", _) => Self::Text,
             ("parquet" | "pq", None) => Self::Parquet,
+            // As in the manual of pandas. The compression is within the file.
+            ("parquet", _) if name.ends_with(".gzip") => Self::Parquet,
             ("arrow" | "feather", None) => Self::Arrow,
             _ => return None,
         };

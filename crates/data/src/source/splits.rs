@@ -19,6 +19,9 @@ pub(super) fn files(
     let mut splits = match saved_to_disk(repo)? {
         // A lone `Dataset` answers to any name, since it was saved from a split that it need not record.
         Some(splits) if is_saved_dataset(repo) => {
+            if let Some(split) = split.filter(|&split| split != "train") {
+                notes.push(format!("{} is one saved dataset, so all of it was taken for `{split}`", repo.name()));
+            }
             return non_empty(repo, splits.into_iter().flat_map(|split| split.1).collect());
         }
         Some(splits) => splits,
