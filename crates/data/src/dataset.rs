@@ -46,11 +46,14 @@ impl Dataset {
             is_csv: self.source.is_csv(),
         };
         let reader = Reader::detect(&self.source.name, &self.sample, mapping, accepted)?;
-        for (file, schema) in self.source.schemas() {
-            for used in reader.uses.iter().filter(|each| each.meaning.is_some()) {
-                check_readable(schema, &used.column).map_err(|cause| Error::input(file, cause))?;
+        let used =
+            Vec::from_iter(reader.uses.iter().filter(|each| each.meaning.is_some()).map(|each| each.column.clone()));
+        if let Some(schema) = &self.source.schema {
+            for column in &used {
+                check_readable(schema, column).map_err(|cause| Error::input(&self.source.name, cause))?;
             }
         }
+        self.source.require_readable(used);
         Ok(reader)
     }
 

@@ -177,17 +177,22 @@ impl Selection {
         let names = column_names(sample);
         let is_filtered = |key: &String| filters.iter().any(|(name, _)| column_key([key].into_iter(), name).is_some());
         let unread = Unread(names.iter().copied().filter(|key| !is_filtered(key)).cloned().collect());
-        refuse_other_encodings(source, filters)?;
-        let filters = as_stored(filters, source.schema.as_deref());
+        // Each file has its own types and classes.
+        let mut schema = None;
+        let mut stored_filters = filters.to_vec();
         let has_csv = source.has_csv();
         let mut rows = Vec::new();
         // Whether some row has each filter's column, and whether some row has its value.
         let mut found = vec![(false, false); filters.len()];
         for row in self.rows(source, &unread) {
             let row = row?;
+            if row.schema().as_ref().map(Arc::as_ptr) != schema.as_ref().map(Arc::as_ptr) {
+                schema = row.schema();
+                stored_filters = as_stored(filters, schema.as_deref());
+            }
             let mut passes = true;
             if let Ok(fields) = row.parse() {
-                for ((name, wanted), (has_column, has_value)) in filters.iter().zip(&mut found) {
+                for ((name, wanted), (has_column, has_value)) in stored_filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
                     let is_spelled = has_csv && value.and_then(Value::as_str).is_some_and(|cell| spells(cell, wanted));
                     let is_match = is_spelled || value.is_some_and(|value| holds(value, wanted));
@@ -219,22 +224,6 @@ fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a
         let found = rows.find(|row| row.as_ref().map_or(true, |row| row.index == index));
         found.unwrap_or_else(|| Err(Error::input(&source.name, format!("it has no row {index}"))))
     }))
-}
-
-/// A value is looked for as the first file stores it, which for a class is its index.
-fn refuse_other_encodings(source: &Source, filters: &[(String, String)]) -> Result<()> {
-    let [(_, first), later @ ..] = source.schemas() else { return Ok(()) };
-    for (file, schema) in later {
-        for ((name, ours), (_, theirs)) in as_stored(filters, Some(first)).iter().zip(as_stored(filters, Some(schema)))
-        {
-            let has_column = column_key(schema.fields().iter().map(|field| field.name()), name).is_some();
-            if has_column && *ours != theirs {
-                let cause = format!("`--where`: the classes or the type of `{name}` are not those of the first file");
-                return Err(Error::input(file, cause));
-            }
-        }
-    }
-    Ok(())
 }
 
 /// The filters, with each value as its column would hold it.

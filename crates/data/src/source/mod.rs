@@ -20,7 +20,7 @@ mod unread;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
@@ -121,7 +121,8 @@ pub struct Source {
     pub notes: Vec<String>,
     /// That of its first row, once a [`crate::Dataset`] has read that from a table.
     pub(crate) schema: Option<SchemaRef>,
-    schemas: OnceLock<Vec<(Arc<str>, SchemaRef)>>,
+    /// Those that the layout reads, once that is known.
+    layout_columns: Mutex<Vec<String>>,
     current_part: AtomicU64,
     share: Arc<AtomicU64>,
 }
@@ -150,7 +151,7 @@ impl Source {
             mapped,
             notes: Vec::new(),
             schema: None,
-            schemas: OnceLock::new(),
+            layout_columns: Mutex::default(),
             current_part: AtomicU64::new(0),
             share: Arc::default(),
         };
@@ -159,14 +160,10 @@ impl Source {
         Ok(Self { notes, ..source })
     }
 
-    /// Those that need no download. Damage in one is reported if the job gets there.
-    fn later_local_parts(&self) -> impl Iterator<Item = &Part> {
-        self.parts[1..].iter().filter(|part| part.commit().is_none())
-    }
-
+    /// Of the files that need no download. Damage in one is reported if the job gets there.
     fn notes_on_later_headers(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        for part in self.later_local_parts().filter(|part| part.is_csv()) {
+        for part in self.parts[1..].iter().filter(|part| part.is_csv() && part.commit().is_none()) {
             self.open_part(part, 0, Unread::NONE, &mut notes).ok();
         }
         if notes.len() > TITLES_NAMED {
@@ -176,27 +173,26 @@ impl Source {
         notes
     }
 
-    /// The schema of its first table, and of each later file whose schema is not that of the one before, by name.
-    pub(crate) fn schemas(&self) -> &[(Arc<str>, SchemaRef)] {
-        self.schemas.get_or_init(|| {
-            let mut schemas = Vec::from_iter(self.schema.clone().map(|first| (self.name.as_str().into(), first)));
-            for part in self.later_local_parts() {
-                if let Ok(Some(schema)) = self.schema_of(part)
-                    && schemas.last().is_none_or(|(_, last)| *last != schema)
-                {
-                    schemas.push((part.name.clone(), schema));
-                }
-            }
-            schemas
-        })
+    /// From here on, a table is refused as it is reached if one of these columns would be misread.
+    pub(crate) fn require_readable(&self, columns: Vec<String>) {
+        *self.layout_columns.lock().expect("no holder has panicked") = columns;
     }
 
-    fn schema_of(&self, part: &Part) -> Result<Option<SchemaRef>> {
-        Ok(match part.format {
-            Format::Parquet => Some(parquet::schema(&part.path()?, &self.reading(part))?),
-            Format::Arrow => Some(table::arrow_schema(&part.path()?, &self.reading(part))?),
-            _ => None,
-        })
+    fn readable_batches(&self, part: &Part, first: u64, unread: &Unread) -> Result<table::Batches> {
+        let columns = self.layout_columns.lock().expect("no holder has panicked").clone();
+        let file = part.name.clone();
+        let batches = self.batches(part, first, unread)?;
+        let mut is_checked = false;
+        Ok(Box::new(batches.map(move |batch| {
+            let batch = batch?;
+            if !is_checked && batch.num_rows() > 0 {
+                for column in &columns {
+                    declared::check_readable(batch.schema_ref(), column).map_err(|cause| Error::input(&file, cause))?;
+                }
+                is_checked = true;
+            }
+            Ok(batch)
+        })))
     }
 
     /// The rows from the index `first` on. Those before it are not decoded, as far as the format allows.
@@ -358,7 +354,9 @@ impl Source {
             Format::Json => json::rows(text()?),
             Format::Text => Ok(lines::rows(text()?, Content::Text)),
             Format::Csv { separator } => csv::rows(text()?, separator, &self.mapped, notes),
-            Format::Parquet | Format::Arrow => Ok(table::rows(self.batches(part, first, unread)?, reading, first)),
+            Format::Parquet | Format::Arrow => {
+                Ok(table::rows(self.readable_batches(part, first, unread)?, reading, first))
+            }
         }
     }
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_schema::SchemaRef;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::errors::ParquetError;
@@ -40,10 +39,6 @@ fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
     }
     let options = ArrowReaderOptions::new().with_schema(without_dictionaries(own.schema()));
     ArrowReaderMetadata::try_new(own.metadata().clone(), options)
-}
-
-pub(super) fn schema(path: &Path, reading: &Reading) -> Result<SchemaRef> {
-    Ok(builder(path, reading)?.schema().clone())
 }
 
 pub(super) fn count(path: &Path, reading: &Reading) -> Result<u64> {

@@ -1,6 +1,5 @@
 //! The rows of record batches, and Arrow files.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek};
 use std::path::Path;
@@ -8,7 +7,7 @@ use std::sync::Arc;
 
 use arrow_array::{RecordBatch, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
-use arrow_schema::{ArrowError, SchemaRef};
+use arrow_schema::ArrowError;
 use tokenmill_hub::refuse_lfs_pointer;
 
 use super::row::Content;
@@ -63,32 +62,22 @@ pub(super) fn open(path: &Path, reading: &Reading) -> Result<(File, Vec<u8>)> {
 }
 
 /// Reads either of Arrow's formats. `save_to_disk` writes the stream.
-fn arrow_reader(file: File, head: &[u8], reading: &Reading) -> Result<Box<dyn RecordBatchReader + Send>> {
-    let damaged = |cause: &dyn Display| damaged(reading, "Arrow", cause);
-    if head.starts_with(b"ARROW1") {
-        return Ok(Box::new(FileReader::try_new(file, None).map_err(|error| damaged(&error))?));
-    }
-    // A stream that stops between two batches reads as whole, so its end marker is checked.
-    let mut end = [1; 4];
-    let length = file.metadata().map_err(|error| damaged(&error))?.len();
-    tokenmill_os::read_exact_at(&file, &mut end, length.saturating_sub(4)).ok();
-    (&file).rewind().map_err(|error| damaged(&error))?;
-    if end != [0; 4] {
-        return Err(damaged(&"it has no end marker"));
-    }
-    Ok(Box::new(StreamReader::try_new(file, None).map_err(|error| damaged(&error))?))
-}
-
-pub(super) fn arrow_schema(path: &Path, reading: &Reading) -> Result<SchemaRef> {
-    let (file, head) = open(path, reading)?;
-    Ok(arrow_reader(file, &head, reading)?.schema())
-}
-
 pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
     let (file, head) = open(path, &reading)?;
     let length = file.metadata().map_err(Error::io(path))?.len();
     let mut cursor = file.try_clone().map_err(Error::io(path))?;
-    let reader = arrow_reader(file, &head, &reading)?;
+    let reader: Box<dyn RecordBatchReader + Send> = if head.starts_with(b"ARROW1") {
+        Box::new(FileReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
+    } else {
+        // A stream that stops between two batches reads as whole, so its end marker is checked.
+        let mut end = [1; 4];
+        tokenmill_os::read_exact_at(&file, &mut end, length.saturating_sub(4)).ok();
+        cursor.rewind().map_err(Error::io(path))?;
+        if end != [0; 4] {
+            return Err(damaged(&reading, "Arrow", "it has no end marker"));
+        }
+        Box::new(StreamReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
+    };
     Ok(Box::new(then_empty_batch(reader).map(move |batch| {
         reading.report(cursor.stream_position().unwrap_or(0), length);
         batch.map_err(|error| damaged(&reading, "Arrow", error))
@@ -103,6 +92,6 @@ pub(super) fn then_empty_batch(
     reader.chain([Ok(empty)])
 }
 
-pub(super) fn damaged(reading: &Reading, format: &str, cause: impl Display) -> Error {
+pub(super) fn damaged(reading: &Reading, format: &str, cause: impl std::fmt::Display) -> Error {
     Error::input(&reading.file, format!("the {format} file is truncated or damaged ({cause})"))
 }
