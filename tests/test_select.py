@@ -428,7 +428,9 @@ def test_a_list_of_one_number_is_that_number_in_a_comparison(condition):
     assert picked(tokenmill.select([{"text": "t", "s": [value]} for value in (1, 2)], if_=condition)) == [1]
 
 
-@pytest.mark.parametrize("condition", ["(a + b)|max == 2", "(a + c)|length == 3", "a in [[4], [1]]", "0 < a != 4"])
+@pytest.mark.parametrize(
+    "condition", ["(a + b)|max == 2", "(a + c)|length == 3", "a in [[4], [1]]", "a + b == [1, 2]", "0 < a != 4"]
+)
 def test_a_list_of_one_is_still_a_list_where_one_is_meant(condition):
     data = [{"text": "t", "a": a, "b": [2], "c": [2, 3]} for a in ([1], [5, 6])]
     assert picked(tokenmill.select(data, if_=condition, skip_bad_rows=True)) == [0]
@@ -472,6 +474,9 @@ def test_a_csv_columns_numbers_are_not_silently_taken_for_text(position):
     if position < 100:
         with pytest.raises(tokenmill.Error, match="the text .1. is compared with the number 1"):
             tokenmill.select(source("unsure"), if_="toxic != 1")
+        with pytest.raises(tokenmill.Error, match="is compared with the number"):
+            tokenmill.select("rows.csv", if_="toxic not in [1, 2]")
+        assert picked(tokenmill.select("rows.csv", if_="toxic in [1, '1']")) == list(range(1, 200, 2))
 
 
 def test_a_judges_true_and_false_are_not_taken_for_constants(model, tokenizer):
@@ -489,6 +494,7 @@ def test_a_judges_true_and_false_are_not_taken_for_constants(model, tokenizer):
 def test_a_results_layer_scores_do_not_hide_the_sources_layer():
     scores = write_rows("scores.jsonl", [{"row": row, "layer_scores": 1} for row in range(2)])
     assert picked(tokenmill.select([{"text": "t", "layer": row} for row in range(2)], scores, if_="layer != 1")) == [0]
+    assert picked(tokenmill.select([{"text": "t"}] * 2, scores, by="layer", min=1)) == [0, 1]
 
 
 def test_scores_follow_their_responses_where_only_the_first_are_compared():

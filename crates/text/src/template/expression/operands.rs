@@ -11,7 +11,7 @@ use minijinja::{Environment, Error, Expression, Value, context};
 use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
-pub(super) const SCALARS: &str = "__tokenmill_scalars";
+pub(super) const IS_IN: &str = "__tokenmill_is_in";
 pub(super) const NUMBER: &str = "__tokenmill_number";
 pub(super) const STRING: &str = "__tokenmill_string";
 pub(super) const EQUALS: &str = "__tokenmill_equals";
@@ -21,14 +21,15 @@ pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
 pub(super) const ARITHMETIC: [&str; 6] = ["+", "-", "*", "/", "//", "**"];
 
 /// minijinja applies an operator only within an expression.
-static OPERATIONS: LazyLock<[Expression<'static, 'static>; 6]> = LazyLock::new(|| {
+static OPERATIONS: LazyLock<Vec<(&str, Expression<'static, 'static>)>> = LazyLock::new(|| {
     static PLAIN: LazyLock<Environment<'static>> = LazyLock::new(Environment::empty);
-    ARITHMETIC.map(|sign| PLAIN.compile_expression_owned(format!("left {sign} right")).expect("it is an operator"))
+    let compile = |sign| PLAIN.compile_expression_owned(format!("left {sign} right")).expect("it is an operator");
+    ARITHMETIC.into_iter().chain(["in"]).map(|sign| (sign, compile(sign))).collect()
 });
 
 pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(SCALAR, scalar);
-    environment.add_filter(SCALARS, scalars);
+    environment.add_filter(IS_IN, is_in);
     environment.add_filter(NUMBER, number);
     environment.add_filter(STRING, string);
     environment.add_filter(EQUALS, equals);
@@ -49,11 +50,6 @@ fn scalar(value: Value) -> Value {
         return item;
     }
     value
-}
-
-/// What a [`scalar`] is looked for in.
-fn scalars(value: Value) -> Result<Value, Error> {
-    Ok(if is_list(&value) { value.try_iter()?.map(scalar).collect() } else { value })
 }
 
 fn number(value: Value) -> Result<Value, Error> {
@@ -79,8 +75,8 @@ fn string(value: Value) -> Result<Value, Error> {
 /// `'1' != 1` would hold for every row of a column whose numbers are text.
 fn equals(left: Value, right: Value) -> Result<bool, Error> {
     for (text, number) in [(&left, &right), (&right, &left)] {
-        if let Some(Ok(spelled)) = text.as_str().map(str::parse::<f64>)
-            && number.is_number()
+        if number.is_number()
+            && let Some(Ok(spelled)) = text.as_str().map(str::parse::<f64>)
             && *number == Value::from(spelled)
         {
             let remedy = "`|float` makes a number of text, and `|string` text of a number";
@@ -88,6 +84,22 @@ fn equals(left: Value, right: Value) -> Result<bool, Error> {
         }
     }
     Ok(left == right)
+}
+
+fn is_in(item: Value, container: Value) -> Result<bool, Error> {
+    if !is_list(&container) {
+        return Ok(apply("in", item, container)?.is_true());
+    }
+    let mut refusal = None;
+    for other in container.try_iter()? {
+        match equals(item.clone(), scalar(other)) {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            // The list may still have it in its own spelling, as `[1, '1']` has.
+            Err(error) => refusal = Some(error),
+        }
+    }
+    refusal.map_or(Ok(false), Err)
 }
 
 fn by_item(left: Value, sign: &str, right: Value) -> Result<Value, Error> {
@@ -102,6 +114,6 @@ fn by_item(left: Value, sign: &str, right: Value) -> Result<Value, Error> {
 }
 
 fn apply(sign: &str, left: Value, right: Value) -> Result<Value, Error> {
-    let operation = ARITHMETIC.iter().position(|own| *own == sign).expect("only those are rewritten");
-    OPERATIONS[operation].eval(context! { left, right })
+    let (_, operation) = OPERATIONS.iter().find(|(own, _)| *own == sign).expect("only those are rewritten");
+    operation.eval(context! { left, right })
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
 
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, NUMBER, SCALAR, SCALARS, STRING};
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, STRING};
 
 const ORDERS: [&str; 4] = ["<", "<=", ">", ">="];
 
@@ -91,7 +91,11 @@ impl<'a> Rewriter<'a> {
     fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
         match sign {
             _ if self.goes_by_item => format!("({}|{BY_ITEM}('{sign}', {}))", self.code(left), self.code(right)),
-            _ if sign == "in" || ORDERS.contains(&sign) => self.comparison(&[left, right], &[sign]),
+            _ if ORDERS.contains(&sign) => self.comparison(&[left, right], &[sign]),
+            "in" => format!("({}|{IS_IN}({}))", self.scalar(left), self.code(right)),
+            "==" | "!=" if is_written_list(left) || is_written_list(right) => {
+                format!("({} {sign} {})", self.code(left), self.code(right))
+            }
             "==" => format!("({}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
             "!=" => format!("(not {}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
             "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign), self.code(right)),
@@ -120,7 +124,7 @@ impl<'a> Rewriter<'a> {
             let operand = if ORDERS.contains(&before) || ORDERS.contains(&after) {
                 format!("{}|{ordered}", self.scalar(operand))
             } else if matches!(before, "in" | "not in") {
-                format!("{}|{SCALARS}", self.code(operand))
+                self.code(operand)
             } else {
                 self.scalar(operand)
             };
@@ -170,6 +174,10 @@ pub(super) fn is_arithmetic(expr: &Expr) -> bool {
         }
         _ => false,
     }
+}
+
+fn is_written_list(expr: &Expr) -> bool {
+    matches!(expr, Expr::List(_))
 }
 
 fn is_string(expr: &Expr) -> bool {

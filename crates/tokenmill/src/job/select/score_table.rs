@@ -95,11 +95,12 @@ impl<'a> ScoreFile<'a> {
 
     /// Its own spelling of a column or a label.
     pub fn key(&self, name: &str) -> Option<&String> {
-        let own = column_key(self.names(), name);
-        if own.is_none() && SUFFIXED_IN_TORCH_FILES.iter().any(|suffixed| suffixed.eq_ignore_ascii_case(name)) {
-            return column_key(self.names(), &format!("{name}_scores"));
-        }
-        own
+        let is_suffixed = SUFFIXED_IN_TORCH_FILES.iter().any(|suffixed| suffixed.eq_ignore_ascii_case(name));
+        column_key(self.names(), name).or_else(|| if is_suffixed { self.suffixed_key(name) } else { None })
+    }
+
+    pub fn suffixed_key(&self, name: &str) -> Option<&String> {
+        column_key(self.names(), &format!("{name}_scores"))
     }
 
     pub fn labels_of(&self, column: &str) -> Vec<&String> {
