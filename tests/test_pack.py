@@ -195,14 +195,22 @@ def test_files_of_ids_are_packed_together_as_each_is_alone(llama2, kinds):
 
 
 def test_responses_that_the_first_rows_did_not_show_are_not_left_out_unsaid(model):
-    for first, late, cause in [
-        ([1, 2], [[3, 4], [5, 6]], "it has several responses"),
-        ([[1, 2], [1, 3]], [[3, 4], [5, 6], [7, 8]], "which response is the best"),
-    ]:
-        data = [{"input_ids": first}] * 100 + [{"input_ids": late}]
-        with pytest.raises(tokenmill.Error, match=f"row 100.*{cause}"):
-            tokenmill.pack(data, model, LENGTH)
-        assert set(map(tuple, late)) < set(packed_sequences(tokenmill.pack(data, model, LENGTH, responses="all")))
+    def data(first, late):
+        return [{"input_ids": first}] * 100 + [{"input_ids": late}]
+
+    result = tokenmill.pack(data([1, 2], [[3, 4], [5, 6]]), model, LENGTH)
+    assert packed_sequences(result) == {(1, 2): 100, (3, 4): 1} and "only the first of two responses" in str(result)
+    with pytest.raises(tokenmill.Error, match="row 100.*which response is the best"):
+        tokenmill.pack(data([[1, 2], [1, 3]], [[3, 4], [5, 6], [7, 8]]), model, LENGTH)
+
+
+def test_ids_of_two_tokenizers_are_still_refused_after_a_selection(model, llama2):
+    files = [
+        tokenmill.tokenize(documents(2), own, out=f"{name}.parquet").path for name, own in enumerate([model, llama2])
+    ]
+    for own in (model, llama2):
+        with pytest.raises(tokenmill.Error, match="tokenized for .several tokenizers"):
+            tokenmill.pack(tokenmill.select(files, if_="row >= 0"), own, LENGTH)
 
 
 def test_what_some_files_were_tokenized_from_is_not_assumed_of_the_others(llama2):

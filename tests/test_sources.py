@@ -333,23 +333,26 @@ def test_a_later_file_is_checked_as_it_would_be_alone():
             {"instruction": ["q"] * 2, "output_1": ["a"] * 2, "output_2": ["b"] * 2, "preference": preferences}
         )
 
-    def topics(*names):
-        return datasets.Dataset.from_dict({"text": names, "topic": names}).class_encode_column("topic")
-
     text, binary = (datasets.Dataset.from_dict({"text": [value]}) for value in ("a", b"b"))
-    for first, later, options, cause in [
-        (text, binary, {}, "holds bytes"),
-        (judged([1, 2]), judged([1, 2]).class_encode_column("preference"), {}, "indices of its classes"),
-        (topics("code", "math"), topics("math", "poem"), {"where": {"topic": "math"}}, "not those of the first file"),
+    for first, later, cause in [
+        (text, binary, "holds bytes"),
+        (judged([1, 2]), judged([1, 2]).class_encode_column("preference"), "indices of its classes"),
     ]:
         first.to_parquet("first.parquet")
         later.to_parquet("later.parquet")
         later.save_to_disk("later")
         for name in ("later.parquet", "later"):
             with pytest.raises(tokenmill.Error, match=f"^{name}.*{cause}"):
-                tokenmill.convert(["first.parquet", name], **options)
-    topics("code", "math", "poem").to_parquet("later.parquet")
-    assert tokenmill.convert(["first.parquet", "later.parquet"], where={"topic": "math"}).summary["rows_written"] == 2
+                tokenmill.convert(["first.parquet", name])
+            assert tokenmill.convert(["first.parquet", name], limit=1).summary["rows_written"] == 1
+
+
+def test_a_class_is_looked_up_in_each_file():
+    for file, names in [("first.parquet", ["code", "math"]), ("later.parquet", ["math", "poem"])]:
+        datasets.Dataset.from_dict({"text": names, "topic": names}).class_encode_column("topic").to_parquet(file)
+    for topic, count in [("math", 2), ("poem", 1)]:
+        found = tokenmill.convert(["first.parquet", "later.parquet"], where={"topic": topic})
+        assert found.table["text"].to_pylist() == [topic] * count
 
 
 def test_what_lies_above_a_later_files_header_is_named():
@@ -365,6 +368,7 @@ def test_a_glob_names_the_archives_that_it_matches():
     assert "archives are not read, so unpack any that hold rows: `b.jsonl.xz`" in str(tokenmill.convert("*.jsonl*"))
 
 
-def test_a_kept_column_in_another_letter_case_in_a_later_file_is_not_lost():
+def test_a_kept_column_that_a_later_file_spells_otherwise_is_named():
     files = [write_rows("a.jsonl", [{"text": "a", "id": 1}] * 100), write_rows("b.jsonl", [{"text": "b", "ID": 2}])]
-    assert rows(tokenmill.convert(files, keep="id"))[-1] == {"row": 100, "text": "b", "id": None, "ID": 2}
+    assert "`ID` is spelled otherwise, and was not kept" in str(tokenmill.convert(files, keep="id"))
+    assert "not kept" not in str(tokenmill.convert(files, keep="id,ID"))

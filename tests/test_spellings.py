@@ -55,6 +55,7 @@ UNLEARNED = {"messages": [user("hi"), assistant("ho", weight=0), *QA]}
 
 SPELLINGS = {
     "LangChain's pairs of role and content": ({"messages": [["system", "s"], ["human", "q"], ["ai", "a"]]}, INSTRUCTED),
+    "a question that is the name of a role": ({"messages": [["AI", "a"]]}, chat("AI", "a")),
     "role pairs after a message": ({"messages": [system("s"), ["human", "q"], ["ai", "a"]]}, INSTRUCTED),
     "a history whose question is the name of a role": (
         {"query": "q", "response": "a", "history": [["AI", "ho"]]},

@@ -19,6 +19,7 @@ pub enum Warning {
     ScoreCount,
     RankIsNoNumber,
     SecondText,
+    LatePair,
     NotTemplated,
     NotAChat,
     FewerValues,
@@ -30,7 +31,7 @@ pub enum Warning {
     ReasoningNotCompared,
 }
 
-const MESSAGES: [(Warning, &str); 26] = [
+const MESSAGES: [(Warning, &str); 27] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -57,6 +58,7 @@ const MESSAGES: [(Warning, &str); 26] = [
         Warning::SecondText,
         "a response has two texts, such as `answer` and `response`. `convert` shows the one that is read",
     ),
+    (Warning::LatePair, "only the first of two responses was packed. `--responses all` packs both"),
     (Warning::NotTemplated, "`prompt` and `completion` are strings, so they were joined without `--chat-template`"),
     (Warning::NotAChat, "the row is not a chat, so it has no place for `--system`"),
     (Warning::FewerValues, "`--by` has fewer values than the row has responses, so only the first ones were compared"),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tokenmill_data::{Layout, column_key, columns_beside_prompt};
+use tokenmill_data::{Layout, column, column_key, columns_beside_prompt};
 
 use super::command_line::note_native_command;
 use crate::input::{Input, SurveyedColumns};
@@ -51,7 +51,7 @@ pub(super) fn read_as_script(input: &mut InputOptions, context: &Context) -> Res
     let mut names = Vec::new();
     if !is_read_once {
         let unselected = InputOptions::new(&input.data).read_like(input);
-        let surveyed = SurveyedColumns::kept_or_all(&Input::open(&unselected, context)?, &[])?;
+        let surveyed = SurveyedColumns::all(&Input::open(&unselected, context)?)?;
         names.extend(surveyed.columns.into_iter().map(|(name, _)| name));
     }
     let unread = columns_beside_prompt(|name| is_read_once || column_key(names.iter(), name).is_some());
@@ -66,12 +66,14 @@ pub(super) fn read_pairs_as_script(input: &mut InputOptions, context: &Context) 
     if !has("chosen") || !has("rejected") {
         return Ok(names);
     }
-    if has("conversations") && (has("prompt") || has("query")) {
+    let unselected = InputOptions::new(&input.data).read_like(input);
+    let mut opened = Input::open(&unselected, context)?;
+    let is_filled =
+        |name| opened.dataset.sample.iter().any(|row| column(row, name).is_some_and(|value| !value.is_null()));
+    if has("conversations") && (is_filled("prompt") || is_filled("query")) {
         input.column.push(("conversations".into(), String::new()));
     }
-    let unselected = InputOptions::new(&input.data).read_like(input);
-    let detected = Input::open(&unselected, context)?.reader(&Layout::ALL);
-    if !detected.is_ok_and(|reader| reader.layout == Layout::Pair) {
+    if !opened.reader(&Layout::ALL).is_ok_and(|reader| reader.layout == Layout::Pair) {
         input.layout = Some(Layout::Pair);
     }
     Ok(names)

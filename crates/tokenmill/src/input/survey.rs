@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_data::sink::ColumnType;
-use tokenmill_data::{self as data, Cell, Fields, Selection, column_key, column_names};
+use tokenmill_data::{self as data, Cell, Fields, Selection, column_key};
 use tokenmill_record::{Rejection, Warnings};
 
 use super::{Cells, Input, MALFORMED, Outcome, Pass, SurveyedColumns, TEMPLATE_ARGUMENTS};
@@ -43,13 +43,17 @@ impl SurveyedColumns {
         Ok(())
     }
 
+    pub fn all(input: &Input) -> Result<Self> {
+        Self::named_by(input, &["all".into()])
+    }
+
     /// Those that `keep` names, or else all, for a job that writes the source's own rows.
-    pub fn kept_or_all(input: &Input, keep: &[String]) -> Result<Self> {
-        if keep.is_empty() { Self::kept(input, &["all".into()]) } else { Self::kept(input, keep) }
+    pub fn kept_or_all(input: &mut Input, keep: &[String]) -> Result<Self> {
+        if keep.is_empty() { Self::all(input) } else { Self::kept(input, keep) }
     }
 
     /// The source columns that `keep` names. From here on, the input reads them.
-    pub fn kept(input: &Input, keep: &[String]) -> Result<Self> {
+    pub fn kept(input: &mut Input, keep: &[String]) -> Result<Self> {
         if keep.is_empty() {
             return Ok(Self::default());
         }
@@ -67,10 +71,8 @@ impl SurveyedColumns {
             let column_type = found.columns.iter().find(|(other, _)| *other == key).map(|(_, own)| own.clone());
             kept.add(key, column_type.unwrap_or_default());
         }
-        // A later file may spell a name in another letter case.
-        let early = column_names(&input.dataset.sample);
-        for (key, column_type) in found.columns.into_iter().filter(|(key, _)| !early.contains(&key)) {
-            kept.add(key, column_type);
+        for (key, _) in found.columns.iter().filter(|(key, _)| !kept.has(key)) {
+            input.notes.push(format!("`{key}` is spelled otherwise, and was not kept. Name it too in `--keep`"));
         }
         Ok(kept)
     }

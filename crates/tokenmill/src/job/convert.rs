@@ -33,7 +33,7 @@ impl Convert {
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
-        let kept = SurveyedColumns::kept(&input, &self.keep)?;
+        let kept = SurveyedColumns::kept(&mut input, &self.keep)?;
         let keeps_label = kept.has("label");
         let convert = |fields, warnings: &mut Warnings| {
             let Labelled { mut record, label } = reader.read_labelled(fields, warnings)?;

@@ -87,7 +87,7 @@ impl Tokenize {
         if self.with_text {
             own.push(field("text", DataType::Utf8, depth));
         }
-        let table = ResultTable::new(destination.format, "row", own, SurveyedColumns::kept(&input, &self.keep)?)?;
+        let table = ResultTable::new(destination.format, "row", own, SurveyedColumns::kept(&mut input, &self.keep)?)?;
         if destination.format.is_tensors() && reader.layout == Layout::Ranked {
             let mut counts = ResponseCounts::default();
             let count = |fields, warnings: &mut _| Ok(reader.read(fields, warnings)?.responses());

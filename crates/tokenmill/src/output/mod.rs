@@ -68,8 +68,9 @@ pub(crate) struct Output {
 impl Output {
     /// Carries on from the work of an earlier run if there is any. `input` is checked against what that run read.
     pub fn begin(mut destination: Destination, mut plan: Plan, table: &Table, input: Option<&Input>) -> Result<Self> {
+        // A path that is not UTF-8 would otherwise fail only when the finished result is described.
         serde_json::to_value((&destination.path, &plan))
-            .map_err(|cause| Error::Usage(format!("the options cannot be recorded beside the result: a {cause}")))?;
+            .map_err(|cause| Error::Usage(format!("the options cannot be recorded beside the result: {cause}")))?;
         let collected = Collected::default();
         let sink = table.sink(&collected, destination.threads)?;
         if table.format == Format::Csv && table.schema.fields().iter().any(|field| field.data_type().is_string()) {

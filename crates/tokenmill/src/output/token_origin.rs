@@ -76,12 +76,14 @@ impl TokenOrigins {
         if self.cover_all_rows && self.layouts().all(|layout| layout == first) { first } else { None }
     }
 
-    /// The origin of these rows once they are in one result, unless they are from several tokenizers.
+    /// The origin of these rows once they are in one result.
     pub fn joined(&self) -> Option<TokenOrigin> {
         let (_, first) = self.recorded.first()?;
-        let are_alike =
-            self.recorded.iter().all(|(_, origin)| origin.tokenizer_fingerprint == first.tokenizer_fingerprint);
-        are_alike.then(|| TokenOrigin { layout: self.layout(), ..first.clone() })
+        let layout = self.layout();
+        if self.recorded.iter().any(|(_, origin)| origin.tokenizer_fingerprint != first.tokenizer_fingerprint) {
+            return Some(TokenOrigin { layout, tokenizer: "several tokenizers".into(), tokenizer_fingerprint: 0 });
+        }
+        Some(TokenOrigin { layout, ..first.clone() })
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 
 pub(super) use names::MESSAGE_FIELDS;
 use names::{
-    ANSWER_FIELDS, CALL, CALL_FIELDS, CONTENT_FIELDS, FLAGS, MEDIA_FIELDS, PARTS, PartKind, QUESTION_FIELDS,
-    ROLE_FIELDS, ROLES, SYSTEM_FIELDS, is_label,
+    ANSWER_FIELDS, CALL, CALL_FIELDS, CONTENT_FIELDS, FLAGS, MEDIA_FIELDS, PAIRED_ROLES, PARTS, PartKind,
+    QUESTION_FIELDS, ROLE_FIELDS, ROLES, SYSTEM_FIELDS, is_label,
 };
 pub(super) use parts::system_prompt;
 use parts::{Content, take_flag};
@@ -99,10 +99,10 @@ impl Dialect {
         Ok(conversation.messages)
     }
 
-    /// LangChain writes a message as `[role, content]`. One known role shows that of all the lists of two.
+    /// LangChain writes a message as `[role, content]`. One of its roles shows that of all the lists of two.
     fn with_role_pairs_as_messages(&self, mut value: Value) -> Value {
         let is_pair = |item: &Value| item.as_array().is_some_and(|pair| pair.len() == 2);
-        let is_role = |name: &str| look_up(ROLES, &self.role(name.into())).is_some();
+        let is_role = |name: &str| PAIRED_ROLES.contains(&name) || self.roles.iter().any(|(mapped, _)| mapped == name);
         if let Value::Array(items) = &mut value
             && items.iter().any(|item| is_pair(item) && item[0].as_str().is_some_and(is_role))
         {

@@ -42,6 +42,9 @@ pub(super) const ROLES: &[(&str, &[&str])] = &[
     (CALL, &["tool_call", "function_call"]),
 ];
 
+/// Those in LangChain's `[role, content]`. Here letter case counts, since a question may be one such word.
+pub(super) const PAIRED_ROLES: &[&str] = &["system", "human", "user", "ai", "assistant"];
+
 /// Flags on a turn or a part, and the value of each that means that it is learned.
 pub(super) const FLAGS: &[(bool, &[&str])] = &[
     (true, &["weight", "loss", "train", "training", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"]),

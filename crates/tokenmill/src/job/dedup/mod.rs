@@ -55,7 +55,7 @@ impl Dedup {
         input.notes.extend(note_on_uncompared_columns(&reader));
         let repeats = search::repeats(&input, &reader, self.near, &test_sets, destination.spill()?)?;
         input.notes.extend(repeats.note);
-        let kept = SurveyedColumns::kept_or_all(&input, &self.keep)?;
+        let kept = SurveyedColumns::kept_or_all(&mut input, &self.keep)?;
         let table = ResultTable::of_converted(destination.format, SurveyedColumns::default(), kept)?;
 
         let mut plan = Plan::new(self.settings(&test_sets), &input)?;

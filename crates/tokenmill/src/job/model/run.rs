@@ -32,7 +32,7 @@ pub(super) fn run(
         setup.input.notes.extend(read_outs.unused_tensors_note(checkpoint)?);
     }
     let fields = read_outs.columns.iter().map(Column::field).collect();
-    let kept = SurveyedColumns::kept(&setup.input, keep)?;
+    let kept = SurveyedColumns::kept(&mut setup.input, keep)?;
     let table = ResultTable::new(destination.format, read_outs.each[0].index_column(), fields, kept)?;
     // A format that cannot hold the columns is refused before the weights are loaded, and so is a malformed row.
     table.table.sink(&Default::default(), 1)?;

@@ -80,7 +80,12 @@ impl Pack {
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
         let mut input = Input::open(&self.input, context)?;
         let (rows, mut encoding) = Rows::open(self, &mut input, context)?;
-        let default_strategy = if rows.layout() == Some(Layout::Text) { Strategy::Wrapped } else { Strategy::Bfd };
+        let default_strategy = match rows.layout() {
+            Some(Layout::Text) => Strategy::Wrapped,
+            Some(_) => Strategy::Bfd,
+            // The first release went by the last of several files.
+            None => destination.earlier_settings().and_then(|earlier| earlier.strategy).unwrap_or(Strategy::Bfd),
+        };
         let strategy = self.strategy.unwrap_or(default_strategy);
         let length = self.seq_len as usize;
         let mut padding = None;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use tokenmill_data::{Fields, Layout, column_names, unpacked};
-use tokenmill_record::{Fault, Rejection, quoted};
+use tokenmill_record::{Fault, Rejection, Warning, Warnings, quoted};
 use tokenmill_text::{IGNORE, Tokens, TrainOn};
 
 use super::rows::Texts;
@@ -19,8 +19,6 @@ const USED_COLUMNS: [&str; 7] = ["input_ids", "attention_mask", "labels", SEQ_LE
 const LEARNED_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
 const NO_RANKS: &str =
     "tokenized rows do not say which response is the best. Pack their source, or pass `--responses all`";
-const UNEXPECTED_RESPONSES: &str =
-    "it has several responses, and the first rows have one. Put these rows first, or pass `--responses all`";
 
 /// A column's numbers, for each of a row's responses.
 type Lists = Vec<Vec<i32>>;
@@ -72,7 +70,7 @@ impl Tokenized {
         Ok(Self { layout, takes_first_response, are_reworked, responses, learns_all })
     }
 
-    pub fn texts(&self, fields: &Fields) -> Result<Texts, Rejection> {
+    pub fn texts(&self, fields: &Fields, warnings: &mut Warnings) -> Result<Texts, Rejection> {
         let mut sequences = read(fields)?;
         let were_packed = is_packed(fields);
         // Without a recorded layout, only their labels can show that.
@@ -80,13 +78,14 @@ impl Tokenized {
             Some(layout) => layout == Layout::Text,
             None => sequences.iter().all(is_all_learned),
         };
-        if self.responses == Responses::Best && !were_packed {
-            match sequences.len() {
-                0 | 1 => {}
-                2 if self.takes_first_response => sequences.truncate(1),
-                2 => return Err(Fault::new(UNEXPECTED_RESPONSES).within("input_ids").into()),
-                _ => return Err(Fault::new(NO_RANKS).within("input_ids").into()),
+        if self.responses == Responses::Best && !were_packed && sequences.len() > 1 {
+            if sequences.len() > 2 {
+                return Err(Fault::new(NO_RANKS).within("input_ids").into());
             }
+            if !self.takes_first_response {
+                warnings.add(Warning::LatePair);
+            }
+            sequences.truncate(1);
         }
         if self.learns_all {
             sequences = sequences.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();

@@ -16,7 +16,6 @@ use crate::{Error, Result};
 pub(super) const QUANTILE: &str = "quantile";
 const WHOLE_COLUMN: &str = "__column";
 const NO_VALUE: &str = "a value that the expression needs is null";
-/// One of these does not make a CSV file's column of numbers a column of text.
 const MISSING_VALUE_WORDS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "None"];
 const DICT_METHODS: [&str; 4] = ["get", "items", "keys", "values"];
 
@@ -117,16 +116,20 @@ impl Scope<'_> {
             }
         }
         let sample = &self.input.dataset.sample;
-        let Some(key) = column_key(sample.iter().flat_map(Fields::keys), name) else { return Ok(None) };
-        let cells = sample.iter().filter_map(|fields| fields.get(key));
-        let mut present = cells.filter(|cell| !MISSING_VALUE_WORDS.iter().any(|word| cell == word));
-        let is_spelled_value = self.input.dataset.source.is_csv() && present.all(|cell| csv_value(cell).is_some());
+        let Some(key) = column_key(sample.iter().flat_map(Fields::keys), name) else {
+            // As the first release had it, `reward` may stand for `reward_scores`.
+            let mut suffixed =
+                self.results.iter().enumerate().filter_map(|(result, file)| Some((result, file.suffixed_key(name)?)));
+            return Ok(suffixed.next().map(|(result, column)| Binding::Column { result, column: column.clone() }));
+        };
+        let cells = Vec::from_iter(sample.iter().filter_map(|fields| fields.get(key)));
+        let is_spelled_value = self.input.dataset.source.is_csv() && spell_values(&cells);
         Ok(Some(Binding::Source { column: key.clone(), is_spelled_value }))
     }
 
     /// One that none of the first rows has.
     fn late_column(&self, name: &str) -> Result<Option<String>> {
-        let all = SurveyedColumns::kept_or_all(self.input, &[])?;
+        let all = SurveyedColumns::all(self.input)?;
         Ok(column_key(all.columns.iter().map(|(key, _)| key), name).cloned())
     }
 
@@ -267,6 +270,13 @@ impl Formula {
 pub(super) struct Numbers {
     pub values: Vec<f64>,
     pub is_list: bool,
+}
+
+/// Whether a CSV file's cells are numbers, switches or lists. Some among them may say that a value is missing.
+fn spell_values(cells: &[&Json]) -> bool {
+    let has_number = cells.iter().any(|cell| csv_value(cell).is_some_and(|value| value.is_number()));
+    let is_missing_number = |cell: &Json| has_number && MISSING_VALUE_WORDS.iter().any(|word| cell == word);
+    cells.iter().all(|cell| csv_value(cell).is_some() || is_missing_number(cell))
 }
 
 /// Whether a path such as `review.quality` names a field that is not there. It may end in a method.
