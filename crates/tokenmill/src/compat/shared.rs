@@ -67,13 +67,21 @@ pub(super) fn read_pairs_as_script(input: &mut InputOptions, context: &Context) 
         return Ok(names);
     }
     let unselected = InputOptions::new(&input.data).read_like(input);
-    let mut opened = Input::open(&unselected, context)?;
+    let opened = Input::open(&unselected, context)?;
     let is_filled =
         |name| opened.dataset.sample.iter().any(|row| column(row, name).is_some_and(|value| !value.is_null()));
     if has("conversations") && (is_filled("prompt") || is_filled("query")) {
         input.column.push(("conversations".into(), String::new()));
     }
-    if !opened.reader(&Layout::ALL).is_ok_and(|reader| reader.layout == Layout::Pair) {
+    let reads_pairs = |layout| {
+        let mut options = unselected.clone();
+        options.layout = layout;
+        let reader = opened.dataset.reader(&options, &Layout::ALL);
+        reader.is_ok_and(|reader| {
+            reader.layout == Layout::Pair && reader.records(&opened.dataset.sample).next().is_some()
+        })
+    };
+    if !reads_pairs(None) && reads_pairs(Some(Layout::Pair)) {
         input.layout = Some(Layout::Pair);
     }
     Ok(names)
