@@ -49,9 +49,7 @@ impl Dataset {
         let used =
             Vec::from_iter(reader.uses.iter().filter(|each| each.meaning.is_some()).map(|each| each.column.clone()));
         if let Some(schema) = &self.source.schema {
-            for column in &used {
-                check_readable(schema, column).map_err(|cause| Error::input(&self.source.name, cause))?;
-            }
+            check_readable(schema, &used).map_err(|cause| Error::input(&self.source.name, cause))?;
         }
         self.source.require_readable(used);
         Ok(reader)

@@ -20,8 +20,8 @@ pub use dataset::Dataset;
 pub use error::{Error, Place, Result};
 pub use fields::{Fields, as_number, column, column_key, column_names, csv_value, digest, identity};
 pub use layout::{
-    ColumnUse, Labelled, Layout, Mapping, Reader, as_boolean, columns_beside_prompt, is_layout_column, transcript,
-    unpacked,
+    ColumnUse, Labelled, Layout, Mapping, Reader, SCORE_COLUMNS, as_boolean, columns_beside_prompt, is_layout_column,
+    transcript, unpacked,
 };
 pub use options::{InputOptions, InputSettings, Shard, Split};
 pub use selection::Selection;

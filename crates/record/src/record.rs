@@ -62,6 +62,15 @@ impl Chat {
         ranked.min_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(index, _)| index)
     }
 
+    /// The best response. Where none has a rank it is the first, with a warning if there are others.
+    pub fn best_or_first(&self, warnings: &mut Warnings) -> usize {
+        let best = self.best();
+        if best.is_none() && self.responses.len() > 1 {
+            warnings.add(Warning::Unranked);
+        }
+        best.unwrap_or(0)
+    }
+
     /// Puts a system prompt first, unless the conversations have their own.
     fn default_system(&mut self, system: &str) {
         let has_own = self.conversations().any(|messages| messages.first().is_some_and(|first| first.is_system()));

@@ -87,7 +87,7 @@ impl Reader {
         rows.iter().filter_map(|row| self.read(row.clone(), &mut Warnings::default()).ok())
     }
 
-    fn reads_any(&self, rows: &[Fields]) -> bool {
+    pub fn reads_any(&self, rows: &[Fields]) -> bool {
         self.records(rows).next().is_some()
     }
 

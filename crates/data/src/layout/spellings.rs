@@ -242,6 +242,9 @@ pub fn is_layout_column(name: &str) -> bool {
     names_in(SPELLINGS.iter()).any(|known| known.eq_ignore_ascii_case(name))
 }
 
+/// The names of a list of scores, in the order in which the ranked layout looks for them.
+pub const SCORE_COLUMNS: &[&str] = SCORES.names;
+
 /// The columns that add to a prompt, such as the system prompt, as `--column` names them. A column is listed if it is
 /// present under any of its names.
 pub fn columns_beside_prompt(is_present: impl Fn(&str) -> bool) -> impl Iterator<Item = &'static str> {

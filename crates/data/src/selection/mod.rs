@@ -54,14 +54,15 @@ impl Picks {
         }
     }
 
-    fn narrow(self, part: Range<u64>) -> Self {
+    fn narrow(&mut self, part: Range<u64>) {
         match self {
             Self::Range(rows) => {
                 let at = |position| rows.start.saturating_add(position).min(rows.end);
-                Self::Range(at(part.start)..at(part.end))
+                *rows = at(part.start)..at(part.end);
             }
             Self::List(rows) => {
-                Self::List(rows.into_iter().take(part.end as usize).skip(part.start as usize).collect())
+                rows.truncate(part.end as usize);
+                rows.drain(..rows.len().min(part.start as usize));
             }
         }
     }
@@ -103,7 +104,7 @@ impl Selection {
             picks = picks.gather(random::torch_randperm(count, sample.min(count), options.seed));
         }
         if let Some(limit) = options.limit {
-            picks = picks.narrow(0..limit);
+            picks.narrow(0..limit);
         }
         if options.shuffle {
             let count = picks.count(source)?;
@@ -119,7 +120,7 @@ impl Selection {
             }
             let count = picks.count(source)?;
             unsharded_rows = Some(picks.fingerprint());
-            picks = picks.narrow(shard.of(count));
+            picks.narrow(shard.of(count));
         }
         Ok(Self { notes, unsharded_rows, ..Self::of_picks(picks) })
     }
@@ -130,7 +131,7 @@ impl Selection {
     }
 
     pub fn truncate(&mut self, rows: u64) {
-        self.picks = std::mem::replace(&mut self.picks, Picks::List(Vec::new())).narrow(0..rows);
+        self.picks.narrow(0..rows);
     }
 
     fn of_picks(picks: Picks) -> Self {

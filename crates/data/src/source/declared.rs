@@ -21,8 +21,12 @@ pub(crate) fn class_names(schema: &Schema, column: &str) -> Vec<String> {
     names.and_then(Result::ok).unwrap_or_default()
 }
 
-/// Fails if a layout would take the column's values for something that they are not.
-pub(crate) fn check_readable(schema: &Schema, column: &str) -> Result<(), String> {
+/// Fails if a layout would take the values of one of the columns for something that they are not.
+pub(crate) fn check_readable(schema: &Schema, columns: &[String]) -> Result<(), String> {
+    columns.iter().try_for_each(|column| check_column(schema, column))
+}
+
+fn check_column(schema: &Schema, column: &str) -> Result<(), String> {
     if type_at(schema, column).is_some_and(holds_bytes) {
         return Err(format!(
             "`{column}` holds bytes, and only text can be read. If they are UTF-8, cast them to strings"

@@ -186,9 +186,7 @@ impl Source {
         Ok(Box::new(batches.map(move |batch| {
             let batch = batch?;
             if !is_checked && batch.num_rows() > 0 {
-                for column in &columns {
-                    declared::check_readable(batch.schema_ref(), column).map_err(|cause| Error::input(&file, cause))?;
-                }
+                declared::check_readable(batch.schema_ref(), &columns).map_err(|cause| Error::input(&file, cause))?;
                 is_checked = true;
             }
             Ok(batch)

@@ -7,7 +7,7 @@ use clap::ArgAction::Set;
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
 use tokenmill_data::sink::Table;
-use tokenmill_data::{Fields, InputOptions, Shard};
+use tokenmill_data::{Fields, InputOptions, Layout, Shard};
 use tokenmill_record::{Chat, Fault, Message, Rejection, SYSTEM, USER, Warnings};
 use tokenmill_text::pack::{PackedRows, Padding, Sequences, best_fit, wrap};
 use tokenmill_text::{Overflow, TextOptions, Tokens, TrainOn, strip};
@@ -240,7 +240,7 @@ impl Huginn {
             input.column = vec![("instruction".into(), self.q_col.clone()), ("output".into(), self.a_col.clone())];
             text.system = Some(SYSTEM_PROMPT.into());
         } else {
-            input.layout = Some(tokenmill_data::Layout::Text);
+            input.layout = Some(Layout::Text);
         }
         let length = self.length() as u32;
         if self.pack {

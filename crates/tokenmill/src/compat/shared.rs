@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tokenmill_data::{Layout, column, column_key, columns_beside_prompt};
+use tokenmill_data::{Dataset, Layout, column, column_key, columns_beside_prompt};
 
 use super::command_line::note_native_command;
 use crate::input::{Input, SurveyedColumns};
@@ -41,50 +41,47 @@ pub(super) fn run_and_show(job: impl Into<Job>, context: &Context) -> Result<Fin
     Ok(finished)
 }
 
-/// Leaves out the columns that add to a prompt, which the scripts do not read. Returns the names of all the columns,
-/// or none for a pipe, which cannot be read twice.
+/// Has a job read `chosen` and `rejected` as the scripts do, without the columns that add to a prompt. Returns the
+/// names of all the columns, or none for a pipe, which cannot be read twice.
 ///
 /// Only those that are there are left out, so that other data keeps the settings that its earlier work has stored.
-pub(super) fn read_as_script(input: &mut InputOptions, context: &Context) -> Result<Vec<String>> {
-    let is_pipe = |name: &String| name == "-" || fs::metadata(name).is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
-    let is_read_once = input.data.iter().any(is_pipe);
-    let mut names = Vec::new();
-    if !is_read_once {
-        let unselected = InputOptions::new(&input.data).read_like(input);
-        let surveyed = SurveyedColumns::all(&Input::open(&unselected, context)?)?;
-        names.extend(surveyed.columns.into_iter().map(|(name, _)| name));
-    }
-    let unread = columns_beside_prompt(|name| is_read_once || column_key(names.iter(), name).is_some());
-    input.column.extend(unread.map(|name| (name.into(), String::new())));
-    Ok(names)
-}
-
-/// The same for a script that reads `chosen` and `rejected`, whatever other layout the columns would fit.
 pub(super) fn read_pairs_as_script(input: &mut InputOptions, context: &Context) -> Result<Vec<String>> {
-    let names = read_as_script(input, context)?;
-    let has = |name| column_key(names.iter(), name).is_some();
-    if !has("chosen") || !has("rejected") {
-        return Ok(names);
+    let is_pipe = |name: &String| name == "-" || fs::metadata(name).is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
+    if input.data.iter().any(is_pipe) {
+        input.column.extend(columns_beside_prompt(|_| true).map(left_out));
+        return Ok(Vec::new());
     }
     let unselected = InputOptions::new(&input.data).read_like(input);
     let opened = Input::open(&unselected, context)?;
-    let is_filled =
-        |name| opened.dataset.sample.iter().any(|row| column(row, name).is_some_and(|value| !value.is_null()));
-    if has("conversations") && (is_filled("prompt") || is_filled("query")) {
-        input.column.push(("conversations".into(), String::new()));
+    let names = Vec::from_iter(SurveyedColumns::all(&opened)?.columns.into_iter().map(|(name, _)| name));
+    let has = |name: &str| column_key(names.iter(), name).is_some();
+    input.column.extend(columns_beside_prompt(has).map(left_out));
+    if has("chosen") && has("rejected") {
+        prefer_pairs(input, &opened.dataset, has("conversations"));
     }
+    Ok(names)
+}
+
+/// The scripts read a pair, whatever other layout the columns would fit.
+fn prefer_pairs(input: &mut InputOptions, dataset: &Dataset, has_conversations: bool) {
     let reads_pairs = |layout| {
-        let mut options = unselected.clone();
+        let mut options = input.clone();
         options.layout = layout;
-        let reader = opened.dataset.reader(&options, &Layout::ALL);
-        reader.is_ok_and(|reader| {
-            reader.layout == Layout::Pair && reader.records(&opened.dataset.sample).next().is_some()
-        })
+        let reader = dataset.reader(&options, &Layout::ALL);
+        reader.is_ok_and(|reader| reader.layout == Layout::Pair && reader.reads_any(&dataset.sample))
     };
     if !reads_pairs(None) && reads_pairs(Some(Layout::Pair)) {
         input.layout = Some(Layout::Pair);
     }
-    Ok(names)
+    let is_filled = |name| dataset.sample.iter().any(|row| column(row, name).is_some_and(|value| !value.is_null()));
+    if has_conversations && (is_filled("prompt") || is_filled("query")) {
+        input.column.push(left_out("conversations"));
+    }
+}
+
+/// What `--column NAME=` says.
+fn left_out(name: &str) -> (String, String) {
+    (name.into(), String::new())
 }
 
 /// The scripts replace what they find.

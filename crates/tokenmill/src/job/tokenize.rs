@@ -120,11 +120,13 @@ impl Tokenize {
                 };
                 texts.into_iter().map(sequence).collect::<Result<Vec<_>, Rejection>>()
             };
-            let most_responses =
-                reader.records(&input.dataset.sample).map(|record| record.responses()).fold(1, usize::max);
+            let padded_row_tokens = padding.map(|padding| {
+                let responses = reader.records(&input.dataset.sample).map(|record| record.responses());
+                responses.fold(1, usize::max) * padding.length
+            });
             let is_full = |position, rows: usize, bytes| {
                 input::is_full(position, rows, bytes)
-                    || padding.is_some_and(|padding| rows * most_responses * padding.length >= PADDED_CHUNK_TOKENS)
+                    || padded_row_tokens.is_some_and(|tokens| rows * tokens >= PADDED_CHUNK_TOKENS)
             };
             let pass = Pass {
                 skip: output.tally().rows_read,

@@ -1,7 +1,7 @@
 //! The one layout that a mix is written in.
 
 use tokenmill_data::{Fields, Labelled, Layout, Reader};
-use tokenmill_record::{ASSISTANT, Chat, Message, PromptForm, Record, Rejection, USER, Warning, Warnings};
+use tokenmill_record::{ASSISTANT, Chat, Message, PromptForm, Record, Rejection, USER, Warnings};
 
 use crate::input::Input;
 use crate::job::trl_rows::one_conversation;
@@ -71,10 +71,7 @@ impl Form {
             },
             document => return Ok(document),
         };
-        if chat.responses.len() > 1 && chat.best().is_none() {
-            warnings.add(Warning::Unranked);
-        }
-        let best = chat.best().unwrap_or(0);
+        let best = chat.best_or_first(warnings);
         Ok(Record::Chat(one_conversation(chat, best)?))
     }
 }

@@ -1,7 +1,7 @@
 //! The texts to pack, from rows of text or rows of ids.
 
 use tokenmill_data::{Fields, Layout, Reader};
-use tokenmill_record::{Record, Rejection, Warning, Warnings};
+use tokenmill_record::{Record, Rejection, Warnings};
 use tokenmill_text::{Tokens, TrainOn};
 
 use super::Pack;
@@ -71,10 +71,7 @@ impl Rows {
 
 fn keep_best_response(record: &mut Record, warnings: &mut Warnings) {
     let Record::Chat(chat) = record else { return };
-    if chat.best().is_none() && chat.responses.len() > 1 {
-        warnings.add(Warning::Unranked);
-    }
-    let best = chat.responses.swap_remove(chat.best().unwrap_or(0));
+    let best = chat.responses.swap_remove(chat.best_or_first(warnings));
     chat.responses = vec![best];
     chat.ranks.clear();
 }

@@ -1,7 +1,7 @@
 //! The columns that `select` makes for a row: its best and worst responses, and its scores.
 
 use serde_json::Value;
-use tokenmill_data::{Fields, Layout, column};
+use tokenmill_data::{Fields, Layout, SCORE_COLUMNS, column};
 use tokenmill_record::{Chat, Record, Rejection, quoted};
 
 use super::join::Join;
@@ -113,7 +113,7 @@ impl<'a> OwnColumns<'a> {
     pub fn note_on_displaced_ratings(&self, sample: &[Fields]) -> Option<String> {
         self.scores.iter().flatten().find(|(_, name)| name == "scores")?;
         let has_list = |name: &&str| sample.iter().any(|row| column(row, name).is_some_and(Value::is_array));
-        let own = ["ratings", "rewards"].into_iter().find(has_list)?;
+        let own = SCORE_COLUMNS.iter().copied().filter(|name| *name != "scores").find(has_list)?;
         Some(format!(
             "a later job ranks the responses by the new `scores`, and not by `{own}`. \
              `--scores NAME=FILE` gives the column another name"
