@@ -1,8 +1,5 @@
 //! Embedding tables. One that is on the card costs a batch only the upload of its token ids.
 
-use std::collections::BTreeSet;
-
-use rayon::prelude::*;
 use tokenmill_kernels::{Float, Precision, Result, Table, TensorShape, check};
 
 use crate::Cuda;
@@ -48,15 +45,8 @@ pub(crate) fn look_up(
     let (values, precision, rows) = match &uploaded.on_card {
         Some((values, precision)) => (values, *precision, device.memory.upload(rows)?),
         None => {
-            // Most of a batch's tokens are repeats.
-            let distinct = Vec::from_iter(BTreeSet::from_iter(rows.iter().copied()));
-            let mut values = vec![0.0; distinct.len() * shape.width];
-            values
-                .par_chunks_mut(shape.width)
-                .zip(&distinct)
-                .try_for_each(|(values, &row)| uploaded.table.read_row(row, values))?;
+            let (values, places) = uploaded.table.read_distinct(rows)?;
             needed_rows = device.memory.upload(&values)?;
-            let places = Vec::from_iter(rows.iter().map(|row| distinct.partition_point(|other| other < row) as u32));
             (&*needed_rows, Precision::F32, device.memory.upload(&places)?)
         }
     };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use rayon::prelude::*;
 
 use crate::error::ensure;
 use crate::{Activation, DeltaShape, MatrixLayout, MatrixShape, Narrow, Precision, Result, TensorShape};
@@ -159,8 +160,16 @@ impl AsRef<TensorShape> for Table {
 }
 
 impl Table {
-    pub fn read_row(&self, row: u32, values: &mut [f32]) -> io::Result<()> {
-        self.stored.read_f32(row as usize..row as usize + 1, values)
+    /// The values of the distinct `rows`, and each row's place among those. Most of a batch's tokens are repeats.
+    pub fn read_distinct(&self, rows: &[u32]) -> io::Result<(Vec<f32>, Vec<u32>)> {
+        let mut distinct = rows.to_vec();
+        distinct.par_sort_unstable();
+        distinct.dedup();
+        let mut values = vec![0.0; distinct.len() * self.shape.width];
+        let read = |(values, &row): (&mut [f32], &u32)| self.stored.read_f32(row as usize..row as usize + 1, values);
+        values.par_chunks_mut(self.shape.width).zip(&distinct).try_for_each(read)?;
+        let places = rows.par_iter().map(|row| distinct.partition_point(|other| other < row) as u32).collect();
+        Ok((values, places))
     }
 }
 

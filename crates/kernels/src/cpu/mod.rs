@@ -135,14 +135,15 @@ impl Device for Cpu {
         let shape = check::look_up::<Self>(table, rows, sum.as_ref())?;
         let is_added = sum.is_some();
         let mut output = sum.unwrap_or_else(|| Tensor::new(&self.memory, shape));
-        let buffer = || vec![0.0; shape.width];
-        output.par_rows_mut().zip(rows).try_for_each_init(buffer, |stored, (target, &row)| {
-            table.read_row(row, stored)?;
-            for (target, stored) in target.iter_mut().zip(&*stored) {
-                *target = if is_added { *target + scale * stored } else { scale * stored };
+        let (distinct, places) = table.read_distinct(rows)?;
+        output.par_rows_mut().zip(places).for_each(|(target, place)| {
+            let stored = &distinct[place as usize * shape.width..];
+            if is_added {
+                target.iter_mut().zip(stored).for_each(|(target, stored)| *target += scale * stored);
+            } else {
+                target.iter_mut().zip(stored).for_each(|(target, stored)| *target = scale * stored);
             }
-            std::io::Result::Ok(())
-        })?;
+        });
         Ok(output)
     }
 

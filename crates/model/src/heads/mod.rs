@@ -1,4 +1,4 @@
-//! Reward heads. They are tiny beside the body, so they run in f64 on the states that are read out.
+//! Reward heads. They are small beside the body, so they run on the host, in f64, on the states that are read out.
 
 mod mixture;
 mod stack;

@@ -96,13 +96,18 @@ impl Dense {
     }
 }
 
-/// Sums in eight lanes, which the compiler can keep in one vector.
+/// Sums in eight lanes, which the compiler keeps in vectors if it sees whole chunks.
 pub(super) fn dot(weights: &[f32], values: &[f64]) -> f64 {
-    let mut lanes = [0.0; 8];
-    for (weights, values) in weights.chunks(8).zip(values.chunks(8)) {
+    const LANES: usize = 8;
+    let mut lanes = [0.0; LANES];
+    let mut add = |weights: &[f32], values: &[f64]| {
         for ((lane, &weight), value) in lanes.iter_mut().zip(weights).zip(values) {
             *lane += f64::from(weight) * value;
         }
-    }
+    };
+    let (whole_weights, last_weights) = weights.as_chunks::<LANES>();
+    let (whole_values, last_values) = values.as_chunks::<LANES>();
+    whole_weights.iter().zip(whole_values).for_each(|(weights, values)| add(weights, values));
+    add(last_weights, last_values);
     lanes.iter().sum()
 }

@@ -1,5 +1,7 @@
 //! One run of a model over a dataset. Tokenizing, the model and writing overlap, joined by short queues.
 
+use rayon::ThreadPool;
+use rayon::prelude::*;
 use tokenmill_model::{Engine, Head, Profile, Readings, Sequence};
 
 use super::batches::{Batcher, Row};
@@ -50,10 +52,11 @@ pub(super) fn run(
     let has_file = destination.path.is_some();
     let facts = setup.facts.clone();
     let added_tokens = setup.encoding.tokenizer.added.clone();
+    let pool = context.pool()?;
     let write = |plan: Plan, forward: &dyn Forward| {
         Output::begin(destination, plan, &table.table, Some(&setup.input))?.fill(|output| {
             setup.encoding.use_start_date(output);
-            Run { setup: &setup, read_outs: &read_outs, table: &table, forward }.write_all(output, &totals)
+            Run { setup: &setup, read_outs: &read_outs, table: &table, forward, pool: &pool }.write_all(output, &totals)
         })
     };
     match &model {
@@ -68,7 +71,7 @@ pub(super) fn run(
             let with_lm_head = read_outs.each.iter().any(|read_out| matches!(read_out.head(), Head::Language));
             plan.notes.extend(engine.prepare(with_lm_head, &added_tokens, &context.stop)?);
             if has_file {
-                plan.settings.model = Some(context.pool()?.install(|| checkpoint.fingerprint())?);
+                plan.settings.model = Some(pool.install(|| checkpoint.fingerprint())?);
                 plan.reads.extend(checkpoint.paths()?);
             }
             write(plan, &Native::new(engine))
@@ -101,6 +104,7 @@ struct Run<'a> {
     read_outs: &'a ReadOuts,
     table: &'a ResultTable,
     forward: &'a dyn Forward,
+    pool: &'a ThreadPool,
 }
 
 impl<'a> Run<'a> {
@@ -153,23 +157,23 @@ impl<'a> Run<'a> {
         batcher.finish().into_iter().try_for_each(feed)
     }
 
-    fn part(&self, batch: Batch, readings: Readings, profile: Profile) -> Result<Part> {
+    fn part(&self, batch: Batch<'a>, readings: Readings, profile: Profile) -> Result<Part> {
         let columns = &self.read_outs.columns;
         let mut tally = Tally { profile, devices: [self.setup.facts.device.clone()].into(), ..Tally::default() };
         let mut readings = readings.into_iter();
-        let mut finish = |Prepared { sequences, texts, finish }| {
-            let mut own_tally = Tally::default();
-            let cells = finish(readings.by_ref().take(sequences.len()).collect(), &mut own_tally);
-            if !columns.iter().zip(&cells).all(|(column, cell)| column.can_hold(cell)) {
-                return Err("the model gave a value that is not finite");
-            }
+        let mut with_readings = |prepared: Prepared<'a>| {
+            let own = Vec::from_iter(readings.by_ref().take(prepared.sequences.len()));
+            Ok((prepared, own))
+        };
+        let rows = Vec::from_iter(batch.into_iter().map(|outcome| outcome.and_then(&mut with_readings)));
+        // On one thread, a head with a hidden layer would not keep up with a GPU or with many cores.
+        let finish = |outcome: Outcome<_>| outcome.and_then(|(prepared, readings)| self.finish(prepared, readings));
+        let finished: Vec<_> = self.pool.install(|| rows.into_par_iter().map(finish).collect());
+        let mut count = |(cells, own_tally)| {
             tally.add(own_tally);
-            for sequence in &sequences[..texts] {
-                tally.count_text(sequence.tokens.len());
-            }
             Ok(cells)
         };
-        let mut chunk: Chunk<Vec<Cell>> = batch.into_iter().map(|outcome| outcome.and_then(&mut finish)).collect();
+        let mut chunk: Chunk<Vec<Cell>> = finished.into_iter().map(|outcome| outcome.and_then(&mut count)).collect();
         chunk.ledger.tally.add(tally);
         let mut arrays = Vec::new();
         for (index, column) in columns.iter().enumerate() {
@@ -178,6 +182,20 @@ impl<'a> Run<'a> {
             arrays.push(column.array(&cells));
         }
         self.table.part(chunk, arrays)
+    }
+
+    /// One row's cells, and what it adds to the counts.
+    fn finish(&self, prepared: Prepared, readings: Readings) -> Result<(Vec<Cell>, Tally), &'static str> {
+        let Prepared { sequences, texts, finish } = prepared;
+        let mut tally = Tally::default();
+        let cells = finish(readings, &mut tally);
+        if !self.read_outs.columns.iter().zip(&cells).all(|(column, cell)| column.can_hold(cell)) {
+            return Err("the model gave a value that is not finite");
+        }
+        for sequence in &sequences[..texts] {
+            tally.count_text(sequence.tokens.len());
+        }
+        Ok((cells, tally))
     }
 }
 
