@@ -244,6 +244,17 @@ def test_a_second_process_waits_for_the_first_and_fetches_nothing():
         assert second.wait() == 0 and not any("bytes=" in request for request in hub.requests)
 
 
+def test_pages_that_go_in_a_circle_are_refused(cli):
+    def link_to_itself(handler):
+        if "/tree/" in handler.path:
+            handler.reply(200, b"[]", {"Link": f'<http://{handler.headers["Host"]}{handler.path}>; rel="next"'})
+        return "/tree/" in handler.path
+
+    with serve(DATASET) as hub:
+        hub.interfere = link_to_itself
+        assert "go in a circle" in cli(*CONVERT, env=hub.env, code=1, timeout=60).stderr
+
+
 def test_the_token_goes_only_to_the_hub(cli):
     with serve(DATASET) as hub, serve(DATASET) as storage:
         tokens = {hub: set(), storage: set()}

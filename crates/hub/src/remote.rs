@@ -1,6 +1,6 @@
 //! A Hub repository at one commit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
@@ -225,7 +225,11 @@ impl Remote {
 fn list_tree(client: &Client, first_page: String, what: &str) -> Result<Option<Listing>> {
     let mut listing = Listing::new();
     let mut page = Some(first_page.clone());
+    let mut visited = HashSet::new();
     while let Some(url) = page {
+        if !visited.insert(url.clone()) {
+            return Err(Error::Hub { what: what.into(), source: "the server's pages of files go in a circle".into() });
+        }
         let entries: Vec<TreeEntry>;
         (entries, page) = match client.json(&url, what, RETRIES) {
             Err(Error::NotFound(_)) if url == first_page => return Ok(None),
