@@ -1,5 +1,6 @@
 """No part of a checkpoint is left out in silence, and no two versions of one are mixed."""
 
+import re
 import shutil
 import subprocess
 import time
@@ -61,12 +62,27 @@ def test_a_tensor_that_cannot_change_them_is_passed_by(small, job, name, is_note
     assert (name in str(result)) == is_noted
 
 
-@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module."])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
-def test_a_state_dict_from_torch_compile_or_ddp(small, architecture, wrapper):
-    model = small(architecture)
-    folder = altered(model, tensors=lambda tensors: {wrapper + name: tensor for name, tensor in tensors.items()})
-    assert_close(tokenmill.logprobs(ROWS, folder), Peer("logprobs", model).run(ROWS))
+def renamed(model, pattern, replacement):
+    return altered(model, tensors=lambda own: {re.sub(pattern, replacement, name): own[name] for name in own})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module."),
+        ("^", "_orig_mod.module."),
+        (r"layers\.\d+\.", r"\g<0>_orig_mod._checkpoint_wrapped_module."),
+    ],
+)
+@pytest.mark.parametrize(("job", "architecture"), [("logprobs", "llama"), ("logprobs", "qwen2"), ("score", "llama")])
+def test_a_state_dict_from_torch_compile_or_ddp(small, job, architecture, pattern, replacement):
+    model = small(architecture, labels=1 if job == "score" else None)
+    assert_close(getattr(tokenmill, job)(ROWS, renamed(model, pattern, replacement)), Peer(job, model).run(ROWS))
+
+
+def test_a_state_dict_from_a_class_that_holds_the_model(model):
+    assert_close(tokenmill.logprobs(ROWS, renamed(model, "^", "policy.")), Peer("logprobs", model).run(ROWS))
 
 
 @pytest.mark.parametrize(

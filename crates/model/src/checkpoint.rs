@@ -242,7 +242,7 @@ impl Checkpoint {
         if spec.encoder.is_some() {
             return Err(self.weights.fault("it is an encoder, which gives no probabilities for a next token"));
         }
-        // `torch.compile` and DDP put a name before every tensor's, as in `_orig_mod.model.` and `_orig_mod.lm_head`.
+        // A class that holds the model puts its name before every tensor's, as in `policy.model.` and `policy.lm_head`.
         let wrapper = self.prefix.trim_end_matches('.').rsplit_once('.').map(|(wrapper, _)| wrapper);
         let wrapped = wrapper.map(|wrapper| format!("{wrapper}.lm_head"));
         let name = match LM_HEADS.into_iter().chain(wrapped.as_deref()).find(|name| self.has_module(name)) {

@@ -70,13 +70,13 @@ impl WeightSource {
         if let Some(file) = adapter::WEIGHT_FILES.iter().find(|file| repo.has(file) && !has_adapter(&repo)) {
             return Err(Error::file(&repo, file, "it is a PEFT adapter, and its adapter_config.json is missing"));
         }
-        let is_wanted = |tensor: &str| !is_within(tensor, other_modules);
+        let is_wanted = |tensor: &str| !is_within(&current_name(tensor), other_modules);
         let mut files = Vec::new();
         let mut tensors = BTreeMap::new();
         for name in file_names(&repo, is_wanted)? {
             let (file, entries) = WeightFile::read_header(repo.clone(), name)?;
             let wanted = entries.into_iter().filter(|(name, _)| is_wanted(name));
-            tensors.extend(wanted.map(|(name, entry)| (current_name(name), (files.len(), entry))));
+            tensors.extend(wanted.map(|(name, entry)| (current_name(&name), (files.len(), entry))));
             files.push(file);
         }
         let mut source = Self { repo: repo.clone(), files, tensors, quantization, adapter: None };
@@ -312,9 +312,18 @@ fn is_within(tensor: &str, modules: &[&str]) -> bool {
     tensor.split('.').take(3).any(|module| modules.contains(&module))
 }
 
-/// The first BERT checkpoints have TensorFlow's names for a norm's tensors.
-fn current_name(name: String) -> String {
-    name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+/// A tensor's name as transformers has it today.
+fn current_name(name: &str) -> String {
+    /// Those of `torch.compile` and activation checkpointing, which may wrap each layer, and TensorFlow's for a norm.
+    const RENAMED: [(&str, &str); 4] = [
+        ("_orig_mod.", ""),
+        ("_checkpoint_wrapped_module.", ""),
+        ("LayerNorm.gamma", "LayerNorm.weight"),
+        ("LayerNorm.beta", "LayerNorm.bias"),
+    ];
+    const DDP_WRAPPER: &str = "module.";
+    let name = RENAMED.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new));
+    name.trim_start_matches(DDP_WRAPPER).to_owned()
 }
 
 /// safetensors where a checkpoint has them, else PyTorch's pickles.
