@@ -211,6 +211,16 @@ def test_the_best_of_one_response_is_that_response(small, suffix):
         tokenmill.select(data, by="length", responses="best")
 
 
+@pytest.mark.parametrize("column", ["reward", "reward_scores"])
+def test_a_name_that_two_results_have_is_refused(column):
+    data = [{"text": "a"}, {"text": "b"}]
+    for name, values in {"a.jsonl": [1, 2], "b.jsonl": [2, 1]}.items():
+        write_rows(name, [{"row": row, column: value} for row, value in enumerate(values)])
+    assert tokenmill.select(data, "b.jsonl", by="reward", highest=1).table["text"].to_pylist() == ["a"]
+    with pytest.raises(tokenmill.UsageError, match=f"several results have `{column}`"):
+        tokenmill.select(data, ["a.jsonl", "b.jsonl"], by="reward", highest=1)
+
+
 def test_a_row_with_more_scores_than_responses_is_listed_wherever_its_best_is():
     data = [{"prompt": "?", "chosen": "a", "rejected": "b", "reward": reward} for reward in ([1, 9], [1, 9, 5])]
     assert reasons(tokenmill.select(data, by="reward")) == {1: "more scores than responses"}

@@ -105,22 +105,15 @@ impl Scope<'_> {
         }
         for is_named in [false, true] {
             let files = self.results.iter().enumerate().filter(|(_, file)| file.scores.name.is_some() == is_named);
-            match Vec::from_iter(files.filter_map(|(result, file)| Some((result, file.key(name)?))))[..] {
-                [] => {}
-                [(result, column)] => return Ok(Some(Binding::Column { result, column: column.clone() })),
-                _ => {
-                    return Err(format!(
-                        "several results have `{name}`. Name each, as in `--scores NAME=FILE`, and write `NAME.{name}`"
-                    ));
-                }
+            if let Some(binding) = only_column(files.filter_map(|(result, file)| Some((result, file.key(name)?))))? {
+                return Ok(Some(binding));
             }
         }
         let sample = &self.input.dataset.sample;
         let Some(key) = column_key(sample.iter().flat_map(Fields::keys), name) else {
             // As the first release had it, `reward` may stand for `reward_scores`.
-            let mut suffixed =
-                self.results.iter().enumerate().filter_map(|(result, file)| Some((result, file.suffixed_key(name)?)));
-            return Ok(suffixed.next().map(|(result, column)| Binding::Column { result, column: column.clone() }));
+            let files = self.results.iter().enumerate();
+            return only_column(files.filter_map(|(result, file)| Some((result, file.suffixed_key(name)?))));
         };
         let cells = Vec::from_iter(sample.iter().filter_map(|fields| fields.get(key)));
         let is_spelled_value = self.input.dataset.source.is_csv() && spell_values(&cells);
@@ -270,6 +263,17 @@ impl Formula {
 pub(super) struct Numbers {
     pub values: Vec<f64>,
     pub is_list: bool,
+}
+
+/// `found` has each result that has the column, with its own spelling of it.
+fn only_column<'a>(mut found: impl Iterator<Item = (usize, &'a String)>) -> Result<Option<Binding>, String> {
+    let Some((result, column)) = found.next() else { return Ok(None) };
+    if found.next().is_some() {
+        return Err(format!(
+            "several results have `{column}`. Name each, as in `--scores NAME=FILE`, and write `NAME.{column}`"
+        ));
+    }
+    Ok(Some(Binding::Column { result, column: column.clone() }))
 }
 
 /// Whether a CSV file's cells are numbers, switches or lists. Some among them may say that a value is missing.
