@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -115,6 +116,17 @@ def test_threads_share_a_model_whose_logits_are_capped_and_that_is_being_trained
         for result, values in zip(found, expected * 8, strict=True):
             assert_close(result, values)
     assert network.training
+
+
+def test_a_model_can_be_pickled_after_its_layers_have_been_read(model):
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    loaded = tokenmill.Model(network, dtype="f32")
+    expected = tokenmill.embed(ROWS, model, layers="all", dtype="f32").table["layer_embeddings"].to_pylist()
+    for _ in range(2):
+        assert_close(tokenmill.embed(ROWS, loaded, layers="all"), {"layer_embeddings": expected})
+        loaded = pickle.loads(pickle.dumps(loaded))
+    states = network(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states
+    assert len(states) == network.config.num_hidden_layers + 1
 
 
 def test_the_wheels_command_runs_shards_that_merge(model, cli):

@@ -19,6 +19,7 @@ from tokenmill._transformers.packing import Row, batches, separate_rows, shared_
 BATCH_TOKENS = {"cpu": 512}
 ACCELERATOR_BATCH_TOKENS = 16384
 NO_CONTEXT = 1 << 31
+HAS_CAPTURE_HOOKS = "_output_capturing_hooks_installed"
 ADAPTER_SETTINGS = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -34,6 +35,22 @@ def context_length(config: Any) -> int:
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
     return context if context > 0 else NO_CONTEXT
+
+
+@contextmanager
+def removing_capture_hooks(model: Any) -> Iterator[None]:
+    """transformers leaves the hooks by which it reads inner layers, and the model can then not be pickled."""
+    unmarked = [module for module in model.modules() if HAS_CAPTURE_HOOKS not in vars(module)]
+    earlier = {key for module in model.modules() for key in module._forward_hooks}
+    try:
+        yield
+    finally:
+        if marked := [module for module in unmarked if HAS_CAPTURE_HOOKS in vars(module)]:
+            for module in marked:
+                delattr(module, HAS_CAPTURE_HOOKS)
+            for module in model.modules():
+                for key in module._forward_hooks.keys() - earlier:
+                    del module._forward_hooks[key]
 
 
 class Engine:
@@ -60,7 +77,7 @@ class Engine:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Threads take turns, and a model that is being trained is left as it was found."""
-        with MODEL_LOCKS.setdefault(self.model, threading.Lock()), torch.no_grad():
+        with MODEL_LOCKS.setdefault(self.model, threading.Lock()), removing_capture_hooks(self.model), torch.no_grad():
             training = [module for module in self.model.modules() if module.training]
             threads = torch.get_num_threads()
             torch.set_num_threads(self.threads or threads)
