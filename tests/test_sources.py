@@ -4,7 +4,9 @@ import csv
 import gzip
 import io
 import json
+import os
 import resource
+import threading
 from pathlib import Path
 
 import datasets
@@ -115,6 +117,19 @@ def test_a_title_that_may_be_the_tables_own_rows_is_named_with_a_remedy(table, n
     Path("a.csv").write_text(table)
     assert f"If the header is {names}, rows were left out" in str(tokenmill.convert("a.csv"))
     assert len(tokenmill.convert("a.csv", column=column).table) == 3
+
+
+def test_a_waived_column_does_not_make_a_title_the_header():
+    Path("a.csv").write_text("My export,,,\nsystem,prompt,chosen,rejected\nBe brief,Hi,Hello,No\n")
+    assert tokenmill.convert("a.csv", column={"system": ""}).table["prompt"].to_pylist() == [[user("Hi")]]
+
+
+def test_indices_may_come_through_a_pipe(cli):
+    Path("a.txt").write_text("a\nb\nc\n")
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=["2, 0"], daemon=True).start()
+    cli("convert", "a.txt", "--indices", "pipe", "--out", "piped.jsonl", timeout=60)
+    assert [row["text"] for row in read_rows("piped.jsonl")] == ["c", "a"]
 
 
 def test_bytes_are_not_taken_for_text():

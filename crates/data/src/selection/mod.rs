@@ -74,6 +74,8 @@ pub struct Selection {
     pub notes: Vec<String>,
     /// A hash of the picks that a shard was cut from.
     pub unsharded_rows: Option<u64>,
+    /// A hash of the file of indices, which may be a pipe and is read only once.
+    pub indices_hash: Option<u64>,
     /// The picked rows, where their order is not the source's, and the columns that they lack.
     spool: Mutex<Option<(Arc<Spool>, Unread)>>,
 }
@@ -89,9 +91,12 @@ impl Selection {
         if !options.filters.is_empty() {
             picks = Self::of_picks(picks).filter(source, &options.filters, sample)?;
         }
+        let mut indices_hash = None;
         if let Some(path) = &options.indices {
             let count = picks.count(source)?;
-            picks = picks.gather(read_indices(path, count)?);
+            let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
+            indices_hash = Some(xxh3_64(text.as_bytes()));
+            picks = picks.gather(parse_indices(path, &text, count)?);
         }
         let mut notes = Vec::new();
         if let Some(sample) = options.sample {
@@ -122,7 +127,7 @@ impl Selection {
             unsharded_rows = Some(picks.fingerprint());
             picks.narrow(shard.of(count));
         }
-        Ok(Self { notes, unsharded_rows, ..Self::of_picks(picks) })
+        Ok(Self { notes, unsharded_rows, indices_hash, ..Self::of_picks(picks) })
     }
 
     /// These rows of the source, in this order.
@@ -135,7 +140,7 @@ impl Selection {
     }
 
     fn of_picks(picks: Picks) -> Self {
-        Self { picks, notes: Vec::new(), unsharded_rows: None, spool: Mutex::new(None) }
+        Self { picks, notes: Vec::new(), unsharded_rows: None, indices_hash: None, spool: Mutex::new(None) }
     }
 
     /// A row may have the `unread` columns all the same.
@@ -266,8 +271,7 @@ fn holds(value: &Value, wanted: &str) -> bool {
 }
 
 /// Whole numbers, as a JSON array or apart by commas or lines. A negative one counts from the end.
-fn read_indices(path: &Path, count: u64) -> Result<Vec<u64>> {
-    let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
+fn parse_indices(path: &Path, text: &str, count: u64) -> Result<Vec<u64>> {
     let mut indices = Vec::new();
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         for word in line.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty()) {

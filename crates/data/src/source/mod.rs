@@ -142,7 +142,9 @@ impl Source {
             }
             None => locate::parts(options, hub, &mut notes)?,
         };
-        let mapped = options.column.iter().flat_map(|(_, yours)| [yours, path_root(yours)]).map(String::from).collect();
+        // An empty name waives a column, and would match a title's empty cells.
+        let named = options.column.iter().map(|(_, yours)| yours.as_str()).filter(|yours| !yours.is_empty());
+        let mapped = named.flat_map(|yours| [yours, path_root(yours)]).map(String::from).collect();
         let max_row_bytes = options.max_row_bytes;
         let source = Self {
             name,

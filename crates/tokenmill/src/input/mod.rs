@@ -13,10 +13,9 @@ use tokenmill_data::{
     self as data, Dataset, Fields, InputOptions, InputSettings, Layout, Reader, Row, Rows, Unread, digest,
 };
 use tokenmill_record::{Rejection, Warnings, quoted};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::runtime::ordered;
-use crate::{Context, DroppedRow, Error, Progress, Result};
+use crate::{Context, DroppedRow, Progress, Result};
 
 const CHUNK_ROWS: usize = 2048;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -30,6 +29,8 @@ pub(crate) struct Input<'a> {
     pub layout: Option<Layout>,
     /// The layout, where the first release would have read the rows as another.
     pub new_layout: Option<Layout>,
+    /// It outlasts the first selection, which a job may replace.
+    indices_hash: Option<u64>,
     /// It is known once the layout is.
     reader: Option<Reader>,
     /// A resumed job keeps to the choice of its first run, which its digests depend on.
@@ -66,6 +67,7 @@ impl<'a> Input<'a> {
         let dataset = dataset?;
         Ok(Self {
             notes: [&dataset.source.notes[..], &dataset.selection.notes].concat(),
+            indices_hash: dataset.selection.indices_hash,
             dataset,
             options,
             context,
@@ -218,11 +220,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn settings(&self) -> Result<InputSettings> {
-        let mut indices = None;
-        if let Some(path) = &self.options.indices {
-            indices = Some(xxh3_64(&std::fs::read(path).map_err(Error::io(path))?));
-        }
-        Ok(InputSettings::new(self.options, self.dataset.source.fingerprint()?, indices))
+        Ok(InputSettings::new(self.options, self.dataset.source.fingerprint()?, self.indices_hash))
     }
 }
 
