@@ -154,6 +154,18 @@ def test_huginn_packs_each_batch_alone(model, tokenizer, cli, strategy):
     assert found[:]["input_ids"].shape == (len(expected), 64)
 
 
+def test_the_native_command_that_huginn_shows_packs_the_same_tokens(model, tokenizer, cli):
+    data = [{"text": row["text"].strip()} for row in documents(20)]
+    datasets.Dataset.from_list(data).save_to_disk("my docs")
+    flags = ["--tokenizer_name", model, "--dataset_location", "my docs", "--save_path", "out", "--max_length", 63]
+    done = cli("compat", "huginn", *flags)
+    words = shlex.split(re.search("native command is: tokenmill (.*)", done.stderr)[1])
+    cli(*words)
+    found = datasets.load_from_disk(words[words.index("--out") + 1]).with_format("torch")[:]
+    expected = sum(tokenizer([row["text"] + "<|im_end|>" for row in data])["input_ids"], [])
+    assert found["input_ids"].shape[1] == 64 and found["input_ids"][found["attention_mask"].bool()].tolist() == expected
+
+
 @torch.no_grad()
 def test_starling_writes_a_dict_of_layers_for_each_two_prompts(small, llama2, cli):
     flags = ["--model_name", llama2, "--reward_model", small(labels=1), "--max_length", 60]
