@@ -29,20 +29,19 @@ impl Kernel {
         KERNELS.get_or_init(|| {
             let mut kernels = Vec::new();
             #[cfg(target_arch = "x86_64")]
-            {
-                let pairs = Avx512::<{ avx512::BF16 }>::detect();
-                if let Some(amx) = Avx512::<{ avx512::AMX }>::detect()
-                    && pairs.is_some_and(|pairs| products_agree(amx, pairs))
-                {
-                    kernels.push(Self::new("amx", true, amx));
+            if let Some(plain) = Avx512::<{ avx512::PLAIN }>::detect() {
+                if let Some(pairs) = Avx512::<{ avx512::BF16 }>::detect() {
+                    let amx = Avx512::<{ avx512::AMX }>::detect().filter(|&amx| products_agree(amx, pairs));
+                    kernels.extend(amx.map(|amx| Self::with_bf16("amx", plain, amx)));
+                    kernels.push(Self::with_bf16("avx512-bf16", plain, pairs));
                 }
-                kernels.extend(pairs.map(|isa| Self::new("avx512-bf16", true, isa)));
-                kernels.extend(Avx512::<{ avx512::PLAIN }>::detect().map(|isa| Self::new("avx512", false, isa)));
-                kernels.extend(Avx2::detect().map(|isa| Self::new("avx2", false, isa)));
+                kernels.push(Self::new("avx512", plain));
             }
+            #[cfg(target_arch = "x86_64")]
+            kernels.extend(Avx2::detect().map(|isa| Self::new("avx2", isa)));
             #[cfg(target_arch = "aarch64")]
-            kernels.extend(crate::isa::neon::Neon::detect().map(|isa| Self::new("neon", false, isa)));
-            kernels.push(Self::new("portable", false, Portable::<false>));
+            kernels.extend(crate::isa::neon::Neon::detect().map(|isa| Self::new("neon", isa)));
+            kernels.push(Self::new("portable", Portable::<false>));
             kernels
         })
     }
@@ -57,8 +56,14 @@ impl Kernel {
         })
     }
 
-    pub(crate) fn new(name: &'static str, has_bf16: bool, isa: impl Isa) -> Self {
-        Self { name, has_bf16, isa: Box::leak(Box::new(isa)) }
+    fn new(name: &'static str, isa: impl Isa) -> Self {
+        Self { name, has_bf16: false, isa: Box::leak(Box::new(ByPrecision { f32: isa, bf16: isa })) }
+    }
+
+    /// A bf16 unit's blocks and strips do not suit f32, which therefore runs on the instruction set without the unit.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn with_bf16(name: &'static str, f32: impl Isa, bf16: impl Isa) -> Self {
+        Self { name, has_bf16: true, isa: Box::leak(Box::new(ByPrecision { f32, bf16 })) }
     }
 
     pub fn name(&self) -> &'static str {
@@ -85,21 +90,29 @@ impl Kernel {
     }
 }
 
-/// [`Isa`] with its types erased.
+struct ByPrecision<F, B> {
+    f32: F,
+    bf16: B,
+}
+
+/// [`ByPrecision`] with its types erased.
 trait Dispatch: Sync {
     fn device(&self, precision: Precision) -> Cpu;
     fn spin(&self, precision: Precision, steps: usize) -> usize;
 }
 
-impl<S: Isa> Dispatch for S {
+impl<F: Isa, B: Isa> Dispatch for ByPrecision<F, B> {
     fn device(&self, precision: Precision) -> Cpu {
-        Cpu::new(*self, precision)
+        match precision {
+            Precision::F32 => Cpu::new::<F, f32>(self.f32, precision),
+            Precision::Bf16 => Cpu::new::<B, bf16>(self.bf16, precision),
+        }
     }
 
     fn spin(&self, precision: Precision, steps: usize) -> usize {
         match precision {
-            Precision::F32 => Isa::spin::<f32>(*self, steps),
-            Precision::Bf16 => Isa::spin::<bf16>(*self, steps),
+            Precision::F32 => self.f32.spin::<f32>(steps),
+            Precision::Bf16 => self.bf16.spin::<bf16>(steps),
         }
     }
 }

@@ -36,7 +36,7 @@ use tensor::{Heads, Tensor};
 use workers::Workers;
 
 use crate::clock::HostClock;
-use crate::isa::Isa;
+use crate::isa::{Element, Isa};
 use crate::{
     Activation, Attention, BatchLimits, Clock, DeltaInputs, DeltaRule, Device, Error, HeadSteps, Input, Logits, Nodes,
     Norm, Pick, Pool, Precision, Result, Router, ScoreTerms, Table, Weights, check,
@@ -50,12 +50,10 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    pub(crate) fn new<S: Isa>(isa: S, precision: Precision) -> Self {
-        let operations: Box<dyn Operations> = match precision {
-            Precision::F32 => Box::new(Workers::<S, f32>::new(isa)),
-            Precision::Bf16 => Box::new(Workers::<S, half::bf16>::new(isa)),
-        };
-        Self { precision, memory: Pool::default(), operations }
+    /// `A` is the type of that precision.
+    pub(crate) fn new<S: Isa, A: Element>(isa: S, precision: Precision) -> Self {
+        assert_eq!(size_of::<A>(), precision.bytes());
+        Self { precision, memory: Pool::default(), operations: Box::new(Workers::<S, A>::new(isa)) }
     }
 }
 

@@ -11,6 +11,7 @@ mod shapes;
 use fastrand::Rng;
 use naive::Table;
 
+#[cfg(target_arch = "x86_64")]
 use crate::isa::portable::Portable;
 use crate::{Cpu, Device, Input, Kernel, Precision};
 
@@ -18,10 +19,9 @@ type Tensor = <Cpu as Device>::Tensor;
 
 /// Runs a test for each kernel and precision, with the same random numbers.
 fn on_every_device(test: impl Fn(&mut Cpu, &mut Rng)) {
-    let mut kernels = Kernel::available().to_vec();
-    if cfg!(target_arch = "x86_64") {
-        kernels.push(Kernel::new("a model of amx", true, Portable::<true>));
-    }
+    let kernels = Kernel::available().iter().copied();
+    #[cfg(target_arch = "x86_64")]
+    let kernels = kernels.chain([Kernel::with_bf16("a model of amx", Portable::<false>, Portable::<true>)]);
     for kernel in kernels {
         for precision in [Precision::F32, Precision::Bf16] {
             println!("{} in {precision:?}", kernel.name());
