@@ -250,6 +250,22 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
             assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected
 
 
+@pytest.mark.parametrize("name", TWINS)
+def test_the_last_answer_after_a_result_has_the_labels_of_the_marked_twin(bytewise, name):
+    tokenizer, model = bytewise
+    row = CONVERSATIONS["tools"]
+    twin = theirs(tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True)
+    text = theirs(tokenizer, name, row, tokenize=False)
+    if twin and text and tokenizer.decode(twin["input_ids"]).startswith(text):
+        found = ours(model, name, row, train_on="last")
+        count = len(found["input_ids"])
+        expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
+        for names, *difference in EXCEPTIONS:
+            expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
+        labelled = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+        assert labelled.count("⟦") == 1 and labelled.split("⟦")[-1] == expected.split("⟦")[-1]
+
+
 @pytest.mark.parametrize("name", ["gptoss", "glm4moe"])
 def test_a_greeting_does_not_move_the_labels_of_a_later_answer(bytewise, name):
     tokenizer, model = bytewise

@@ -33,16 +33,26 @@ impl Conversation<'_> {
         let inlined_results = inlined_results::find(self, wanted)?;
         let mut headers = HashMap::new();
         let mut answers = Vec::new();
+        let mut passed = 0;
         for &index in wanted {
             if !self.holds_content(index) {
                 answers.push(self.by_prefixes(index)?);
                 continue;
             }
             // A turn that follows a tool's result may open otherwise than one that follows a user.
-            let before = index.checked_sub(1).map(|before| &self.messages[before].role);
-            if let Entry::Vacant(unknown) = headers.entry(before) {
+            if let Entry::Vacant(unknown) = headers.entry(self.role_before(index)) {
                 unknown.insert(self.header(index)?);
             }
+            // It may also open as an earlier one does, whether or not that one is learned.
+            for earlier in (passed..index).filter(|&earlier| self.messages[earlier].is_assistant()) {
+                if let Entry::Vacant(unknown) = headers.entry(self.role_before(earlier))
+                    && self.holds_content(earlier)
+                    && let Ok(header) = self.header(earlier)
+                {
+                    unknown.insert(header);
+                }
+            }
+            passed = index;
             let turn = self.rendered.turns[index].clone();
             // The header of a turn that opens the chat is only a guess, since no generation prompt comes before it.
             let known = headers.iter().filter(|(earlier_role, _)| earlier_role.is_some() || index == 0);
@@ -106,6 +116,10 @@ impl Conversation<'_> {
             }
         }
         Ok(ranges)
+    }
+
+    fn role_before(&self, index: usize) -> Option<&str> {
+        index.checked_sub(1).map(|before| &*self.messages[before].role)
     }
 
     fn holds_content(&self, index: usize) -> bool {
