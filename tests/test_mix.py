@@ -97,6 +97,31 @@ def test_a_renamed_column_takes_no_name_that_its_source_has():
     assert (row["source_chosen"], row["source_source_chosen"]) == ("a model", "b")
 
 
+def test_completions_stay_apart_from_their_prompts_unless_chats_join_them():
+    row = {"prompt": chat("q", "old", "r")["messages"], "completion": [assistant("c")]}
+    alone = tokenmill.mix([[row], [row]])
+    assert rows(alone, "row", "source") == [row] * 2 and "TRL ignores" not in str(alone)
+    assert "1 row: a turn has `weight` 0, which TRL ignores" in str(tokenmill.mix([[row], CHATS]))
+
+
+@pytest.mark.parametrize("job", ["convert", "select"])
+def test_a_weight_that_trl_would_ignore_is_noted(job):
+    for weight in (0, 1):
+        prompt = [user("q"), assistant("bad", weight=weight), user("r")]
+        if job == "convert":
+            result = tokenmill.convert([{"messages": [*prompt, assistant("good")]}])
+        else:
+            row = {"prompt": prompt, "responses": ["a", "b"], "quality": [1, 2]}
+            result = tokenmill.select([row], by="quality", responses="best")
+        assert ("TRL ignores" in str(result)) == ("'weight': 0" in str(rows(result))) == (weight == 0)
+
+
+def test_labelled_chats_are_noted_as_no_rows_for_kto():
+    completions = [{"prompt": "p", "completion": "a", "label": False}]
+    assert "KTOTrainer" in str(tokenmill.mix([completions, [chat("q", "b") | {"label": True}]]))
+    assert "KTOTrainer" not in str(tokenmill.mix([completions]))
+
+
 def test_labelled_completions_stay_in_trls_layout_for_kto():
     conversational = {"prompt": [user("p")], "completion": [assistant("a")], "label": False}
     plain = {"prompt": "p", "completion": "a", "label": False}

@@ -29,9 +29,10 @@ pub enum Warning {
     NoRoles,
     NoPrompt,
     ReasoningNotCompared,
+    WeightWritten,
 }
 
-const MESSAGES: [(Warning, &str); 27] = [
+const MESSAGES: [(Warning, &str); 28] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -71,6 +72,7 @@ const MESSAGES: [(Warning, &str); 27] = [
     ),
     (Warning::NoPrompt, "the responses share no prompt, so all that each has counts as its response"),
     (Warning::ReasoningNotCompared, "`similarity` compares the responses' texts, without the reasoning beside them"),
+    (Warning::WeightWritten, "a turn has `weight` 0, which TRL ignores. Give it the result of `tokenize` or `pack`"),
 ];
 
 /// The warnings of one row.

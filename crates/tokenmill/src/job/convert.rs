@@ -3,7 +3,7 @@
 use tokenmill_data::{InputOptions, Labelled, Layout};
 use tokenmill_record::Warnings;
 
-use super::trl_rows::trl_fields;
+use super::trl_rows::{trl_fields, warn_of_weights};
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions};
 use crate::output::{Destination, Output, Plan, ResultTable};
@@ -41,6 +41,7 @@ impl Convert {
                 record.default_system(system, warnings);
             }
             let mut fields = trl_fields(record, reader.layout);
+            warn_of_weights(&fields, warnings);
             if let Some(label) = label
                 && !keeps_label
             {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tokenmill_data::{Fields, Layout, identity};
-use tokenmill_record::{Chat, Message, PromptForm, Record, Rejection};
+use tokenmill_record::{ASSISTANT, Chat, Message, PromptForm, Record, Rejection, Warning, Warnings};
 
 use crate::input::TEMPLATE_ARGUMENTS;
 
@@ -13,6 +13,14 @@ pub(super) fn trl_fields(record: Record, layout: Layout) -> Fields {
         Record::Chat(chat) => chat_columns(chat, layout),
     };
     columns.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// For a row of [`trl_fields`], in the columns that TRL's `SFTTrainer` learns.
+pub(super) fn warn_of_weights(fields: &Fields, warnings: &mut Warnings) {
+    let lists = ["messages", "completion"].into_iter().filter_map(|column| fields.get(column)?.as_array());
+    if lists.flatten().any(|message| message["role"] == ASSISTANT && message["weight"] == 0) {
+        warnings.add(Warning::WeightWritten);
+    }
 }
 
 /// It is equal for rows that are copies: those whose conversations are, whatever their ranks.

@@ -14,6 +14,8 @@ pub(super) struct Form {
     pub has_labels: bool,
     /// Whether every source has its prompt apart from its completion.
     has_completions: bool,
+    /// Whether every source is in TRL's layout for those, of which it learns only the completion.
+    is_completion_layout: bool,
 }
 
 impl Form {
@@ -35,13 +37,18 @@ impl Form {
         } else {
             Layout::Chat
         };
-        let has_labels = forms.iter().all(|form| form.has_labels);
-        Ok(Self { layout, has_labels, has_completions: forms.iter().all(|form| form.has_completions) })
+        Ok(Self {
+            layout,
+            has_labels: forms.iter().all(|form| form.has_labels),
+            has_completions: forms.iter().all(|form| form.has_completions),
+            is_completion_layout: forms.iter().all(|form| form.is_completion_layout),
+        })
     }
 
-    /// TRL's KTO trainer takes no `messages`.
     pub fn written_layout(self) -> Layout {
-        if self.has_labels && self.has_completions { Layout::Completion } else { self.layout }
+        // TRL's KTO trainer takes no `messages`.
+        let is_for_kto = self.has_labels && self.has_completions;
+        if is_for_kto || self.is_completion_layout { Layout::Completion } else { self.layout }
     }
 
     fn of(input: &Input, reader: &Reader) -> Self {
@@ -53,8 +60,12 @@ impl Form {
             Layout::AlpacaFarm => Layout::Pair,
             layout => layout,
         };
-        let has_labels = rows.iter().any(|row| row.label.is_some());
-        Self { layout, has_labels, has_completions: matches!(reader.layout, Layout::Completion | Layout::Instruction) }
+        Self {
+            layout,
+            has_labels: rows.iter().any(|row| row.label.is_some()),
+            has_completions: matches!(reader.layout, Layout::Completion | Layout::Instruction),
+            is_completion_layout: reader.layout == Layout::Completion,
+        }
     }
 
     pub fn convert(self, record: Record, warnings: &mut Warnings) -> Result<Record, Rejection> {

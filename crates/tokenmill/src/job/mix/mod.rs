@@ -228,6 +228,9 @@ impl Mix {
             reads.extend(input.dataset.source.local_paths().chain(input.options.indices.clone()));
             settings.push((name, input.settings()?, weights.get(index).copied()));
         }
+        if form.has_labels && form.written_layout() == Layout::Chat {
+            notes.push("TRL's `KTOTrainer` takes no `messages`, and one of the datasets has whole chats".into());
+        }
         let contributions = self.contributions(pool, drawn);
         notes.extend(contributions.iter().map(Contribution::describe));
         let data = pool.tally.digest;

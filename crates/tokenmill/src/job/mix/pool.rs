@@ -13,7 +13,7 @@ use super::form::Form;
 use crate::account::Tally;
 use crate::input::{Cells, Chunk, Input, Pass, SurveyedColumns, Worked, json_cells};
 use crate::job::encoding::{Encoding, require_good_label};
-use crate::job::trl_rows::trl_fields;
+use crate::job::trl_rows::{trl_fields, warn_of_weights};
 use crate::output::Destination;
 use crate::{DroppedRow, Error, Result};
 
@@ -168,6 +168,7 @@ impl Converter<'_> {
         }
         let opening = xxh3_64(opening(&record).trim().as_bytes());
         let mut fields = trl_fields(record, self.form.written_layout());
+        warn_of_weights(&fields, warnings);
         if self.form.has_labels {
             fields.insert("label".into(), label.into());
         }

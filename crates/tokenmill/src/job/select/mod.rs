@@ -20,6 +20,7 @@ use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
 use verdicts::{LAYOUTS_WITH_CHOICE, Verdicts};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::trl_rows::warn_of_weights;
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
 use crate::output::{Destination, Output, Plan, ResultTable, TokenOrigins};
@@ -105,7 +106,7 @@ impl Select {
                     if chat.as_ref().is_some_and(|chat| scored.count < chat.responses.len()) {
                         warnings.add(Warning::FewerValues);
                     }
-                    own.of(row, chat, scored)
+                    own.of(row, chat, scored).inspect(|fields| warn_of_weights(fields, warnings))
                 },
                 |mut outcomes| {
                     for outcome in outcomes.iter_mut().filter(|outcome| is_swapped(outcome.row)) {
