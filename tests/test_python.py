@@ -12,6 +12,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
@@ -264,6 +265,31 @@ def test_short_help_fits_a_screen(cli, name):
 def test_data_in_a_wrong_shape_gets_advice(data, advice):
     with pytest.raises(tokenmill.Error, match=advice):
         tokenmill.convert(data)
+
+
+def test_tools_that_differ_never_become_one_struct(monkeypatch):
+    tools = [[{"type": "function", "function": {"name": "f", "parameters": {f"p{row}": {}}}}] for row in range(1000)]
+    frame = pd.DataFrame({"messages": [[user("q"), assistant("a")]] * len(tools), "tools": tools})
+    array = Mock(wraps=pa.array)
+    monkeypatch.setattr(pa, "array", array)
+    result = tokenmill.convert(frame)
+    columns = [call.args[0] for call in array.call_args_list if getattr(call.args[0], "name", None) == "tools"]
+    assert max(len(column) for column in columns if column.dtype == object and isinstance(column.iloc[0], list)) < 1000
+    assert result.to_pandas()["tools"].tolist() == tools
+
+
+@pytest.mark.parametrize("change", ["shuffle", "filter", "add_column"])
+def test_a_dataset_is_not_handed_over_as_many_slices_of_one_array(change):
+    texts = [f"text {row}" for row in range(2000)]
+    data = datasets.Dataset.from_dict({"class": [row % 2 for row in range(len(texts))]})
+    data = data.cast_column("class", datasets.ClassLabel(names=["even", "odd"]))
+    data = data.map(lambda row: row, writer_batch_size=20).add_column("text", texts)
+    if change != "add_column":
+        data = data.shuffle(seed=0) if change == "shuffle" else data.filter(lambda row: row["class"])
+    _, batches = tokenmill._data.source(data)
+    assert sum(batch.get_total_buffer_size() for batch in batches) < 2 * sum(batch.nbytes for batch in batches)
+    result = tokenmill.convert(data, keep="class").to_dataset()
+    assert result["text"][:] == data["text"][:] and result.features["class"] == data.features["class"]
 
 
 def test_select_and_report_on_a_filtered_frame(model, pairs):

@@ -10,6 +10,7 @@ EXTENSION_KEY = b"ARROW:extension:name"
 JSON_EXTENSION = "arrow.json"
 # A template writes these objects as they stand: a call's arguments, and a tool's schema.
 TOOL_FIELDS = {"arguments", "args", "input", "parameters", "input_schema", "inputSchema"}
+ROWS_TRIED = 256
 
 
 def to_arrow(frame: pd.DataFrame) -> pa.Table:
@@ -41,6 +42,12 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
 
 
 def _needs_json(column: pd.Series) -> bool:
+    """Parts are tried first, since a struct of all the rows' keys can take memory that is quadratic in the rows."""
+    parts = (column.iloc[start : start + ROWS_TRIED] for start in range(0, len(column), ROWS_TRIED))
+    return any(map(_is_unfit_for_arrow, parts)) or _is_unfit_for_arrow(column)
+
+
+def _is_unfit_for_arrow(column: pd.Series) -> bool:
     try:
         array = pa.array(column)
     except (pa.ArrowException, OverflowError, UnicodeError):
