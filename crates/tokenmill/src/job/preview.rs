@@ -192,9 +192,12 @@ fn list_tokens(encoding: &Encoding, text: &str, tokens: &Tokens, offsets: &Offse
         listed.push(Token {
             id,
             text: if spells_its_bytes { text[start..bytes.end].into() } else { encoding.tokenizer.spelling(id) },
-            learned: tokens.learned.iter().any(|range| range.contains(&position)),
+            learned: false,
             read_outs: Vec::new(),
         });
+    }
+    for position in tokens.learned.iter().cloned().flatten() {
+        listed[position].learned = true;
     }
     listed
 }
