@@ -17,6 +17,9 @@ use crate::isa::{Isa, LANES, PANEL, Product, ROW_SLACK, Upcoming, panel_steps, v
 pub(super) const CHUNK: usize = PANEL;
 /// The keys' rows, and then the queries'.
 const ROWS: usize = 2 * CHUNK;
+/// No decay is taken to be below 1e-18. Smaller ones change no sum, but lead to subnormal numbers, on which Intel's
+/// processors are many times slower.
+const LEAST_LOG_DECAY: f32 = -41.0;
 
 /// Both widths are padded to whole panels. A state is `[value_width / PANEL][key_width][PANEL]`.
 pub(super) struct Chunk<'a> {
@@ -109,7 +112,7 @@ impl<'a> Chunk<'a> {
     fn decay_overlaps<S: Isa>(&mut self, isa: S, position: usize) {
         let own = isa.splat(self.log_decays[position]);
         for (index, earlier) in vectors(&self.log_decays).iter().enumerate().take(position / LANES + 1) {
-            let decay = exp(isa, isa.sub(own, isa.load(earlier)));
+            let decay = decays(isa, isa.sub(own, isa.load(earlier)));
             for row in [position, CHUNK + position] {
                 let overlaps = &mut vectors_mut(&mut self.overlaps[row * CHUNK..])[index];
                 isa.store(isa.mul(isa.load(overlaps), decay), overlaps);
@@ -121,7 +124,7 @@ impl<'a> Chunk<'a> {
     #[inline(always)]
     fn solve<S: Isa>(&mut self, isa: S, position: usize) {
         const WIDE: usize = PANEL / LANES;
-        let decay = isa.splat(self.log_decays[position].exp());
+        let decay = isa.splat(decay(self.log_decays[position]));
         let beta = isa.splat(self.betas[position]);
         let of_key = &self.overlaps[position * CHUNK..][..=position];
         let of_query = &self.overlaps[(CHUNK + position) * CHUNK..][..=position];
@@ -156,18 +159,29 @@ impl<'a> Chunk<'a> {
         let last = self.log_decays[CHUNK - 1];
         let mut remaining = self.log_decays;
         for values in vectors_mut(&mut remaining) {
-            isa.store(exp(isa, isa.sub(isa.splat(last), isa.load(values))), values);
+            isa.store(decays(isa, isa.sub(isa.splat(last), isa.load(values))), values);
         }
         let a = Left { values: self.transposed_keys, stride: CHUNK, rows: self.key_width, depth: CHUNK };
         let panels = state.chunks_exact_mut(self.key_width * PANEL).zip(self.updates.chunks_exact_mut(CHUNK * PANEL));
         for (state, updates) in panels {
-            for (update, decay) in updates.chunks_exact_mut(PANEL).zip(remaining) {
-                multiply_by(isa, update, decay);
+            for (update, remaining) in updates.chunks_exact_mut(PANEL).zip(remaining) {
+                multiply_by(isa, update, remaining);
             }
-            multiply_by(isa, state, last.exp());
+            multiply_by(isa, state, decay(last));
             multiply(isa, a, updates, state, PANEL, true);
         }
     }
+}
+
+/// Not `max`, which would hide a NaN.
+#[inline(always)]
+fn decay(log_decay: f32) -> f32 {
+    log_decay.clamp(LEAST_LOG_DECAY, f32::INFINITY).exp()
+}
+
+#[inline(always)]
+fn decays<S: Isa>(isa: S, log_decays: S::Vector) -> S::Vector {
+    exp(isa, isa.max(isa.splat(LEAST_LOG_DECAY), log_decays))
 }
 
 /// A product's left side.
