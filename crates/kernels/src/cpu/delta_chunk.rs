@@ -17,9 +17,6 @@ use crate::isa::{Isa, LANES, PANEL, Product, ROW_SLACK, Upcoming, panel_steps, v
 pub(super) const CHUNK: usize = PANEL;
 /// The keys' rows, and then the queries'.
 const ROWS: usize = 2 * CHUNK;
-/// No decay is taken to be below 1e-18. Smaller ones change no sum, but lead to subnormal numbers, on which Intel's
-/// processors are many times slower.
-const LEAST_LOG_DECAY: f32 = -41.0;
 
 /// Both widths are padded to whole panels. A state is `[value_width / PANEL][key_width][PANEL]`.
 pub(super) struct Chunk<'a> {
@@ -33,6 +30,7 @@ pub(super) struct Chunk<'a> {
     pub betas: [f32; CHUNK],
     /// The logarithm of `d`.
     pub log_decays: [f32; CHUNK],
+    decays: [f32; CHUNK],
     /// `[key_width][CHUNK]`
     transposed_keys: &'a mut [f32],
     /// The product of each key and query with each key.
@@ -68,6 +66,7 @@ impl<'a> Chunk<'a> {
             values,
             betas: [0.0; CHUNK],
             log_decays: [0.0; CHUNK],
+            decays: [0.0; CHUNK],
             transposed_keys,
             overlaps,
             recalled,
@@ -102,6 +101,10 @@ impl<'a> Chunk<'a> {
             multiply(isa, a, self.transposed_keys, &mut self.overlaps[first * CHUNK..], CHUNK, false);
             multiply(isa, a, state, &mut self.recalled[first * value_stride..], value_stride, false);
         }
+        self.decays = self.log_decays;
+        for values in vectors_mut(&mut self.decays) {
+            isa.store(exp(isa, isa.load(values)), values);
+        }
         for position in 0..count {
             self.decay_overlaps(isa, position);
             self.solve(isa, position);
@@ -112,7 +115,7 @@ impl<'a> Chunk<'a> {
     fn decay_overlaps<S: Isa>(&mut self, isa: S, position: usize) {
         let own = isa.splat(self.log_decays[position]);
         for (index, earlier) in vectors(&self.log_decays).iter().enumerate().take(position / LANES + 1) {
-            let decay = decays(isa, isa.sub(own, isa.load(earlier)));
+            let decay = exp(isa, isa.sub(own, isa.load(earlier)));
             for row in [position, CHUNK + position] {
                 let overlaps = &mut vectors_mut(&mut self.overlaps[row * CHUNK..])[index];
                 isa.store(isa.mul(isa.load(overlaps), decay), overlaps);
@@ -124,7 +127,7 @@ impl<'a> Chunk<'a> {
     #[inline(always)]
     fn solve<S: Isa>(&mut self, isa: S, position: usize) {
         const WIDE: usize = PANEL / LANES;
-        let decay = isa.splat(decay(self.log_decays[position]));
+        let decay = isa.splat(self.decays[position]);
         let beta = isa.splat(self.betas[position]);
         let of_key = &self.overlaps[position * CHUNK..][..=position];
         let of_query = &self.overlaps[(CHUNK + position) * CHUNK..][..=position];
@@ -159,29 +162,18 @@ impl<'a> Chunk<'a> {
         let last = self.log_decays[CHUNK - 1];
         let mut remaining = self.log_decays;
         for values in vectors_mut(&mut remaining) {
-            isa.store(decays(isa, isa.sub(isa.splat(last), isa.load(values))), values);
+            isa.store(exp(isa, isa.sub(isa.splat(last), isa.load(values))), values);
         }
         let a = Left { values: self.transposed_keys, stride: CHUNK, rows: self.key_width, depth: CHUNK };
         let panels = state.chunks_exact_mut(self.key_width * PANEL).zip(self.updates.chunks_exact_mut(CHUNK * PANEL));
         for (state, updates) in panels {
-            for (update, remaining) in updates.chunks_exact_mut(PANEL).zip(remaining) {
-                multiply_by(isa, update, remaining);
+            for (update, decay) in updates.chunks_exact_mut(PANEL).zip(remaining) {
+                multiply_by(isa, update, decay);
             }
-            multiply_by(isa, state, decay(last));
+            multiply_by(isa, state, self.decays[CHUNK - 1]);
             multiply(isa, a, updates, state, PANEL, true);
         }
     }
-}
-
-/// Not `max`, which would hide a NaN.
-#[inline(always)]
-fn decay(log_decay: f32) -> f32 {
-    log_decay.clamp(LEAST_LOG_DECAY, f32::INFINITY).exp()
-}
-
-#[inline(always)]
-fn decays<S: Isa>(isa: S, log_decays: S::Vector) -> S::Vector {
-    exp(isa, isa.max(isa.splat(LEAST_LOG_DECAY), log_decays))
 }
 
 /// A product's left side.

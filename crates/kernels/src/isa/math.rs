@@ -17,6 +17,12 @@ const TAYLOR: [f32; 7] = {
     terms
 };
 
+/// Powers of two are kept within this exponent, either way. Smaller ones change no sum, but their products would be
+/// subnormal, and on those Intel's processors are many times slower.
+const MOST_EXPONENT: u32 = 79;
+/// That of f32's exponent.
+const BIAS: u32 = 127;
+
 /// `sums += scale * terms`
 #[inline(always)]
 pub(crate) fn add_scaled<S: Isa>(isa: S, sums: &mut [f32], scale: f32, terms: &[f32]) {
@@ -40,7 +46,8 @@ pub(crate) fn convert<S: Isa, E: Element>(isa: S, values: &[f32], converted: &mu
     }
 }
 
-/// `2^x`. It is exactly 1 at 0, and exactly 0 from -127 down, which is how masked scores vanish.
+/// `2^x`, up to [`MOST_EXPONENT`]. It is exactly 1 at 0, and exactly 0 from minus that exponent down, which is how
+/// masked scores vanish.
 #[inline(always)]
 pub(crate) fn exp2<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
     exp2_for::<S, f32>(isa, x)
@@ -49,7 +56,7 @@ pub(crate) fn exp2<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
 /// [`exp2`] for a result that will be rounded to `E`.
 #[inline(always)]
 fn exp2_for<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
-    bounded_exp2::<S, E>(isa, isa.min(isa.splat(127.0), x))
+    bounded_exp2::<S, E>(isa, isa.min(isa.splat(MOST_EXPONENT as f32), x))
 }
 
 /// [`exp2_for`], where `x` is known to be at most 127.
@@ -57,28 +64,43 @@ fn exp2_for<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
 pub(crate) fn bounded_exp2<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
     // The cubic of least relative error from -0.5 to 0.5. That error is 1e-4, where rounding to bf16 makes 4e-3.
     const CUBIC: [f32; 4] = [0.055_009, 0.242_211, 0.693_283, 1.0];
-    let (whole_power, fraction) = split_exponent(isa, x);
-    let power = if E::PER_WORD == 2 { polynomial(isa, fraction, CUBIC) } else { polynomial(isa, fraction, TAYLOR) };
+    // With a lesser bias the whole power reaches 0 sooner, at no cost. The coefficients make up for it.
+    const SHORTFALL: f32 = (1u64 << (BIAS - MOST_EXPONENT)) as f32;
+    let (whole_power, fraction) = split_exponent(isa, x, MOST_EXPONENT);
+    let power = if E::PER_WORD == 2 {
+        polynomial(isa, fraction, const { scaled(CUBIC, SHORTFALL) })
+    } else {
+        polynomial(isa, fraction, const { scaled(TAYLOR, SHORTFALL) })
+    };
     isa.mul(power, whole_power)
+}
+
+const fn scaled<const N: usize>(mut values: [f32; N], factor: f32) -> [f32; N] {
+    let mut index = 0;
+    while index < N {
+        values[index] *= factor;
+        index += 1;
+    }
+    values
 }
 
 /// `2^x - 1`, which keeps its digits where `x` is small. `x` is at most 127.
 #[inline(always)]
 fn exp2_minus_one<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
     const HIGHER_TERMS: [f32; 6] = *TAYLOR.first_chunk().expect("it has seven");
-    let (whole_power, fraction) = split_exponent(isa, x);
+    let (whole_power, fraction) = split_exponent(isa, x, BIAS);
     let of_fraction = isa.mul(polynomial(isa, fraction, HIGHER_TERMS), fraction);
     isa.mul_add(whole_power, of_fraction, isa.sub(whole_power, isa.splat(1.0)))
 }
 
-/// `2^n` for the whole number n that is nearest to `x`, and `x - n`.
+/// `2^(n + bias - BIAS)` for the whole number n that is nearest to `x`, and `x - n`. From `-bias` down, both are 0.
 #[inline(always)]
-fn split_exponent<S: Isa>(isa: S, x: S::Vector) -> (S::Vector, S::Vector) {
-    // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
-    const ROUND: f32 = 12_582_912.0 + 127.0;
-    let x = isa.max(isa.splat(-127.0), x);
-    let whole = isa.add(x, isa.splat(ROUND));
-    (isa.shift_bits_left(whole, 23), isa.sub(x, isa.sub(whole, isa.splat(ROUND))))
+fn split_exponent<S: Isa>(isa: S, x: S::Vector, bias: u32) -> (S::Vector, S::Vector) {
+    // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the bias, in the low bits.
+    let round = isa.splat(12_582_912.0 + bias as f32);
+    let x = isa.max(isa.splat(-(bias as f32)), x);
+    let whole = isa.add(x, round);
+    (isa.shift_bits_left(whole, 23), isa.sub(x, isa.sub(whole, round)))
 }
 
 #[inline(always)]

@@ -115,6 +115,20 @@ fn an_activation_errs_by_little_more_than_the_rounding_of_its_result() {
 }
 
 #[test]
+fn a_gate_that_is_far_closed_leaves_nothing_near_the_subnormal_range() {
+    let inputs = Vec::from_iter((0..1024).map(|step| f64::from(step) / -8.0));
+    on_every_device(|device, _| {
+        let tensor = upload(device, &inputs.chunks(32).map(Vec::from).collect());
+        let identity = device.load_matrix(&Weights::Plain(Dense::identity(32).linear())).unwrap();
+        for activation in ACTIVATIONS {
+            let found = device.linear_activation(Input::plain(&tensor), &identity, activation).unwrap();
+            let is_safe = |value: &f64| *value == 0.0 || value.abs() > 1e8 * f64::from(f32::MIN_POSITIVE);
+            assert!(download(device, &found).concat().iter().all(is_safe), "{activation:?}");
+        }
+    });
+}
+
+#[test]
 fn operations_along_rows() {
     on_every_device(|device, random| {
         for [rows, width, _] in SIZES {
