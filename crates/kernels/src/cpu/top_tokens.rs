@@ -40,10 +40,10 @@ impl TopTokens {
     }
 
     /// Each logit with its token. Where logits were NaN, so are these.
-    pub fn finish(mut self) -> Vec<(f32, u32)> {
+    pub fn finish(&mut self) -> &[(f32, u32)] {
         self.candidates.sort_unstable_by(likeliest_first);
         self.candidates.resize(self.count, (f32::NAN, 0));
-        self.candidates
+        &self.candidates
     }
 }
 

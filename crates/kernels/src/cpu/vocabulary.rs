@@ -157,14 +157,16 @@ pub(super) fn log_probs<S: Isa, A: Element>(
     let log_prob = |(pick, logit): (&Pick, f32)| distributions[pick.row as usize].log_prob(logit);
     let mut values: Vec<f64> = picks.iter().zip(picked).map(log_prob).collect();
     if top_k.is_some() {
-        values.reserve_exact(rows * (1 + 2 * count));
-        let mut top_tokens = top_tokens.into_iter().map(|top| top.into_inner().expect("no task panics").finish());
-        for distribution in distributions {
-            values.push(distribution.entropy);
-            let likeliest = top_tokens.next().unwrap_or_default();
-            values
-                .extend(likeliest.into_iter().flat_map(|(logit, token)| [token.into(), distribution.log_prob(logit)]));
-        }
+        values.resize(picks.len() + rows * (1 + 2 * count), 0.0);
+        let of_rows = values[picks.len()..].par_chunks_mut(1 + 2 * count).zip(&distributions);
+        of_rows.enumerate().for_each(|(row, (values, distribution))| {
+            values[0] = distribution.entropy;
+            let Some(top_tokens) = top_tokens.get(row) else { return };
+            let mut top_tokens = top_tokens.lock().expect("no task panics");
+            for (pair, &(logit, token)) in values[1..].as_chunks_mut().0.iter_mut().zip(top_tokens.finish()) {
+                *pair = [token.into(), distribution.log_prob(logit)];
+            }
+        });
     }
     values
 }
