@@ -1,6 +1,6 @@
 //! Attention over a trie, by Hopper's kernel where that applies and else by the one for every card.
 
-use tokenmill_kernels::{Attention, HeadsShape, Result, ScoreTerms, check};
+use tokenmill_kernels::{Attention, HeadsShape, Precision, Result, ScoreTerms, TensorShape, check};
 
 use crate::Cuda;
 use crate::blas::{Element, Product, ProductShape};
@@ -34,17 +34,22 @@ pub(crate) fn run(
     Ok(checked.output)
 }
 
-pub(crate) fn head_products(device: &mut Cuda, heads: &Heads, table: &Heads) -> Result<Tensor> {
-    let output = device.memory.tensor(check::head_products(device, heads, table)?)?;
+/// The dot product of each head with the same head of each of the table's rows: `[rows, heads * table rows]`, in f32.
+///
+/// # Safety
+/// Both have the same heads, and differ at most in their rows.
+unsafe fn head_products(device: &mut Cuda, heads: &Heads, table: &Heads) -> Result<Tensor> {
     let HeadsShape { rows, heads: side_by_side, head_dim, precision, .. } = *heads.as_ref();
     let depth = padded_head(head_dim);
     let columns = table.as_ref().rows;
+    let output =
+        device.memory.tensor(TensorShape { rows, width: side_by_side * columns, precision: Precision::F32 })?;
     let shape =
         ProductShape { rows, depth, columns, input_type: precision.into(), output_type: Element::F32, side_by_side };
     for head in 0..side_by_side {
         let [input, weight] = [heads, table].map(|heads| heads.buffer.at(head * depth * precision.bytes()));
         let output = output.buffer.at(head * columns * size_of::<f32>());
-        // SAFETY: the arguments have passed their check, so all three have these heads side by side. Padding is zeros.
+        // SAFETY: by the caller's contract, all three have these heads side by side. Padding is zeros.
         unsafe { device.blas.multiply(Product { input, weight, output, shape, scale: 1.0, accumulate: false })? };
     }
     Ok(output)
@@ -72,6 +77,12 @@ impl Checked<'_> {
         let (tasks, task_count) = nodes.tasks(&device.memory, shape.group())?;
         let relative = terms.relative.as_ref();
         let distances = relative.map(|relative| device.memory.upload(relative.bucket_of_distance)).transpose()?;
+        let key_table = relative.and_then(|relative| relative.keys);
+        let query_table = relative.and_then(|relative| relative.queries);
+        // SAFETY: the type's contract, by which each table has the heads of the queries and of the keys.
+        let mut products = |heads, table| unsafe { head_products(device, heads, table) };
+        let of_queries = key_table.map(|table| products(self.heads[0], table)).transpose()?;
+        let of_keys = query_table.map(|table| products(self.heads[1], table)).transpose()?;
         let key_count = self.heads[1].as_ref().rows * kv_heads;
         let [queries, keys, values] = self.heads.map(|heads| heads.buffer.at(0));
         let arguments = arguments![
@@ -90,10 +101,10 @@ impl Checked<'_> {
             self.window(),
             attention.is_causal,
             terms.sinks.map(|sinks| sinks.row(0)),
-            relative.and_then(|relative| relative.of_queries).map(|products| products.row(0)),
-            relative.and_then(|relative| relative.of_keys).map(|products| products.row(0)),
+            of_queries.as_ref().map(|products| products.row(0)),
+            of_keys.as_ref().map(|products| products.row(0)),
             distances.as_ref().map(|buckets| buckets.at((nodes.as_ref().trie().depth() - 1) * size_of::<u32>())),
-            relative.map_or(0, |relative| relative.buckets)
+            key_table.or(query_table).map_or(0, |table| table.as_ref().rows)
         ];
         let task_blocks = task_count * blocks_per_task(head_dim, device.precision);
         let kernels = device.head_kernels(head_dim)?;

@@ -305,10 +305,6 @@ impl Device for Cuda {
         Ok(parts)
     }
 
-    fn head_products(&mut self, heads: &Heads, table: &Heads) -> Result<Tensor> {
-        attention::head_products(self, heads, table)
-    }
-
     fn attention(
         &mut self,
         nodes: &UploadedNodes,

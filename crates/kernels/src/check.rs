@@ -198,15 +198,6 @@ pub fn linear_heads<D: Device>(
     Ok(part_heads[..parts.end].iter().map(|&heads| HeadsShape { rows, heads, kv_heads, head_dim, precision }).collect())
 }
 
-pub fn head_products<D: Device>(device: &D, heads: &D::Heads, table: &D::Heads) -> Result<TensorShape> {
-    let [heads, table] = [heads, table].map(|heads| *heads.as_ref());
-    let fits = heads.precision == device.precision()
-        && heads.group() == 1
-        && table == HeadsShape { rows: table.rows, ..heads };
-    ensure!("head_products", fits, "cannot multiply {heads:?} by {table:?}");
-    Ok(TensorShape { rows: heads.rows, width: heads.heads * table.rows, precision: Precision::F32 })
-}
-
 pub fn attention<D: Device>(
     device: &D,
     nodes: &D::Nodes,
@@ -225,12 +216,14 @@ pub fn attention<D: Device>(
     }
     if let Some(relative) = &terms.relative {
         let distances = relative.bucket_of_distance;
-        let fits = distances.len() == 2 * nodes.trie().depth() - 1
-            && distances.iter().all(|&bucket| (bucket as usize) < relative.buckets);
-        ensure!(OPERATION, fits && queries.group() == 1, "the relative scores do not fit the trie or {queries:?}");
-        for (products, rows) in [(relative.of_queries, queries.rows), (relative.of_keys, expected.rows)] {
-            let Some(products) = products else { continue };
-            f32_shape::<D>(OPERATION, products, rows, queries.heads.saturating_mul(relative.buckets))?;
+        let fits = distances.len() == 2 * nodes.trie().depth() - 1 && queries.group() == 1 && !attention.is_causal;
+        ensure!(OPERATION, fits, "the relative scores do not fit the trie, {queries:?} or {attention:?}");
+        let mut tables =
+            [relative.keys, relative.queries].into_iter().flatten().map(|table| *table.as_ref()).peekable();
+        let buckets = tables.peek().map_or(usize::MAX, |table| table.rows);
+        ensure!(OPERATION, distances.iter().all(|&bucket| (bucket as usize) < buckets), "a bucket is past its table");
+        for table in tables {
+            ensure!(OPERATION, table == HeadsShape { rows: buckets, ..queries }, "{table:?} does not fit {queries:?}");
         }
     }
     if let Some(sinks) = terms.sinks {

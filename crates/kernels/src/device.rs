@@ -148,9 +148,6 @@ pub trait Device: Send + Sized + 'static {
         steps: &[HeadSteps<'_, Self>],
     ) -> Result<Vec<Self::Heads>>;
 
-    /// The dot product of each head with the same head of each of the table's rows: `[rows, heads * table rows]`, in f32.
-    fn head_products(&mut self, heads: &Self::Heads, table: &Self::Heads) -> Result<Self::Tensor>;
-
     /// Lets each query attend to the nodes of its path. The result is in the device's precision.
     ///
     /// The queries' rows are `nodes`, and the keys and values have a row for every node of the trie. A key or a value
@@ -294,10 +291,10 @@ impl<D: Device> Default for ScoreTerms<'_, D> {
 
 /// Terms that depend on how far apart a query and a key are. They are added to the dot product before its scale.
 pub struct RelativeScores<'a, D: Device> {
-    /// The [`Device::head_products`] of the queries, and those of the keys, each with a table of `buckets` rows.
-    pub of_queries: Option<&'a D::Tensor>,
-    pub of_keys: Option<&'a D::Tensor>,
-    pub buckets: usize,
+    /// A key for each bucket, which the query is multiplied by.
+    pub keys: Option<&'a D::Heads>,
+    /// A query for each bucket, which the key is multiplied by.
+    pub queries: Option<&'a D::Heads>,
     /// The bucket of each query position less key position, from `1 - depth` to `depth - 1` of the trie.
     pub bucket_of_distance: &'a [u32],
 }

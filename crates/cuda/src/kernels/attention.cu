@@ -1,7 +1,7 @@
 
 // Attention over a trie, with an online softmax. A block of 128 threads takes one key head of a task of up to 64 queries.
 
-// The kernels crate's RelativeScores. The buckets are null if there are none, and so may either table of products be.
+// The products with the tables of RelativeScores. The buckets are null if there are none, and so may either of those be.
 struct Relative {
     const float *of_queries, *of_keys;
     const unsigned* bucket_of_distance;  // It points at the distance 0.

@@ -6,17 +6,19 @@ use std::ops::Range;
 use super::buffer::stride_for;
 use super::heads::MAX_HEAD;
 use super::keys::{KEY_BLOCK, KeyBlocks, KeyPanels};
+use super::relative::{Distances, Terms};
 use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
-use super::{Cpu, relative};
 use crate::isa::math::{bounded_exp2, exp2, multiply_by, soft_cap};
 use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, Upcoming, panel_steps, vectors, vectors_mut};
-use crate::{Attention, HeadsShape, Nodes, ScoreTerms};
+use crate::{Attention, HeadsShape, Nodes};
 
 /// About this many queries share each block of keys while it is in the cache.
 const TASK_QUERIES: usize = 192;
 /// The queries whose scores are held at once. Few enough to waste little above the diagonal, and one AMX tile.
 const STRIP: usize = 32;
+// The most that the terms for distances take.
+const _: () = assert!(TASK_QUERIES <= KEY_BLOCK && STRIP <= PANEL);
 
 /// [`Nodes`], with their trie cut into blocks of keys.
 pub struct PlannedNodes {
@@ -53,12 +55,18 @@ struct Span {
     rows: Range<usize>,
 }
 
+/// [`crate::ScoreTerms`], with its tables packed.
+pub(super) struct PackedTerms<'a> {
+    pub sinks: Option<&'a Tensor>,
+    pub distances: Option<Distances<'a>>,
+}
+
 pub(super) fn attend<S: Isa, A: Element>(
     workers: &mut Workers<S, A>,
     nodes: &PlannedNodes,
     queries: &Heads,
     panels: &KeyPanels,
-    terms: &ScoreTerms<'_, Cpu>,
+    terms: &PackedTerms<'_>,
     attention: Attention,
     output: &mut Tensor,
 ) {
@@ -87,7 +95,9 @@ pub(super) fn attend<S: Isa, A: Element>(
             let first_query = (head * positions.len() + span.rows.start) * group;
             let place_of = |query| (span.rows.start + query / group, (head * group + query % group) * head_dim);
             let padded = count + STRIP.max(ROW_SLACK);
-            let state = scratch.spare.sized(padded * (output_stride + LANES + 1));
+            let state_size = padded * (output_stride + LANES + 1);
+            let terms_size = if terms.distances.is_some() { Terms::size(count) } else { 0 };
+            let (for_terms, state) = scratch.spare.sized(terms_size + state_size).split_at_mut(terms_size);
             let (outputs, state) = state.split_at_mut(padded * output_stride);
             let (sums, maxima) = state.split_at_mut(padded * LANES);
             sums.fill(0.0);
@@ -103,9 +113,15 @@ pub(super) fn attend<S: Isa, A: Element>(
             }
             let scores = scratch.sums.sized(STRIP * stride);
             let weights = scratch.operand.sized(STRIP * stride);
-            let seen_by_query = seen_by_queries(&positions[span.rows.clone()], group, attention, path.len());
+            let positions = &positions[span.rows.clone()];
+            let seen_by_query = seen_by_queries(positions, group, attention, path.len());
+            let distances = terms.distances.as_ref();
+            let mut relative = distances.map(|tables| Terms::new(tables, head, span.rows.start, positions, for_terms));
 
             for (index, block) in nodes.key_blocks.of_path[span.path].iter().enumerate() {
+                if let Some(relative) = &mut relative {
+                    relative.start_block::<S, A>(isa, path, index * KEY_BLOCK);
+                }
                 // The offsets within this block that a query sees.
                 let seen_by = |query: usize| {
                     let offset = |position: usize| position.saturating_sub(index * KEY_BLOCK).min(KEY_BLOCK);
@@ -129,13 +145,8 @@ pub(super) fn attend<S: Isa, A: Element>(
                         Product { rows, a, a_stride, b, beside, c, c_stride, accumulate: false, upcoming }.run(isa);
                     }
 
-                    if let Some(relative) = &terms.relative {
-                        let keys = index * KEY_BLOCK + seen.start..index * KEY_BLOCK + seen.end;
-                        for (query, scores) in scores.chunks_mut(stride).take(rows).enumerate() {
-                            let row = span.rows.start + (first + query) / group;
-                            let query = relative::Query { row, position: positions[row] as usize, head };
-                            relative::add_terms(relative, query, path, keys.clone(), &mut scores[seen.clone()]);
-                        }
+                    if let Some(relative) = &mut relative {
+                        relative.add::<S, A>(isa, first..first + rows, covered.clone(), scores, stride);
                     }
 
                     let strip = Strip { rows, stride, covered: covered.clone(), attention };

@@ -25,7 +25,6 @@ use attention::PlannedNodes;
 use buffer::Buffer;
 use delta_rule::PackedDeltaRule;
 use heads::{MAX_HEAD, Projection};
-use keys::KeyPanels;
 use linear::Operand;
 use matrix::Matrix;
 use norm::PaddedNorm;
@@ -258,12 +257,6 @@ impl Device for Cpu {
         Ok(projections.into_iter().map(|projection| projection.output).collect())
     }
 
-    fn head_products(&mut self, heads: &Heads, table: &Heads) -> Result<Tensor> {
-        let mut output = Tensor::new(&self.memory, check::head_products(self, heads, table)?);
-        self.operations.head_products(heads, table, &mut output);
-        Ok(output)
-    }
-
     fn attention(
         &mut self,
         nodes: &PlannedNodes,
@@ -275,9 +268,7 @@ impl Device for Cpu {
     ) -> Result<Tensor> {
         let shape = check::attention(self, nodes, [queries, keys, values], &terms, attention)?;
         let mut output = Tensor::new(&self.memory, shape);
-        let mut panels = KeyPanels::new(&self.memory, &nodes.key_blocks, *keys.as_ref());
-        self.operations.pack_keys(nodes, keys, values, &mut panels);
-        self.operations.attention(nodes, queries, &panels, &terms, attention, &mut output);
+        self.operations.attention(nodes, [queries, keys, values], terms, attention, &self.memory, &mut output);
         Ok(output)
     }
 

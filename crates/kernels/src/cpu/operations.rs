@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::attention::{self, PlannedNodes};
+use super::attention::{self, PackedTerms, PlannedNodes};
 use super::buffer::Buffer;
 use super::delta_rule::{self, PackedDeltaRule};
 use super::epilogues::{Activate, Gate, Write};
@@ -13,11 +13,12 @@ use super::keys::KeyPanels;
 use super::linear::{self, Operand};
 use super::matrix::Matrix;
 use super::norm::{self, PaddedNorm};
+use super::relative::Distances;
 use super::router;
 use super::routes::Routes;
 use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
-use super::{Cpu, experts, relative, vocabulary};
+use super::{Cpu, experts, vocabulary};
 use crate::isa::{Element, Isa};
 use crate::{Activation, Attention, DeltaInputs, Logits, Pick, Pool, Precision, Router, ScoreTerms, TensorShape, Trie};
 
@@ -80,17 +81,14 @@ pub(super) trait Operations: Send {
         memory: &Pool<Buffer<u8>>,
     );
 
-    fn pack_keys(&mut self, nodes: &PlannedNodes, keys: &Heads, values: &Heads, panels: &mut KeyPanels);
-
-    fn head_products(&mut self, heads: &Heads, table: &Heads, output: &mut Tensor);
-
+    /// The heads are the queries, the keys and the values.
     fn attention(
         &mut self,
         nodes: &PlannedNodes,
-        queries: &Heads,
-        panels: &KeyPanels,
-        terms: &ScoreTerms<'_, Cpu>,
+        heads: [&Heads; 3],
+        terms: ScoreTerms<'_, Cpu>,
         attention: Attention,
+        memory: &Pool<Buffer<u8>>,
         output: &mut Tensor,
     );
 
@@ -212,24 +210,20 @@ impl<S: Isa, A: Element> Operations for Workers<S, A> {
         }
     }
 
-    fn pack_keys(&mut self, nodes: &PlannedNodes, keys: &Heads, values: &Heads, panels: &mut KeyPanels) {
-        panels.pack(self, nodes.as_ref().trie(), &nodes.key_blocks, keys, values);
-    }
-
-    fn head_products(&mut self, heads: &Heads, table: &Heads, output: &mut Tensor) {
-        relative::head_products(self, heads, table, output);
-    }
-
     fn attention(
         &mut self,
         nodes: &PlannedNodes,
-        queries: &Heads,
-        panels: &KeyPanels,
-        terms: &ScoreTerms<'_, Cpu>,
+        [queries, keys, values]: [&Heads; 3],
+        terms: ScoreTerms<'_, Cpu>,
         attention: Attention,
+        memory: &Pool<Buffer<u8>>,
         output: &mut Tensor,
     ) {
-        attention::attend(self, nodes, queries, panels, terms, attention, output);
+        let mut panels = KeyPanels::new(memory, &nodes.key_blocks, *keys.as_ref());
+        panels.pack(self, nodes.as_ref().trie(), &nodes.key_blocks, keys, values);
+        let distances = terms.relative.map(|relative| Distances::pack(self, memory, &relative, queries, keys));
+        let terms = PackedTerms { sinks: terms.sinks, distances };
+        attention::attend(self, nodes, queries, &panels, &terms, attention, output);
     }
 
     fn sum_rows(&mut self, input: Operand<'_>, lists: &[Vec<u32>]) -> Vec<f64> {

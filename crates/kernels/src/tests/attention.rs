@@ -162,18 +162,16 @@ impl Layer {
             heads.extend(device.linear_heads(Input::plain(&x), &matrix, &all, 1, &steps[1..]).unwrap());
             heads
         };
-        let products = self.is_relative.then(|| {
+        let tables = self.is_relative.then(|| {
             let each_token = Arc::new(Trie::new(&[&Vec::from_iter(0..TOKENS)]).unwrap());
             let each_token = device.upload_nodes(Nodes::all(&each_token)).unwrap();
-            let table = device.linear_heads(Input::plain(&embeddings), &matrix, &each_token, 0, &steps[..2]).unwrap();
-            [0, 1].map(|part| device.head_products(&heads[part], &table[1 - part]).unwrap())
+            device.linear_heads(Input::plain(&embeddings), &matrix, &each_token, 0, &steps[..2]).unwrap()
         });
         let depth = trie.depth() as i32;
         let bucket_of_distance = &Vec::from_iter((1 - depth..depth).map(bucket));
-        let relative = products.as_ref().map(|[of_queries, of_keys]| RelativeScores {
-            of_queries: Some(of_queries),
-            of_keys: Some(of_keys),
-            buckets: TOKENS as usize,
+        let relative = tables.as_ref().map(|tables| RelativeScores {
+            keys: Some(&tables[1]),
+            queries: Some(&tables[0]),
             bucket_of_distance,
         });
         let sinks = self.sinks.as_ref().map(|sinks| upload(device, &vec![sinks.clone()]));

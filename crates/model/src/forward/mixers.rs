@@ -25,14 +25,16 @@ impl<D: Device> Pass<'_, D> {
         let [keys, values] = &keys_and_values[..] else { unreachable!("keys and values are made together") };
         let nodes = state.outputs();
         let flops = profile::attention_flops(nodes.as_ref(), queries.as_ref(), attention.scores);
+        let depth = nodes.as_ref().trie().depth() as i64;
+        let buckets = |relative: &Relative<D>| Vec::from_iter((1 - depth..depth).map(|at| relative.spec.bucket(at)));
+        let bucket_of_distance = &attention.relative.as_ref().map(buckets).unwrap_or_default();
+        let relative = attention.relative.as_ref().map(|relative| RelativeScores {
+            keys: relative.keys.as_ref(),
+            queries: relative.queries.as_ref(),
+            bucket_of_distance,
+        });
+        let terms = ScoreTerms { sinks: attention.sinks.as_ref(), relative };
         let output = self.timeline.time(Work::Attention, flops, || {
-            let distances = attention
-                .relative
-                .as_ref()
-                .map(|relative| Distances::new(self.device, relative, nodes, &queries, keys));
-            let distances = distances.transpose()?;
-            let terms =
-                ScoreTerms { sinks: attention.sinks.as_ref(), relative: distances.as_ref().map(Distances::scores) };
             self.device.attention(nodes, &queries, keys, values, terms, attention.scores)
         })?;
         if attention.key_source == KeySource::OwnAndKept {
@@ -110,41 +112,5 @@ impl<D: Device> Pass<'_, D> {
         let inputs = DeltaInputs { queries, keys, values, betas, time_steps };
         let flops = profile::delta_rule_flops(input.shape().rows, delta_net.rule.as_ref());
         Ok(self.timeline.time(Work::Attention, flops, || self.device.delta_rule(nodes, inputs, &delta_net.rule))?)
-    }
-}
-
-/// What [`RelativeScores`] refers to.
-struct Distances<D: Device> {
-    of_queries: Option<D::Tensor>,
-    of_keys: Option<D::Tensor>,
-    buckets: usize,
-    bucket_of_distance: Vec<u32>,
-}
-
-impl<D: Device> Distances<D> {
-    fn new(
-        device: &mut D,
-        relative: &Relative<D>,
-        nodes: &D::Nodes,
-        queries: &D::Heads,
-        keys: &D::Heads,
-    ) -> tokenmill_kernels::Result<Self> {
-        let depth = nodes.as_ref().trie().depth() as i64;
-        Ok(Self {
-            of_queries: relative.keys.as_ref().map(|table| device.head_products(queries, table)).transpose()?,
-            of_keys: relative.queries.as_ref().map(|table| device.head_products(keys, table)).transpose()?,
-            buckets: relative.spec.table.rows,
-            bucket_of_distance: (1 - depth..depth).map(|distance| relative.spec.bucket(distance)).collect(),
-        })
-    }
-
-    fn scores(&self) -> RelativeScores<'_, D> {
-        let Self { of_queries, of_keys, buckets, bucket_of_distance } = self;
-        RelativeScores {
-            of_queries: of_queries.as_ref(),
-            of_keys: of_keys.as_ref(),
-            buckets: *buckets,
-            bucket_of_distance,
-        }
     }
 }
