@@ -15,7 +15,7 @@ from fake_hub import files_of, serve
 from helpers import altered, assert_close, rows
 from narrow import fp8, mxfp4
 from peer import Peer, whole_forward
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import tokenmill
 
@@ -376,3 +376,11 @@ def test_a_bases_own_adapter_is_not_left_out_unsaid(model):
     result = tokenmill.logprobs(ROWS, "adapter")
     assert_close(result, whole_forward(network, model, ROWS))
     assert "has an adapter of its own, which was not applied" in str(result)
+
+
+def test_an_adapter_on_compiled_layers(model):
+    network = trained(causal(model), modules_to_save=["input_layernorm"])
+    tensors = load_file("adapter/adapter_model.safetensors")
+    compiled = {re.sub(r"layers\.\d+\.", r"\g<0>_orig_mod.", name): tensors[name].clone() for name in tensors}
+    save_file(compiled, "adapter/adapter_model.safetensors")
+    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, model, ROWS))

@@ -81,6 +81,11 @@ def test_a_state_dict_from_torch_compile_or_ddp(small, job, architecture, patter
     assert_close(getattr(tokenmill, job)(ROWS, renamed(model, pattern, replacement)), Peer(job, model).run(ROWS))
 
 
+def test_a_weight_under_two_names_is_refused(model):
+    with pytest.raises(tokenmill.Error, match="two tensors for one weight"):
+        tokenmill.logprobs(ROWS, with_tensor(model, "module.model.norm.weight", 72))
+
+
 def test_a_state_dict_from_a_class_that_holds_the_model(model):
     assert_close(tokenmill.logprobs(ROWS, renamed(model, "^", "policy.")), Peer("logprobs", model).run(ROWS))
 

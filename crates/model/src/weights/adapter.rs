@@ -107,8 +107,9 @@ fn names_an_update(name: &str) -> bool {
     name.contains(LOW_RANK) || name.contains(TOKEN_ROWS)
 }
 
-/// A name without what PEFT adds to it.
+/// A name without what PEFT and other wrappers add to it.
 fn unwrapped(name: &str) -> String {
+    let name = super::current_name(name);
     let parts = name.trim_start_matches(WRAPPER).split('.').filter(|part| !WRAPPER_PARTS.contains(part));
     Vec::from_iter(parts).join(".")
 }

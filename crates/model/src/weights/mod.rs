@@ -73,10 +73,18 @@ impl WeightSource {
         let is_wanted = |tensor: &str| !is_within(&current_name(tensor), other_modules);
         let mut files = Vec::new();
         let mut tensors = BTreeMap::new();
+        let mut stored_names = BTreeMap::new();
         for name in file_names(&repo, is_wanted)? {
             let (file, entries) = WeightFile::read_header(repo.clone(), name)?;
-            let wanted = entries.into_iter().filter(|(name, _)| is_wanted(name));
-            tensors.extend(wanted.map(|(name, entry)| (current_name(&name), (files.len(), entry))));
+            for (stored, entry) in entries.into_iter().filter(|(name, _)| is_wanted(name)) {
+                let name = current_name(&stored);
+                if let Some(other) = stored_names.insert(name.clone(), stored.clone())
+                    && other != stored
+                {
+                    return Err(file.fault(format!("`{stored}` and `{other}` are two tensors for one weight")));
+                }
+                tensors.insert(name, (files.len(), entry));
+            }
             files.push(file);
         }
         let mut source = Self { repo: repo.clone(), files, tensors, quantization, adapter: None };
