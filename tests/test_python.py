@@ -292,6 +292,16 @@ def test_a_dataset_is_not_handed_over_as_many_slices_of_one_array(change):
     assert result["text"][:] == data["text"][:] and result.features["class"] == data.features["class"]
 
 
+def test_a_shuffled_datasets_sound_is_not_copied_and_nothing_is_printed(capfd):
+    sound = {"bytes": b"x" * 2_300_000, "path": "a.wav"}
+    for columns in [{}, {"sound": [sound] * 2}]:
+        data = datasets.Dataset(pa.table({"text": ["a", "b"], **columns})).select([1, 0] * 500)
+        assert tokenmill.convert(data, progress=False).table["text"].to_pylist() == ["b", "a"] * 500
+    _, batches = tokenmill._data.source(data)
+    assert pa.Table.from_batches(batches).get_total_buffer_size() < 3 * len(sound["bytes"])
+    assert capfd.readouterr() == ("", "")
+
+
 def test_select_and_report_on_a_filtered_frame(model, pairs):
     frame = pd.DataFrame(pairs[:3], index=[10, 20, 40])
     result = tokenmill.similarity(frame, model)

@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,8 +10,6 @@ from typing import Any, Protocol
 from tokenmill import options
 from tokenmill._errors import UsageError
 from tokenmill._result import Result
-
-MOST_SLICES = 8
 
 
 class ArrowStream(Protocol):
@@ -40,8 +37,10 @@ def source(data: Any) -> tuple[list[str], Any]:
     if isinstance(data, Mapping):
         data = _rows_of_columns(data)
     elif hasattr(data, "with_format") and hasattr(data, "__len__"):
+        from tokenmill._slices import table_of
+
         # A transform is applied only as the rows are read.
-        data = iter(data) if data.format["type"] == "custom" else _table_of_dataset(data)
+        data = iter(data) if data.format["type"] == "custom" else table_of(data)
     elif hasattr(data, "with_format") and getattr(data, "features", None):
         data = _typed_if_exact(list(data), data.features.arrow_schema)
     elif _is_datasets_column(data) or hasattr(data, "__array_interface__"):
@@ -137,44 +136,16 @@ def _is_prose(name: object) -> bool:
 def _batches(table: Any) -> Any:
     import pyarrow as pa
 
+    from tokenmill._slices import batches_of
+
     try:
         if hasattr(table, "reset_index"):
             from tokenmill._pandas import to_arrow
 
             table = to_arrow(table)
-        return _own_batches(pa.table(table))
+        return batches_of(pa.table(table))
     except pa.ArrowException as error:
         raise UsageError(f"the table cannot be converted to Arrow: {'. '.join(map(str, error.args))}") from None
-
-
-def _own_batches(table: Any) -> list[Any]:
-    """Arrow's import checks all that a slice was cut from. So a column of many slices of one array is copied."""
-    import pyarrow as pa
-
-    batches: list[Any] = table.to_batches()
-
-    def is_sliced_often(position: int) -> bool:
-        checked_bytes = sum(batch.column(position).get_total_buffer_size() for batch in batches)
-        return bool(checked_bytes > MOST_SLICES * table.column(position).get_total_buffer_size())
-
-    are_copied = list(map(is_sliced_often, range(table.num_columns)))
-
-    def copied(batch: Any) -> Any:
-        pairs = zip(batch.columns, are_copied, strict=True)
-        columns = [pa.concat_arrays([column]) if is_copied else column for column, is_copied in pairs]
-        return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
-
-    return list(map(copied, batches)) if any(are_copied) else batches
-
-
-def _table_of_dataset(dataset: Any) -> Any:
-    dataset = dataset.with_format("arrow")
-    # A shuffled or filtered one would give a slice for each row.
-    if dataset._indices is None or len(dataset) == 0:
-        return dataset[:]
-    # The file stays mapped after it is removed.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return dataset.flatten_indices(cache_file_name=os.path.join(folder, "rows.arrow"))[:]
 
 
 def _is_column(value: object) -> bool:
