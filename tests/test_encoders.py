@@ -73,6 +73,7 @@ def bert(word_piece):
         ("modernbert", {"is_causal": False, "sliding_window": 3, "num_key_value_heads": 1}),
         ("deberta-v2", {"pos_att_type": "P2C | c2p"}),
         ("deberta-v2", {"pos_att_type": ["P2C", "c2p"]}),
+        ("deberta-v2", {"pos_att_type": "p2c"}),
     ],
 )
 def test_settings_that_a_config_was_given_later(word_piece, architecture, settings):

@@ -17,7 +17,7 @@ use crate::{Attention, HeadsShape, Nodes};
 const TASK_QUERIES: usize = 192;
 /// The queries whose scores are held at once. Few enough to waste little above the diagonal, and one AMX tile.
 const STRIP: usize = 32;
-// The most that the terms for distances take.
+// `Terms` has room for no more queries in a task, or in a strip.
 const _: () = assert!(TASK_QUERIES <= KEY_BLOCK && STRIP <= PANEL);
 
 /// [`Nodes`], with their trie cut into blocks of keys.

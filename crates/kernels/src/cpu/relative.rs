@@ -1,7 +1,7 @@
 //! Attention's terms for the distance between a query and a key, as DeBERTa has them.
 //!
-//! A table is laid out with a column for each distance. A row's products with it are then, from the right column on,
-//! its terms for consecutive positions. They are computed within attention's tasks, and never leave the cache.
+//! A table is laid out with a column for each distance. A row's terms for consecutive positions are then a slice of
+//! its product with the table. They are computed within attention's tasks, and never leave the cache.
 
 use std::ops::Range;
 
@@ -15,7 +15,8 @@ use crate::isa::math::add_scaled;
 use crate::isa::{Element, Isa, LANES, PANEL, Product, Upcoming, panel_steps};
 use crate::{HeadsShape, Pool, RelativeScores, TensorShape};
 
-/// Of the products of [`PANEL`] rows with [`KEY_BLOCK`] positions, whose first column may lie anywhere in a panel.
+/// The row stride of a product with a table. [`PANEL`] rows and [`KEY_BLOCK`] positions span up to a panel more of
+/// distances, and the first of those may lie anywhere in a panel.
 const STRIDE: usize = KEY_BLOCK + 2 * PANEL;
 
 /// One layer's tables, with the queries and keys that they are multiplied by.

@@ -1,5 +1,5 @@
 //! Element-wise functions. Each transcendental one is within a few units of f32's last place, or, where its result is
-//! rounded to bf16, a small part of that rounding.
+//! rounded to bf16, a small part of that rounding. Only a far tail is cut off: see [`MOST_EXPONENT`].
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
@@ -17,8 +17,8 @@ const TAYLOR: [f32; 7] = {
     terms
 };
 
-/// Powers of two are kept within this exponent, either way. Smaller ones change no sum, but their products would be
-/// subnormal, and on those Intel's processors are many times slower.
+/// [`exp2`] stops rising at this exponent, and is 0 below its negative. So a sigmoid stops falling at 2e-24. Smaller
+/// values change no sum, but their products would be subnormal, and on those Intel's processors are many times slower.
 const MOST_EXPONENT: u32 = 79;
 /// That of f32's exponent.
 const BIAS: u32 = 127;

@@ -14,7 +14,7 @@ pub(super) struct Form {
     pub has_labels: bool,
     /// Whether every source has its prompt apart from its completion.
     has_completions: bool,
-    /// Whether every source is in TRL's layout for those, of which it learns only the completion.
+    /// Whether every source is in the completion layout. TRL learns no prompt there, as it would in `messages`.
     is_completion_layout: bool,
 }
 
