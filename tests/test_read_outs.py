@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import checkpoints
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -313,3 +314,11 @@ def test_an_added_job_is_named_where_its_limit_may_have_dropped_a_row(small):
     model = small(labels=1, max_position_embeddings=64)
     result = tokenmill.score([chat("Why? " * 5000, "a")], model, overflow="left", also="embed")
     assert len(result.dropped) == 1 and "has its default limit and overflow" in str(result)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_parquet_has_a_dictionary_of_states_only_in_bf16(model, pairs, dtype):
+    result = tokenmill.embed(pairs[:2], model, dtype=dtype, out="states.parquet")
+    group = pq.read_metadata(result.path).row_group(0)
+    columns = {column.path_in_schema.split(".")[0]: column for column in map(group.column, range(group.num_columns))}
+    assert columns["embeddings"].has_dictionary_page == (dtype == "bf16")

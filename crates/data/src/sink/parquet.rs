@@ -65,7 +65,7 @@ impl Parquet {
     }
 
     fn write_group(&mut self, staging: &mut Staging) -> Result<()> {
-        let Group { batches, .. } = std::mem::take(self.group(staging)?);
+        let Group { batches, bytes, .. } = std::mem::take(self.group(staging)?);
         if batches.is_empty() {
             return Ok(());
         }
@@ -76,7 +76,7 @@ impl Parquet {
         let part = self.part.as_mut().expect("a part is open");
         part.start_group(&self.stored, batches)?;
         // Where groups are larger, fewer are under way.
-        part.write_all_but(self.encoders * GROUP_BYTES / self.group_bytes)
+        part.write_all_but(self.encoders / (bytes / GROUP_BYTES).max(1))
     }
 
     fn close_part(&mut self) -> Result<()> {

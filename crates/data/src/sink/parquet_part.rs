@@ -9,15 +9,15 @@ use arrow_schema::SchemaRef;
 use arrow_select::concat::concat_batches;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
-use parquet::basic::{Compression, ZstdLevel};
+use parquet::basic::{Compression, Type, ZstdLevel};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 
-use super::Appender;
 use super::batch::cast_to;
+use super::{Appender, STORED_AS_BF16};
 use crate::Result;
 
 pub(super) struct Part {
@@ -30,7 +30,7 @@ pub(super) struct Part {
 
 impl Part {
     pub fn new(file: Appender, schema: &SchemaRef) -> Result<Self> {
-        let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
+        let properties = properties(schema).map_err(file.failure())?;
         let writer = ArrowWriter::try_new(file.clone(), schema.clone(), Some(properties));
         let (writer, factory) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(file.failure())?;
         Ok(Self { file, writer, factory, encoding: VecDeque::new() })
@@ -95,6 +95,20 @@ impl Part {
         self.write_all_but(0)?;
         self.writer.close().map(drop).map_err(self.file.failure())
     }
+}
+
+fn properties(schema: &SchemaRef) -> Result<WriterProperties, ParquetError> {
+    let mut properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+    let columns = ArrowSchemaConverter::new().convert(schema)?;
+    for (index, column) in columns.columns().iter().enumerate() {
+        // A dictionary is given up only at a row's end, and a row can have millions of distinct values, unless in bf16.
+        let holds_vectors = column.physical_type() == Type::FLOAT && column.max_rep_level() > 1;
+        let is_bf16 = schema.field(columns.get_column_root_idx(index)).metadata().contains_key(STORED_AS_BF16);
+        if holds_vectors && !is_bf16 {
+            properties = properties.set_column_dictionary_enabled(column.path().clone(), false);
+        }
+    }
+    Ok(properties.build())
 }
 
 /// There is a writer for each leaf of each column.
