@@ -36,6 +36,6 @@ pub use narrow::{Narrow, power_of_two};
 pub use pool::{Pool, Pooled};
 pub use routing::{RouterScores, Routing};
 pub use shapes::{DeltaShape, HeadsShape, MatrixLayout, MatrixShape, NormShape, Precision, RoutesShape, TensorShape};
-pub use trie::{Nodes, Path, Trie, common_prefix};
+pub use trie::{Nodes, Path, Trie, common_prefix, token_order};
 pub use walk::{Segment, Walk};
 pub use weights::{DeltaRule, Float, Linear, NarrowRows, Norm, StoredRows, Table, Weights};

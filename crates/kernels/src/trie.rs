@@ -2,6 +2,7 @@
 //!
 //! Kernels index memory by a trie's nodes. So its fields are private, and only sequences can make one.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +10,17 @@ use crate::Result;
 use crate::error::ensure;
 
 pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+    // Whole runs are compared as vectors, since many texts may share thousands of tokens.
+    const RUN: usize = 16;
+    let equal_runs = a.as_chunks::<RUN>().0.iter().zip(b.as_chunks::<RUN>().0).take_while(|(a, b)| a == b).count();
+    let start = equal_runs * RUN;
+    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
+}
+
+/// The order of slices, found faster.
+pub fn token_order(a: &[u32], b: &[u32]) -> Ordering {
+    let shared = common_prefix(a, b);
+    a.get(shared).cmp(&b.get(shared))
 }
 
 /// Nodes are numbered depth first.
@@ -66,7 +77,7 @@ impl Trie {
         let mut trie = Self::empty(sequences)?;
         // Once sorted, a sequence shares no more with any earlier one than with the one just before it.
         let mut order: Vec<usize> = (0..sequences.len()).collect();
-        order.sort_unstable_by_key(|&index| sequences[index]);
+        order.sort_unstable_by(|&a, &b| token_order(sequences[a], sequences[b]));
         let mut previous: &[u32] = &[];
         for index in order {
             let tokens = sequences[index];
@@ -197,6 +208,19 @@ mod tests {
                 assert_eq!(found, tokens.iter().copied().zip(0..).collect::<Vec<_>>());
             }
             assert!(all.rows_by_path().flatten().eq(0..all.count()));
+        }
+    }
+
+    #[test]
+    fn tokens_are_ordered_as_slices_are_wherever_they_part() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let shared = random.usize(..70);
+            let mut tokens = |next| [vec![5; shared], vec![next; random.usize(..40)]].concat();
+            let (lower, higher) = (tokens(3), tokens(1 << 8));
+            assert_eq!(common_prefix(&lower, &higher), shared);
+            assert_eq!(token_order(&lower, &higher), lower.cmp(&higher));
+            assert_eq!(token_order(&higher, &lower), higher.cmp(&lower));
         }
     }
 

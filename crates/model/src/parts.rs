@@ -1,6 +1,6 @@
 //! Cutting a batch into parts that a device can work on at once.
 
-use tokenmill_kernels::{BatchLimits, common_prefix};
+use tokenmill_kernels::{BatchLimits, common_prefix, token_order};
 
 use crate::Sequence;
 
@@ -23,7 +23,10 @@ pub fn computed_nodes(sequences: &[&Sequence], limits: BatchLimits) -> usize {
 
 /// Cuts some of the sequences into groups within the limits. Sorting them keeps those together that share the most.
 pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: BatchLimits) -> Vec<Group> {
-    indices.sort_by_key(|&index| (sequences[index].computed_tokens(), &sequences[index].token_types));
+    indices.sort_by(|&a, &b| {
+        let [a, b] = [sequences[a], sequences[b]];
+        token_order(a.computed_tokens(), b.computed_tokens()).then_with(|| a.token_types.cmp(&b.token_types))
+    });
     let mut groups = Vec::new();
     let mut group = Group::default();
     for index in indices {
@@ -44,8 +47,8 @@ pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: Batc
 
 /// An encoder's texts share their nodes only if they are wholly equal.
 fn shared_nodes(first: &Sequence, second: &Sequence) -> usize {
-    let is_equal = first.tokens == second.tokens && first.token_types == second.token_types;
-    if first.token_types.is_some() && !is_equal {
+    let is_equal = || first.tokens == second.tokens && first.token_types == second.token_types;
+    if first.token_types.is_some() && !is_equal() {
         return 0;
     }
     common_prefix(first.computed_tokens(), second.computed_tokens())

@@ -1,8 +1,8 @@
 //! Runs of words that rows share with a test set.
 
-use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
+use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 use tokenmill_data::{Fields, InputOptions, InputSettings, transcript};
 
@@ -44,15 +44,15 @@ impl TestSets {
         let set = self.names.len();
         let mut rows = 0;
         let mut short_rows = 0;
-        let texts = |fields: Fields, _: &mut _| Ok(long_texts(&fields.into()));
-        input.process(input.pass("indexing"), texts, Ok, |outcomes| {
+        let runs = |fields: Fields, _: &mut _| Ok(runs_of(&fields.into()));
+        input.process(input.pass("indexing"), runs, Ok, |outcomes| {
             for outcome in outcomes {
-                let texts = outcome.result.unwrap_or_default();
+                let runs = outcome.result.unwrap_or_default();
                 rows += 1;
-                short_rows += u64::from(texts.is_empty());
-                for run in texts.iter().flat_map(|words| words.windows(RUN_WORDS.min(words.len()))) {
-                    self.openings.insert(hash_of_run(&run[..LEAST_WORDS]));
-                    self.runs.entry(hash_of_run(run)).or_insert((set, outcome.row));
+                short_rows += u64::from(runs.is_empty());
+                for (opening, run) in runs {
+                    self.openings.insert(opening);
+                    self.runs.entry(run).or_insert((set, outcome.row));
                 }
             }
             Ok(())
@@ -86,6 +86,13 @@ impl TestSets {
         }
         None
     }
+}
+
+/// The hashes of each run's first words, and of the whole run.
+fn runs_of(row: &Value) -> Vec<(u64, u64)> {
+    let texts = long_texts(row);
+    let runs = texts.iter().flat_map(|words| words.windows(RUN_WORDS.min(words.len())));
+    runs.map(|run| (hash_of_run(&run[..LEAST_WORDS]), hash_of_run(run))).collect()
 }
 
 /// The words of each text in a row that has enough of them. A test set needs no layout.

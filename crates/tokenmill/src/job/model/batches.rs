@@ -3,8 +3,7 @@
 //! A prefix is computed again in each batch that has it, so large batches share more. But a kill loses the batch that
 //! is under way. So the rows ahead are looked at first, and a batch outgrows its target only where that saves work.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use tokenmill_model::{BatchLimits, Sequence, computed_nodes};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -43,7 +42,7 @@ struct RowSize {
 impl RowSize {
     fn new(row: &impl Row, hidden: usize) -> Self {
         let kept_bytes = row.kept_bytes();
-        let mut size = Self { blocks: HashMap::new(), unshared_nodes: 0, tokens: 0, values: 0, kept_bytes };
+        let mut size = Self { blocks: HashMap::default(), unshared_nodes: 0, tokens: 0, values: 0, kept_bytes };
         for sequence in row.sequences() {
             size.tokens += sequence.tokens.len();
             size.values += sequence.value_count(hidden);
