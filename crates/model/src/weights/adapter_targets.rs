@@ -1,5 +1,7 @@
 //! Which modules and parameters an `adapter_config.json` targets. PEFT leaves out the tensors of any others.
 
+use std::collections::HashSet;
+
 use regex::Regex;
 use serde::Deserialize;
 
@@ -14,7 +16,7 @@ pub(super) struct Targets {
     excluded_modules: Option<Names>,
     /// Empty for all of them.
     layers: Vec<usize>,
-    parameters: Vec<String>,
+    parameters: HashSet<String>,
 }
 
 #[derive(Deserialize)]
@@ -26,14 +28,14 @@ enum OneOrMany<T> {
 
 enum Names {
     Pattern(Regex),
-    Endings(Vec<String>),
+    Endings(HashSet<String>),
 }
 
 impl Names {
     /// `None` also where only PEFT can tell: `all-linear`, and patterns that look ahead or behind.
     fn parse(config: &Config, key: &str) -> config::Result<Option<Self>> {
         Ok(match config.get::<OneOrMany<String>>(key)? {
-            Some(OneOrMany::Many(endings)) => Some(Self::Endings(endings)),
+            Some(OneOrMany::Many(endings)) => Some(Self::Endings(HashSet::from_iter(endings))),
             Some(OneOrMany::One(pattern)) if !pattern.eq_ignore_ascii_case("all-linear") => {
                 Regex::new(&format!("^({pattern})$")).ok().map(Self::Pattern)
             }
@@ -61,6 +63,7 @@ impl Targets {
             Some(OneOrMany::Many(layers)) => layers,
             None => Vec::new(),
         };
+        let parameters = HashSet::from_iter(parameters);
         let modules = Names::parse(config, "target_modules")?;
         Ok(Self { modules, excluded_modules: Names::parse(config, "exclude_modules")?, layers, parameters })
     }
@@ -82,20 +85,18 @@ impl Targets {
     pub fn leaves_out(&self, module: &str) -> bool {
         let Some(layer) = module.split('.').find_map(|part| part.parse().ok()) else { return false };
         let is_in_other_layer = !self.layers.is_empty() && !self.layers.contains(&layer);
-        let is_named_in_full =
-            matches!(&self.modules, Some(Names::Endings(names)) if names.iter().any(|name| name == module));
+        let is_named_in_full = matches!(&self.modules, Some(Names::Endings(names)) if names.contains(module));
         self.excluded_modules.as_ref().is_some_and(|excluded| excluded.has(module))
             || self.modules.as_ref().is_some_and(|modules| !modules.has(module))
             || (is_in_other_layer && !is_named_in_full)
     }
 }
 
-pub(super) fn has_last_part(names: &[String], part: &str) -> bool {
-    names.iter().any(|name| name.rsplit('.').next() == Some(part))
+pub(super) fn has_last_part<'a>(names: impl IntoIterator<Item = &'a String>, part: &str) -> bool {
+    names.into_iter().any(|name| name.rsplit('.').next() == Some(part))
 }
 
 /// An ending is of whole parts of the name.
-fn has_ending(name: &str, endings: &[String]) -> bool {
-    let mut beginnings = endings.iter().filter_map(|ending| name.strip_suffix(ending.as_str()));
-    beginnings.any(|beginning| beginning.is_empty() || beginning.ends_with('.'))
+fn has_ending(name: &str, endings: &HashSet<String>) -> bool {
+    std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1)).any(|ending| endings.contains(ending))
 }
