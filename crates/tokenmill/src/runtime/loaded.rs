@@ -17,7 +17,9 @@ pub struct Loaded {
     repo: RepoMemo,
     config_repo: RepoMemo,
     base_repo: RepoMemo,
-    tokenizer: Memo<(Version, &'static [&'static str]), Tokenizer>,
+    tokenizer: TokenizerMemo,
+    /// It is kept beside the other, since jobs that add tokens may take turns with those that do not.
+    tokenizer_with_added_tokens: TokenizerMemo,
     checkpoint: Memo<Vec<Version>, Checkpoint>,
     engine: Memo<EngineKey, Mutex<Engine>>,
     transformers: Option<Box<dyn ExternalEngine>>,
@@ -26,6 +28,9 @@ pub struct Loaded {
 
 /// By name and revision.
 type RepoMemo = Memo<(String, Option<String>), Repo>;
+
+/// By its files and the added tokens.
+type TokenizerMemo = Memo<(Version, &'static [&'static str]), Tokenizer>;
 
 #[derive(PartialEq)]
 struct EngineKey {
@@ -65,7 +70,8 @@ impl Loaded {
     }
 
     pub(crate) fn tokenizer(&self, repo: &Repo, added_tokens: &'static [&'static str]) -> Result<Arc<Tokenizer>> {
-        self.tokenizer.get((repo.model_version(), added_tokens), || Ok(Tokenizer::load(repo, added_tokens)?))
+        let memo = if added_tokens.is_empty() { &self.tokenizer } else { &self.tokenizer_with_added_tokens };
+        memo.get((repo.model_version(), added_tokens), || Ok(Tokenizer::load(repo, added_tokens)?))
     }
 
     pub(crate) fn checkpoint(
