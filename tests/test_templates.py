@@ -132,6 +132,18 @@ def marked(tokenizer, ids, mask):
     return re.sub(r"(\s*)⟧", r"⟧\1", text)
 
 
+def marked_labels(tokenizer, found):
+    return marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+
+
+def marked_twin(tokenizer, name, twin, count):
+    """The twin's first tokens, with the known differences of that template."""
+    text = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
+    for names, *difference in EXCEPTIONS:
+        text = text.replace(*difference) if re.fullmatch(names, name) else text
+    return text
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_text_is_that_of_transformers(bytewise, name):
     tokenizer, model = bytewise
@@ -223,9 +235,7 @@ def test_the_last_answer_alone_keeps_all_of_its_marks(bytewise, name):
     row = CONVERSATIONS["turns"]
     expected = theirs(tokenizer, name, row, return_assistant_tokens_mask=True)
     found = ours(model, name, row, train_on="last")
-    before, after = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]).split(
-        "Thanks"
-    )
+    before, after = marked_labels(tokenizer, found).split("Thanks")
     assert "⟦" not in before
     assert after == marked(tokenizer, expected["input_ids"], expected["assistant_masks"]).split("Thanks")[1]
 
@@ -243,11 +253,8 @@ def test_the_labels_are_those_of_the_marked_twin(bytewise, name):
         # GLM's twins add a token after the last turn.
         if twin and writes_calls and tokenizer.decode(twin["input_ids"]).startswith(text):
             found = ours(model, name, row)
-            count = len(found["input_ids"])
-            expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
-            for names, *difference in EXCEPTIONS:
-                expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
-            assert marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]]) == expected
+            expected = marked_twin(tokenizer, name, twin, len(found["input_ids"]))
+            assert marked_labels(tokenizer, found) == expected
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -258,11 +265,8 @@ def test_the_last_answer_after_a_result_has_the_labels_of_the_marked_twin(bytewi
     text = theirs(tokenizer, name, row, tokenize=False)
     if twin and text and tokenizer.decode(twin["input_ids"]).startswith(text):
         found = ours(model, name, row, train_on="last")
-        count = len(found["input_ids"])
-        expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
-        for names, *difference in EXCEPTIONS:
-            expected = expected.replace(*difference) if re.fullmatch(names, name) else expected
-        labelled = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+        expected = marked_twin(tokenizer, name, twin, len(found["input_ids"]))
+        labelled = marked_labels(tokenizer, found)
         assert labelled.count("⟦") == 1 and labelled.split("⟦")[-1] == expected.split("⟦")[-1]
 
 
@@ -274,7 +278,7 @@ def test_a_greeting_does_not_move_the_labels_of_a_later_answer(bytewise, name):
     found = ours(model, name, row)
     count = len(found["input_ids"])
     expected = marked(tokenizer, twin["input_ids"][:count], twin["assistant_masks"][:count])
-    labelled = marked(tokenizer, found["input_ids"], [label != IGNORE for label in found["labels"]])
+    labelled = marked_labels(tokenizer, found)
     assert labelled.split("Why?")[1] == expected.split("Why?")[1]
 
 

@@ -44,7 +44,8 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
 def _needs_json(column: pd.Series) -> bool:
     """Parts are tried first, since a struct of all the rows' keys can take memory that is quadratic in the rows."""
     parts = (column.iloc[start : start + ROWS_TRIED] for start in range(0, len(column), ROWS_TRIED))
-    return any(map(_is_unfit_for_arrow, parts)) or _is_unfit_for_arrow(column)
+    has_unfit_part = len(column) > ROWS_TRIED and any(map(_is_unfit_for_arrow, parts))
+    return has_unfit_part or _is_unfit_for_arrow(column)
 
 
 def _is_unfit_for_arrow(column: pd.Series) -> bool:

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokenmill_hub::Repo;
 
 use super::adapter_config::{AdapterConfig, CONFIG_FILE};
+use super::adapter_targets::endings_of;
 use super::file::{Entry, WeightFile};
 use super::low_rank::LastRead;
 use super::token_rows::{TOKEN_ROWS, TokenRows};
@@ -63,9 +64,8 @@ impl<'a> BaseNames<'a> {
 
     /// transformers may give the body another prefix as it loads it, and renames GPT-NeoX's head.
     fn find(&self, name: &str) -> Option<String> {
-        let endings = std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1));
         let renamed = [name.to_owned(), format!("language_model.{name}"), name.replace("lm_head", "embed_out")];
-        let prefixed = endings.map(|ending| format!("{}{ending}", self.prefix));
+        let prefixed = endings_of(name).map(|ending| format!("{}{ending}", self.prefix));
         renamed.into_iter().chain(prefixed).find(|candidate| self.known.contains(candidate))
     }
 

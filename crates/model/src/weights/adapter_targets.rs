@@ -96,7 +96,11 @@ pub(super) fn has_last_part<'a>(names: impl IntoIterator<Item = &'a String>, par
     names.into_iter().any(|name| name.rsplit('.').next() == Some(part))
 }
 
-/// An ending is of whole parts of the name.
+/// The name, and what follows each of its dots.
+pub(super) fn endings_of(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1))
+}
+
 fn has_ending(name: &str, endings: &HashSet<String>) -> bool {
-    std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1)).any(|ending| endings.contains(ending))
+    endings_of(name).any(|ending| endings.contains(ending))
 }

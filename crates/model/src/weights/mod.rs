@@ -76,8 +76,11 @@ impl WeightSource {
         let mut stored_names = BTreeMap::new();
         for name in file_names(&repo, is_wanted)? {
             let (file, entries) = WeightFile::read_header(repo.clone(), name)?;
-            for (stored, entry) in entries.into_iter().filter(|(name, _)| is_wanted(name)) {
+            for (stored, entry) in entries {
                 let name = current_name(&stored);
+                if is_within(&name, other_modules) {
+                    continue;
+                }
                 if let Some(other) = stored_names.insert(name.clone(), stored.clone())
                     && other != stored
                 {
