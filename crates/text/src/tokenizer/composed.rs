@@ -1,8 +1,36 @@
 //! A text in Unicode's NFC, with the way back to its own bytes. Much Bengali, Hindi and Arabic text is not in that form.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use unicode_normalization_alignments::UnicodeNormalization;
+use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+use super::unicode::for_each_composable;
+
+/// Only what lies about a character that may change is normalized.
+pub(super) fn in_nfc(text: &str) -> Cow<'_, str> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for_each_composable(text, |offset, character| {
+        let end = offset + character.len_utf8();
+        match runs.last_mut() {
+            Some(run) if run.end == offset => run.end = end,
+            // It may compose with the character before it.
+            _ => runs.push(text.floor_char_boundary(offset.saturating_sub(1))..end),
+        }
+    });
+    runs.retain(|run| is_nfc_quick(text[run.clone()].chars()) != IsNormalized::Yes);
+    if runs.is_empty() {
+        return text.into();
+    }
+    let mut composed = String::with_capacity(text.len());
+    let mut done = 0;
+    for run in runs {
+        composed += &text[done..run.start];
+        done = run.end;
+        composed.extend(text[run].nfc().map(|(character, _)| character));
+    }
+    (composed + &text[done..]).into()
+}
 
 pub(super) struct Composed {
     pub text: String,

@@ -4,13 +4,12 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::joins::SPACE;
-
+/// How SentencePiece writes a space.
+pub(super) const SPACE: char = '▁';
 const BYTE_OPENING: &str = "<0x";
 /// The flags of an added token that say where in a text it is found.
 const MATCHING_RULES: [&str; 4] = ["single_word", "lstrip", "rstrip", "normalized"];
@@ -29,7 +28,7 @@ pub(super) struct Model<'a> {
     #[serde(borrow)]
     pub vocab: Vocabulary<'a>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
-    pub merges: Option<&'a RawValue>,
+    pub merges: Option<Merges<'a>>,
     #[serde(flatten)]
     pub options: Map<String, Value>,
 }
@@ -39,6 +38,13 @@ pub(super) enum Vocabulary<'a> {
     /// Unigram's tokens, in the order of their ids.
     Scores(Vec<(Text<'a>, f64)>),
 }
+
+/// In the order of their ranks.
+#[derive(Serialize)]
+pub(super) struct Merges<'a>(pub Vec<Merge<'a>>);
+
+#[derive(Serialize)]
+pub(super) struct Merge<'a>(pub Text<'a>, pub Text<'a>);
 
 /// A string that is copied only if it has escapes.
 #[derive(Deserialize, Serialize)]
@@ -114,9 +120,26 @@ impl File<'_> {
         };
         let additions = ["unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix"];
         self.is_byte_level()
-            && self.parts["normalizer"].is_null()
+            && self.normalizing_steps().is_empty()
             && self.splitting_steps().iter().all(only_cuts)
             && !additions.into_iter().any(|option| self.model.is_set(option))
+    }
+
+    /// Whether all that comes before the merges is SentencePiece's way with spaces.
+    pub fn merges_texts_whole(&self) -> bool {
+        let steps = self.normalizing_steps();
+        let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE});
+        let prepend = json!({"type": "Prepend", "prepend": SPACE});
+        if !steps.iter().all(|step| *step == prepend || *step == replace) {
+            return false;
+        }
+        let splitter = &self.parts["pre_tokenizer"];
+        if splitter["type"] == "Metaspace" {
+            return splitter["split"] == false && splitter["replacement"] == json!(SPACE);
+        }
+        // Gemma splits at spaces, of which its normalizer has left none.
+        let splits_at_spaces = splitter["pattern"] == json!({"String": " "}) && splitter["invert"] == false;
+        steps.last() == Some(&replace) && (splitter.is_null() || splits_at_spaces)
     }
 
     pub fn normalizing_steps(&self) -> &[Value] {
@@ -230,6 +253,9 @@ impl File<'_> {
 
 /// The steps that a `Sequence` lists under `key`. Any other part is its own one step.
 fn steps<'a>(part: &'a Value, key: &str) -> &'a [Value] {
+    if part.is_null() {
+        return &[];
+    }
     part[key].as_array().map_or(std::slice::from_ref(part), Vec::as_slice)
 }
 
@@ -268,6 +294,94 @@ impl Serialize for Vocabulary<'_> {
             Self::Ids(tokens) => serializer.collect_map(tokens.iter().map(|(token, id)| (token, id))),
             Self::Scores(tokens) => tokens.serialize(serializer),
         }
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Merges<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let lines = Vec::<MergeLine>::deserialize(deserializer)?;
+        Ok(Self(lines.into_iter().filter_map(|line| line.0).collect()))
+    }
+}
+
+/// A pair of tokens. Older files write `"a b"`, and may have a line that names their version.
+struct MergeLine<'a>(Option<Merge<'a>>);
+
+impl<'de> Deserialize<'de> for MergeLine<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MergeVisitor).map(Self)
+    }
+}
+
+struct MergeVisitor;
+
+impl MergeVisitor {
+    fn split<'a, 'de, E: de::Error>(
+        self,
+        line: &'a str,
+        keep: impl Fn(&'a str) -> Cow<'de, str>,
+    ) -> Result<Option<Merge<'de>>, E> {
+        match line.split_once(' ') {
+            _ if line.starts_with("#version") => Ok(None),
+            Some((left, right)) if !right.contains(' ') => Ok(Some(Merge(Text(keep(left)), Text(keep(right))))),
+            _ => Err(E::invalid_value(de::Unexpected::Str(line), &self)),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Option<Merge<'de>>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a merge of two tokens")
+    }
+
+    fn visit_borrowed_str<E: de::Error>(self, line: &'de str) -> Result<Self::Value, E> {
+        self.split(line, Cow::Borrowed)
+    }
+
+    fn visit_str<E: de::Error>(self, line: &str) -> Result<Self::Value, E> {
+        self.split(line, |side| Cow::Owned(side.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, sides: A) -> Result<Self::Value, A::Error> {
+        let (left, right) = Deserialize::deserialize(de::value::SeqAccessDeserializer::new(sides))?;
+        Ok(Some(Merge(left, right)))
+    }
+}
+
+/// The character that a byte-level vocabulary writes for each byte.
+pub(super) fn byte_characters() -> impl Iterator<Item = char> {
+    let mut stand_ins = '\u{100}'..;
+    (0..=255u8).map(move |byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
+        _ => stand_ins.next().expect("there are characters enough"),
+    })
+}
+
+/// The way back from [`byte_characters`].
+pub(super) struct ByteSpelling([Option<u8>; 0x200]);
+
+impl ByteSpelling {
+    pub fn new() -> Self {
+        let mut bytes = [None; 0x200];
+        for (character, byte) in byte_characters().zip(0..=255) {
+            bytes[character as usize] = Some(byte);
+        }
+        Self(bytes)
+    }
+
+    /// Replaces `bytes` with the token's. Returns whether each of its characters stands for one.
+    pub fn decode(&self, token: &str, bytes: &mut Vec<u8>) -> bool {
+        let mut is_whole = true;
+        bytes.clear();
+        for character in token.chars() {
+            match self.0.get(character as usize) {
+                Some(&Some(byte)) => bytes.push(byte),
+                _ => is_whole = false,
+            }
+        }
+        is_whole
     }
 }
 

@@ -23,27 +23,42 @@ enum Piece {
 impl Tokenizer {
     /// Those of one text, and of a pair.
     pub fn frames(&self) -> Result<[Frame; 2], Fault> {
+        Ok([self.frame(false)?, self.frame(true)?])
+    }
+
+    /// What the post-processor puts before one text, and after it.
+    pub(super) fn wrapping(&self) -> Result<(Vec<u32>, Vec<u32>), Fault> {
+        let Frame(pieces) = self.frame(false)?;
+        let id = |piece: &Piece| if let Piece::Token { id, .. } = piece { Some(*id) } else { None };
+        let ids = Vec::from_iter(pieces.iter().map(id));
+        match Vec::from_iter(ids.split(Option::is_none))[..] {
+            [before, after] => {
+                Ok((before.iter().flatten().copied().collect(), after.iter().flatten().copied().collect()))
+            }
+            _ => Err(Fault::new("its post-processor does more than wrap a text")),
+        }
+    }
+
+    fn frame(&self, is_pair: bool) -> Result<Frame, Fault> {
         let processor: Option<PostProcessorWrapper> = serde_json::from_str(&self.post_processor).map_err(Fault::new)?;
         let text = |index: u32| {
             let mut encoding = Encoding::from_tokens(vec![Token::new(u32::MAX - index, "a".into(), (0, 1))], index);
             encoding.set_sequence_id(index as usize);
             encoding
         };
-        let frame = |second: Option<Encoding>| {
-            let framed = match &processor {
-                Some(processor) => processor.process(text(0), second, true).map_err(Fault::new)?,
-                None => Encoding::merge([text(0)].into_iter().chain(second), false),
-            };
-            let piece = |(&id, &token_type): (&u32, &u32)| {
-                let token_type = if self.settings.gives_token_types { token_type } else { 0 };
-                match u32::MAX - id {
-                    index @ (0 | 1) => Piece::Text { index: index as usize, token_type },
-                    _ => Piece::Token { id, token_type },
-                }
-            };
-            Ok::<_, Fault>(Frame(framed.get_ids().iter().zip(framed.get_type_ids()).map(piece).collect()))
+        let second = is_pair.then(|| text(1));
+        let framed = match &processor {
+            Some(processor) => processor.process(text(0), second, true).map_err(Fault::new)?,
+            None => Encoding::merge([text(0)].into_iter().chain(second), false),
         };
-        Ok([frame(None)?, frame(Some(text(1)))?])
+        let piece = |(&id, &token_type): (&u32, &u32)| {
+            let token_type = if self.settings.gives_token_types { token_type } else { 0 };
+            match u32::MAX - id {
+                index @ (0 | 1) => Piece::Text { index: index as usize, token_type },
+                _ => Piece::Token { id, token_type },
+            }
+        };
+        Ok(Frame(framed.get_ids().iter().zip(framed.get_type_ids()).map(piece).collect()))
     }
 }
 

@@ -1,15 +1,14 @@
 //! A model's `tokenizer.json`, as the `tokenizers` library reads it.
 //!
-//! Version 1 of that library is some 30 times faster than 0.23, but gives no offsets and refuses some tokenizers.
-//! Each text goes to it first, and to 0.23 only where it has no sure answer.
+//! Version 0.23 of that library defines the ids and offsets, and is slow. Each text goes to a fast encoder first, and to
+//! 0.23 only where that has no sure answer.
 
+mod bpe;
 mod class_defaults;
 mod composed;
-mod cuts;
-mod fast;
 mod file;
 mod frames;
-mod joins;
+mod library;
 mod offsets;
 mod settings;
 mod spellings;
@@ -23,9 +22,10 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use fast::Fast;
+use bpe::Bpe;
 use file::{File, special};
 pub use frames::Frame;
+use library::Library;
 use offsets::Aligner;
 pub use settings::Settings;
 pub(crate) use settings::templates_in;
@@ -62,6 +62,27 @@ pub struct Tokenizer {
     pub unknown: Option<u32>,
     /// The ids of the `extra` tokens that the vocabulary lacked.
     pub added: Vec<u32>,
+}
+
+enum Fast {
+    Bpe(Box<Bpe>),
+    Library(Box<Library>),
+}
+
+impl Fast {
+    fn new(file: File) -> Option<Self> {
+        match Bpe::new(&file) {
+            Some(bpe) => Some(Self::Bpe(bpe.into())),
+            None => Some(Self::Library(Library::new(file)?.into())),
+        }
+    }
+
+    fn encode(&self, text: &str) -> Option<Vec<u32>> {
+        match self {
+            Self::Bpe(bpe) => bpe.encode(text),
+            Self::Library(library) => library.encode(text),
+        }
+    }
 }
 
 impl Tokenizer {
@@ -121,7 +142,7 @@ impl Tokenizer {
             bos: None,
             eos: None,
         };
-        (tokenizer.prefix, tokenizer.suffix) = tokenizer.find_wrapping().map_err(|fault| Error::file(&place, fault))?;
+        (tokenizer.prefix, tokenizer.suffix) = tokenizer.wrapping().map_err(|fault| Error::file(&place, fault))?;
         tokenizer.bos = tokenizer.named("bos_token").or(tokenizer.prefix.first().copied());
         tokenizer.eos = tokenizer.named("eos_token");
         Ok(tokenizer)
@@ -129,7 +150,10 @@ impl Tokenizer {
 
     /// The ids of a text, with nothing added around it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Fault> {
-        self.encode_wrapped(text, false)
+        match self.fast.as_ref().and_then(|fast| fast.encode(text)) {
+            Some(ids) => Ok(ids),
+            None => Ok(self.exact()?.encode_fast(text, false).map_err(Fault::new)?.get_ids().into()),
+        }
     }
 
     pub fn encode_with_offsets(&self, text: &str) -> Result<(Vec<u32>, Offsets), Fault> {
@@ -144,7 +168,7 @@ impl Tokenizer {
     }
 
     fn encode_fast_with_offsets(&self, text: &str) -> Option<(Vec<u32>, Offsets)> {
-        let ids = self.fast.as_ref()?.encode(text, false)?;
+        let ids = self.fast.as_ref()?.encode(text)?;
         let offsets = self.aligner.offsets(&self.spellings, text, &ids)?;
         Some((ids, offsets))
     }
@@ -201,20 +225,9 @@ impl Tokenizer {
         self.special_tokens.find_iter(text).last().is_some_and(|found| found.end() == text.len())
     }
 
-    /// The ids of a text, within what the post-processor adds if it is to be `wrapped`.
-    pub fn encode_wrapped(&self, text: &str, wrapped: bool) -> Result<Vec<u32>, Fault> {
-        match self.fast.as_ref().and_then(|fast| fast.encode(text, wrapped)) {
-            Some(ids) => Ok(ids),
-            None => Ok(self.exact()?.encode_fast(text, wrapped).map_err(Fault::new)?.get_ids().into()),
-        }
-    }
-
-    fn find_wrapping(&self) -> Result<(Vec<u32>, Vec<u32>), Fault> {
-        let bare = self.encode_wrapped("a", false)?;
-        let wrapped = self.encode_wrapped("a", true)?;
-        let start = (0..=wrapped.len()).find(|&start| wrapped[start..].starts_with(&bare));
-        let start = start.ok_or_else(|| Fault::new("its post-processor does more than wrap a text"))?;
-        Ok((wrapped[..start].into(), wrapped[start + bare.len()..].into()))
+    /// The ids of a text, within what the post-processor adds.
+    pub fn encode_wrapped(&self, text: &str) -> Result<Vec<u32>, Fault> {
+        Ok([&self.prefix[..], &self.encode(text)?, &self.suffix].concat())
     }
 
     fn exact(&self) -> Result<&tokenizers_exact::Tokenizer, Fault> {

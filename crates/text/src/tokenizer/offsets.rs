@@ -86,14 +86,16 @@ impl Aligner {
     }
 }
 
-/// A token may strip what the tokenizer has made of the whitespace, and not the text's own. And a space that is put
-/// before each piece of a text can be taken for that of a token.
+/// A token may strip what the tokenizer has made of the whitespace, or leave what is another token's. And a space that
+/// is put before each piece of a text can be taken for that of a token.
 fn unsure_ids(file: &File) -> Vec<u32> {
     let steps = || file.normalizing_steps().iter().chain(file.splitting_steps());
     let adds_prefix_space = steps().any(|step| step["add_prefix_space"] == true);
     let prepends = adds_prefix_space || steps().any(|step| step["type"] == "Prepend" || step["type"] == "Metaspace");
+    let has_spaced_token = file.added_tokens().any(|token| token.has_space_at_an_end());
     let is_unsure = |token: &AddedToken| {
-        token.strips() && (token.is_normalized || adds_prefix_space) || prepends && token.has_space_at_an_end()
+        let strips_in_doubt = token.strips() && (token.is_normalized || adds_prefix_space || has_spaced_token);
+        strips_in_doubt || prepends && token.has_space_at_an_end()
     };
     file.added_tokens().filter(is_unsure).map(|token| token.id).collect()
 }

@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 
 use super::Offsets;
-use super::cuts::merges_texts_whole;
-use super::file::{File, fallback_byte};
-use super::joins::SPACE;
+use super::file::{ByteSpelling, File, SPACE, fallback_byte};
 
 const MAX_IDS: u32 = 1 << 24;
 /// The table is larger than the fast caches. A loop that only reads this many tails waits for them all at once.
@@ -57,15 +55,6 @@ impl Tail {
     }
 }
 
-/// The character that a byte-level vocabulary writes for each byte.
-pub(super) fn byte_characters() -> impl Iterator<Item = char> {
-    let mut stand_ins = '\u{100}'..;
-    (0..=255u8).map(move |byte| match byte {
-        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
-        _ => stand_ins.next().expect("there are characters enough"),
-    })
-}
-
 impl Spellings {
     pub fn new(file: &File) -> Option<Self> {
         let count = Some(file.id_count()).filter(|count| (1..=MAX_IDS).contains(count))?;
@@ -73,18 +62,15 @@ impl Spellings {
             tails: vec![Tail::default(); count as usize],
             long: HashMap::new(),
             lengths: file.only_cuts_texts().then(|| vec![0; count as usize]),
-            takes_either_space: merges_texts_whole(file),
+            takes_either_space: file.merges_texts_whole(),
         };
-        let mut byte_of = [None; 0x200];
-        for (character, byte) in byte_characters().zip(0..=255) {
-            byte_of[character as usize] = Some(byte);
-        }
+        let byte_spelling = ByteSpelling::new();
         let is_byte_level = file.is_byte_level();
         let mut bytes = Vec::new();
         for (token, id) in file.vocabulary() {
             bytes.clear();
             if is_byte_level {
-                bytes.extend(token.chars().filter_map(|character| *byte_of.get(character as usize)?));
+                byte_spelling.decode(token, &mut bytes);
             } else if let Some(byte) = fallback_byte(token) {
                 bytes.push(byte);
             } else {

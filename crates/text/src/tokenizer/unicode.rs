@@ -3,14 +3,28 @@
 use std::sync::LazyLock;
 
 use regex_syntax::hir::{Class, HirKind};
+use unicode_normalization_alignments::char::canonical_combining_class;
+use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 use wide::u8x32;
 
 const BLOCK_BYTES: usize = 32;
+/// The last of the compatibility ideographs.
+const LAST_COMPOSABLE: char = '\u{2fa1d}';
 
 /// The characters added since Unicode 8, and two that are no longer punctuation. Emoji are read alike, and left out.
 static RECENT: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[[\P{Age=8.0}--\p{Emoji}]\u{166D}\u{111C9}]"));
 /// A look-up is faster than [`char::is_numeric`], which may know numerals that are unassigned to `regex_syntax`.
 static MAY_BE_NUMERAL: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[\p{N}\p{Unassigned}]"));
+
+/// The characters that NFC may change, move, or compose with an earlier one, by the tables of `tokenizers` 0.23.
+static COMPOSABLE: LazyLock<Vec<bool>> = LazyLock::new(|| {
+    let mut table = vec![false; char::MAX as usize + 1];
+    for character in '\0'..=LAST_COMPOSABLE {
+        table[character as usize] =
+            canonical_combining_class(character) != 0 || is_nfc_quick([character].into_iter()) != IsNormalized::Yes;
+    }
+    table
+});
 
 /// Whether each code point is in a pattern's class.
 fn table(class: &str) -> Vec<bool> {
@@ -37,6 +51,13 @@ pub(super) fn for_each_numeral(text: &str, mut visit: impl FnMut(usize, char)) {
             visit(offset, character);
         }
     });
+}
+
+/// Calls `visit` with each character that NFC may not leave as it is, and its offset.
+pub(super) fn for_each_composable(text: &str, visit: impl FnMut(usize, char)) {
+    if !text.is_ascii() {
+        for_each_in(&COMPOSABLE, text, visit);
+    }
 }
 
 /// Calls `visit` with each character of a class that has no ASCII but digits. Other ASCII is passed over in vectors.

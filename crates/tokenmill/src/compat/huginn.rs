@@ -186,7 +186,7 @@ impl Huginn {
             encoding.encode(&encoding.conversations(&chat, TrainOn::All, warnings)?[0], warnings)?
         } else {
             Tokens::all_learned(
-                tokenizer.encode_wrapped(&(first + tokenizer.settings.token("eos_token").unwrap_or_default()), true)?,
+                tokenizer.encode_wrapped(&(first + tokenizer.settings.token("eos_token").unwrap_or_default()))?,
             )
         };
         let limit = if self.wrapped_packing && !self.is_chat() { usize::MAX } else { self.length() };

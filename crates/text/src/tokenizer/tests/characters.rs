@@ -1,9 +1,12 @@
 //! Each character under each step that reads Unicode's tables, against `tokenizers` 0.23.
 
+use fastrand::Rng;
 use serde_json::{Value, json};
+use unicode_normalization_alignments::UnicodeNormalization;
 
-use super::{LLAMA_3, byte_level, isolating, load_both};
-use crate::tokenizer::spellings::byte_characters;
+use super::{LLAMA_3, byte_level, isolating, load_both, text};
+use crate::tokenizer::composed::in_nfc;
+use crate::tokenizer::file::byte_characters;
 use crate::tokenizer::unicode::has_recent_character;
 
 /// Its ids show every byte of a text, and where each word ends.
@@ -50,7 +53,27 @@ fn every_character_is_read_as_the_exact_library_reads_it() {
             let expected = exact.encode_fast(&*text, false).unwrap();
             assert_eq!(ours.encode(&text).unwrap(), expected.get_ids(), "{text:?} under {about}");
         }
-        let fast = ours.fast.as_ref().and_then(|fast| fast.encode("naïve 日本語 — 🥰", false));
+        let fast = ours.fast.as_ref().and_then(|fast| fast.encode("naïve 日本語 — 🥰"));
         assert!(fast.is_some(), "a common text took the slow path under {about}");
+    }
+}
+
+#[test]
+fn normalizing_about_some_characters_gives_the_nfc_of_the_whole() {
+    let assert_same = |text: &str| {
+        let whole: String = text.nfc().map(|(character, _)| character).collect();
+        assert_eq!(in_nfc(text), whole, "{text:?}");
+    };
+    for character in char::MIN..=char::MAX {
+        let parts: String = character.to_string().nfd().map(|(part, _)| part).collect();
+        assert_same(&format!("{character}\u{323} {parts} a\u{345}{character}"));
+    }
+    let pieces = [
+        "e", "é", " ", "\u{301}", "\u{323}", "\u{344}", "\u{9df}", "\u{9c7}", "\u{9be}", "\u{f73}", "\u{212b}",
+        "\u{1100}", "\u{1161}", "\u{11a8}", "가", "\u{dd9}", "\u{dcf}", "\u{dca}",
+    ];
+    let mut random = Rng::with_seed(11);
+    for _ in 0..20_000 {
+        assert_same(&text(&mut random, &pieces));
     }
 }

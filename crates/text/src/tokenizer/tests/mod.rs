@@ -1,7 +1,7 @@
 //! Ids and offsets against `tokenizers` 0.23, on vocabularies built as the common families' are.
 
 mod characters;
-mod cuts;
+mod merges;
 mod offsets;
 mod patterns;
 
@@ -11,9 +11,8 @@ use tokenizers_exact::models::TrainerWrapper;
 use tokenizers_exact::models::bpe::BpeTrainer;
 use tokenmill_hub::Repo;
 
-use super::Tokenizer;
-use super::file::{File, special};
-use super::spellings::byte_characters;
+use super::file::{File, byte_characters, special};
+use super::{Fast, Tokenizer};
 
 const PIECES: [&str; 34] = [
     "the", "The", "re", "'s", "'LL", "in", "token", "a", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "1", "2024",
@@ -96,6 +95,14 @@ fn load_both(json: &Value) -> (Tokenizer, tokenizers_exact::Tokenizer) {
     (Tokenizer::load(&Repo::folder(folder.path()).unwrap(), &[]).unwrap(), json.to_string().parse().unwrap())
 }
 
+/// The ids that tokenmill's own BPE gives, if it takes the tokenizer and the text.
+fn own_ids(ours: &Tokenizer, text: &str) -> Option<Vec<u32>> {
+    match &ours.fast {
+        Some(Fast::Bpe(bpe)) => bpe.encode(text),
+        _ => None,
+    }
+}
+
 fn assert_same_ids_and_offsets(ours: &Tokenizer, exact: &tokenizers_exact::Tokenizer, text: &str, about: &str) {
     let expected = exact.encode(text, false).unwrap();
     let (ids, offsets) = ours.encode_with_offsets(text).unwrap();
@@ -118,5 +125,27 @@ fn ids_and_offsets_are_those_of_the_exact_library() {
             quick += usize::from(ours.encode_fast_with_offsets(&text).is_some());
         }
         assert!(quick > 1000, "only {quick} texts took the fast path under {about}");
+    }
+}
+
+#[test]
+fn long_texts_and_full_caches_change_no_id() {
+    let mut random = Rng::with_seed(9);
+    for family in families() {
+        let json = train(&mut random, family, false);
+        let (ours, exact) = load_both(&json);
+        let about = format!("{} {}", json["normalizer"], json["pre_tokenizer"]);
+        // A text is split in parts, but one word may be longer than a part.
+        let mut texts = vec!["the".repeat(20_000), "日本é".repeat(5_000), " ".repeat(20_000) + "1"];
+        texts.extend((0..4).map(|_| (0..2000).map(|_| text(&mut random, &PIECES[..30])).collect()));
+        if json["pre_tokenizer"]["add_prefix_space"] == true {
+            let mut word = || (0..random.usize(3..20)).map(|_| random.lowercase()).chain([' ']).collect::<String>();
+            let new_words: String = (0..150_000).map(|_| word()).collect();
+            texts.extend([new_words, texts[3].clone()]);
+        }
+        for text in texts {
+            let expected = exact.encode_fast(&*text, false).unwrap();
+            assert!(own_ids(&ours, &text).as_deref() == Some(expected.get_ids()), "under {about}");
+        }
     }
 }

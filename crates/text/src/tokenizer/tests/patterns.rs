@@ -1,18 +1,19 @@
-//! 1.x runs each well-known pattern as a machine of its own, where 0.23 runs the regular expression.
+//! `bitcannon` runs each well-known pattern as a machine of its own, where 0.23 runs the regular expression.
 
 use std::collections::BTreeSet;
 
+use bitcannon::regexes;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tokenizers_exact::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
 
-use super::{LLAMA_3, byte_characters, byte_level, isolating, load_both, text};
+use super::{LLAMA_3, byte_characters, byte_level, isolating, load_both, own_ids, text};
 
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 /// Something of each class that the patterns tell apart.
-const PIECES: [&str; 30] = [
+const PIECES: [&str; 31] = [
     "a", "s", "ll", "A", "S", "RE", "ſ", "ǅ", "ʰ", "語", "の", "क", "\u{93f}", "\u{301}", "'", "'", "1", "123", "²",
-    " ", " ", "\n", "\r", "\t", "\u{a0}", "\u{85}", "/", ".", "😀", "\u{200d}",
+    " ", " ", "\n", "\r", "\t", "\u{a0}", "\u{85}", "/", ".", "😀", "\u{200d}", "\u{4}",
 ];
 
 /// The pattern of gpt-oss, or of Mistral's Tekken, which has no contractions and splits each digit off.
@@ -50,26 +51,29 @@ fn each_pattern_splits_as_its_regular_expression_does() {
         isolating(&qwen_3_5),
         isolating(&gpt_oss),
         isolating(&cased_words("", r"\p{N}")),
+        isolating(regexes::KIMI_K2),
         // Converters from tiktoken write a pattern this way.
         json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Removed", "invert": true}),
     ];
     let bytes = byte_level(false, false);
     let mut random = Rng::with_seed(8);
-    for split in splits {
+    let deep_seek = Vec::from_iter(regexes::DEEPSEEK.iter().map(|step| isolating(&step.replace(r"\r\n", "\r\n"))));
+    for steps in splits.map(|split| vec![split]).into_iter().chain([deep_seek]) {
         // The machines take 64 bytes at a time, so the texts are longer, and some have long runs.
         let mut long_text = || {
             let run = PIECES[random.usize(..PIECES.len())].repeat(random.usize(..70));
             [text(&mut random, &PIECES), text(&mut random, &PIECES), run, text(&mut random, &PIECES)].concat()
         };
-        let texts = Vec::from_iter((0..500).map(|_| long_text()));
-        let splitter = json!({"type": "Sequence", "pretokenizers": [split, bytes]});
+        let mut texts = Vec::from_iter((0..500).map(|_| long_text()));
+        texts.push(texts.concat());
+        let splitter =
+            json!({"type": "Sequence", "pretokenizers": ([&steps[..], std::slice::from_ref(&bytes)].concat())});
         let model = model_of_whole_words(&splitter, &texts);
         let (ours, exact) =
             load_both(&json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "model": model}));
-        let fast = ours.fast.as_ref().unwrap_or_else(|| panic!("1.x refuses {split}"));
         for text in &texts {
             let expected = exact.encode_fast(text.as_str(), false).unwrap();
-            assert_eq!(fast.encode(text, false).unwrap(), expected.get_ids(), "{text:?} under {split}");
+            assert_eq!(own_ids(&ours, text).as_deref(), Some(expected.get_ids()), "{text:?} under {splitter}");
         }
     }
 }

@@ -1,12 +1,10 @@
-//! Texts that are cut, against `tokenizers` 0.23 on whole ones. The vocabularies are random, so many allow no cut.
+//! Random vocabularies, against `tokenizers` 0.23. Their merges join what a trained one's would not.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{assert_same_ids_and_offsets, byte_level, load_both, text};
-use crate::tokenizer::cuts::Cuts;
-use crate::tokenizer::file::File;
-use crate::tokenizer::spellings::byte_characters;
+use super::{LLAMA_3, assert_same_ids_and_offsets, byte_level, isolating, load_both, own_ids, text};
+use crate::tokenizer::file::{File, byte_characters};
 
 /// A BPE vocabulary of single characters, and of random merges of those in `merging`. Few tokens make many merges.
 fn randomly_merged(
@@ -24,17 +22,24 @@ fn randomly_merged(
         let left = sides[random.usize(..count)].clone();
         let right = sides[random.usize(..count)].clone();
         let merged = format!("{left}{right}");
-        if may_join(&left, &right) && !tokens.contains(&merged) {
+        if !may_join(&left, &right) {
+            continue;
+        }
+        merges.push([left, right]);
+        if !tokens.contains(&merged) {
             tokens.push(merged.clone());
             sides.push(merged);
-            merges.push([left, right]);
         }
+    }
+    // In a converted vocabulary, a token may rank before its parts.
+    if random.bool() {
+        random.shuffle(&mut merges);
     }
     json!({"type": "BPE", "vocab": Value::from_iter(tokens.into_iter().zip(0..)), "merges": merges})
 }
 
-/// Adds a random few of `added` to a tokenizer, compares it on random texts, and returns whether it cuts them.
-fn compare_cut(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str]) -> bool {
+/// Adds a random few of `added` to a tokenizer, compares it on random texts, and returns whether our BPE took it.
+fn compare(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str]) -> bool {
     json["version"] = "1.0".into();
     json["added_tokens"] = json!([]);
     let mut entries = Vec::new();
@@ -59,11 +64,11 @@ fn compare_cut(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str
         let expected = exact.encode_fast(&*text, false).unwrap();
         assert_eq!(ours.encode(&text).unwrap(), expected.get_ids(), "{text:?} under {json}");
     }
-    ours.fast.is_some() && Cuts::install(&mut file).is_some()
+    own_ids(&ours, "a").is_some()
 }
 
 #[test]
-fn cuts_that_no_token_spans_change_no_id() {
+fn words_that_no_token_spans_give_the_ids_of_a_whole_text() {
     let mut random = Rng::with_seed(6);
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let prepend = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]});
@@ -76,6 +81,7 @@ fn cuts_that_no_token_spans_change_no_id() {
         (replace, at_spaces),
         (Value::Null, metaspace("first")),
         (Value::Null, metaspace("always")),
+        (Value::Null, metaspace("never")),
     ];
     // Some vocabularies keep to words, some join whatever characters they have, and some join bytes too.
     let rules: [fn(&str, &str) -> bool; 3] = [
@@ -88,21 +94,21 @@ fn cuts_that_no_token_spans_change_no_id() {
     let pieces =
         ["a", "b", "é", "×", "語", ">", " ", " ", " ", "▁", "\n", "\u{a0}", "\u{3000}", "<s>", "a b", "ab ", "ba"];
     for (normalizer, splitter) in families {
-        let mut cut = 0;
+        let mut taken = 0;
         for may_join in rules.repeat(12) {
             let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
             let tokens = alphabet.map(String::from).into_iter().chain(bytes).collect();
             let mut model = randomly_merged(&mut random, tokens, &merging, may_join);
             model["byte_fallback"] = true.into();
             let json = json!({"normalizer": normalizer, "pre_tokenizer": splitter, "model": model});
-            cut += usize::from(compare_cut(&mut random, json, &["<s>", "a b", " ×", "\n\n", "語é"], &pieces));
+            taken += usize::from(compare(&mut random, json, &["<s>", "a b", " ×", "\n\n", "語é"], &pieces));
         }
-        assert!(cut >= 12, "only {cut} tokenizers cut their texts under {normalizer} {splitter}");
+        assert!(taken >= 20, "only {taken} tokenizers were taken under {normalizer} {splitter}");
     }
 }
 
 #[test]
-fn cuts_at_numerals_change_no_id() {
+fn each_numeral_is_a_word() {
     let mut random = Rng::with_seed(7);
     let splitter = json!({"type": "Sequence", "pretokenizers": [
         {"type": "Digits", "individual_digits": true},
@@ -128,13 +134,34 @@ fn cuts_at_numerals_change_no_id() {
         ".",
         "long enough to fill a block",
     ];
-    let mut cut = 0;
+    let mut taken = 0;
     for may_join in rules.repeat(60) {
         let model = randomly_merged(&mut random, byte_characters().map(String::from).collect(), &merging, may_join);
         let json = json!({"pre_tokenizer": splitter, "model": model});
-        cut += usize::from(compare_cut(&mut random, json, &["<1>", "  ", " 1", "a²"], &pieces));
+        taken += usize::from(compare(&mut random, json, &["<1>", "  ", " 1", "a²"], &pieces));
     }
-    assert!(cut >= 12, "only {cut} tokenizers cut their texts");
+    assert!(taken >= 100, "only {taken} tokenizers were taken");
+}
+
+#[test]
+fn tokens_may_hold_parts_of_characters() {
+    let mut random = Rng::with_seed(10);
+    let splitter = json!({"type": "Sequence", "pretokenizers": [isolating(LLAMA_3), byte_level(false, false)]});
+    // Characters of each length, some of which share bytes. The last is a byte that a vocabulary may lack.
+    let pieces = ["a", " ", "é", "é", "©", "中", "中", "丩", "語", "語", "𠀭", "\u{a0}", "😀", "!", "\u{4}"];
+    let spelled = Vec::from_iter(byte_characters().map(String::from));
+    for round in 0..300 {
+        let few = Vec::from_iter((0..3).map(|_| pieces[random.usize(..pieces.len() - 1)]));
+        let merging = Vec::from_iter(few.concat().bytes().map(|byte| &*spelled[usize::from(byte)]));
+        let mut alphabet = spelled.clone();
+        if round % 3 == 0 {
+            alphabet.remove(4);
+        }
+        let mut model = randomly_merged(&mut random, alphabet, &merging, |_, _| true);
+        model["ignore_merges"] = random.bool().into();
+        let json = json!({"pre_tokenizer": splitter, "model": model});
+        assert!(compare(&mut random, json, &[], &[&pieces[..], &few.repeat(8)].concat()));
+    }
 }
 
 #[test]
@@ -188,7 +215,12 @@ fn odd_tokenizers_keep_their_ids_and_offsets() {
         "pre_tokenizer": bytes, "added_tokens": [],
         "model": {"vocab": {"a": 0, "??": 1}, "merges": [], "unk_token": "??", "fuse_unk": true},
     });
+    let misnumbers_an_added_token = json!({
+        "pre_tokenizer": bytes, "added_tokens": added("<s>", 7),
+        "model": {"vocab": {"a": 0}, "merges": []},
+    });
     let cases = [
+        (misnumbers_an_added_token, "a<s>"),
         (respells_a_token, "a a\u{4}"),
         (writes_unknown_bytes, "a7a777a"),
         (cuts_within_a_character, "aü"),

@@ -1,56 +1,45 @@
-//! `tokenizers` 1.x, for the vocabularies and texts where it gives the ids that 0.23 does.
+//! `tokenizers` 1.x, for the other tokenizers, and the texts where it gives the ids that 0.23 does.
 
-use std::borrow::Cow;
-
-use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use tokenizers::{EncodeOptions, Token};
 
-use super::cuts::Cuts;
-use super::file::{File, Model, Text, Vocabulary};
+use super::file::{File, Vocabulary};
 use super::unicode::has_recent_character;
 
 /// The normalizers and pre-tokenizers that have older Unicode tables in 0.23. The oldest are of Unicode 8.
 const DATED_STEPS: [&str; 9] =
     ["NFC", "NFD", "NFKC", "NFKD", "StripAccents", "BertNormalizer", "BertPreTokenizer", "Punctuation", "Digits"];
 
-pub(super) struct Fast {
+pub(super) struct Library {
     tokenizer: tokenizers::Tokenizer,
-    cuts: Option<Cuts>,
     has_dated_step: bool,
     /// The added tokens beside which 0.23 may find other tokens.
     doubtful_ids: Vec<u32>,
 }
 
-impl Fast {
-    pub fn new(mut file: File) -> Option<Self> {
+impl Library {
+    pub fn new(file: File) -> Option<Self> {
         // 1.x would leave out a byte that the vocabulary lacks.
         if file.is_byte_level() && file.falls_back_on_bytes() {
             return None;
         }
         let added: Vec<_> = file.added_tokens().map(|token| (token.text.to_owned(), token.id)).collect();
-        let cuts = Cuts::install(&mut file);
-        // A `Digits` step that cuts have replaced does not count, since they find numerals as 0.23 does.
         let steps = format!("{} {}", file.parts["normalizer"], file.parts["pre_tokenizer"]);
         let has_dated_step = DATED_STEPS.iter().any(|step| steps.contains(step));
         let doubtful_ids = doubtful_ids(&file);
         let tokenizer = tokenizers::from_json(&in_new_format(file)?).ok()?;
-        let fast = Self { tokenizer, cuts, has_dated_step, doubtful_ids: Vec::new() };
-        let keeps_id = |(text, id): &(String, u32)| fast.encode(text, false).is_some_and(|ids| ids.contains(id));
-        added.iter().all(keeps_id).then_some(Self { doubtful_ids, ..fast })
+        let library = Self { tokenizer, has_dated_step, doubtful_ids: Vec::new() };
+        let keeps_id = |(text, id): &(String, u32)| library.encode(text).is_some_and(|ids| ids.contains(id));
+        added.iter().all(keeps_id).then_some(Self { doubtful_ids, ..library })
     }
 
-    pub fn encode(&self, text: &str, wrapped: bool) -> Option<Vec<u32>> {
+    pub fn encode(&self, text: &str) -> Option<Vec<u32>> {
         if self.has_dated_step && has_recent_character(text) {
             return None;
         }
-        let text = match &self.cuts {
-            Some(cuts) => cuts.marked(text)?,
-            None => Cow::Borrowed(text),
-        };
-        let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();
+        let options = EncodeOptions::default().with_add_special_tokens(false).without_padding().without_truncation();
         let mut tokens = Vec::with_capacity(text.len() / 3 + 4);
-        self.tokenizer.encode_into(&text, &options, &mut tokens).ok()?;
+        self.tokenizer.encode_into(text, &options, &mut tokens).ok()?;
         let ids = Vec::from_iter(tokens.into_iter().map(Token::id));
         (!self.doubtful_ids.iter().any(|id| ids.contains(id))).then_some(ids)
     }
@@ -75,15 +64,5 @@ fn in_new_format(mut file: File) -> Option<String> {
     tokenizers::canonicalize_value(&mut file.parts).ok()?;
     let Some(Value::Object(options)) = file.parts.as_object_mut()?.remove("model") else { return None };
     file.model.options = options.into_iter().filter(|(key, _)| key != "vocab" && key != "merges").collect();
-
-    let pairs = file.model.merges.and_then(as_pairs);
-    let merges = pairs.as_deref().or(file.model.merges);
-    serde_json::to_string(&File { model: Model { merges, ..file.model }, ..file }).ok()
-}
-
-/// Older files write a merge as `"a b"`. It is `None` for any others.
-fn as_pairs(merges: &RawValue) -> Option<Box<RawValue>> {
-    let joined: Vec<Text> = serde_json::from_str(merges.get()).ok()?;
-    let merges = joined.iter().map(|merge| &*merge.0).filter(|merge| !merge.starts_with("#version"));
-    to_raw_value(&merges.map(|merge| merge.split_once(' ')).collect::<Option<Vec<_>>>()?).ok()
+    serde_json::to_string(&file).ok()
 }
