@@ -2,11 +2,11 @@
 //!
 //! Entries lie in the order in which their words first came. So the common words are close together, in few cache lines.
 
-use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bitcannon::Span;
 use bytemuck::{Pod, Zeroable};
+use prefetch_index::prefetch_index;
 use xxhash_rust::xxh3::xxh3_64;
 
 const SLOT_BITS: u32 = 18;
@@ -24,7 +24,7 @@ const SHORT_WORD_BYTES: usize = KEY_BYTES - 1;
 const LONGEST_WORD_BYTES: usize = 128;
 const INLINE_IDS: usize = 3;
 const VALUE_WORDS: usize = size_of::<Value>() / size_of::<u32>();
-/// The tables are larger than the fast caches. A loop with no branch waits for this many words at once.
+/// So many words are looked up together.
 const GATHERED: usize = 128;
 
 /// For each length, the bits of a key that hold the word, and its last byte. The last makes a key that no entry has.
@@ -65,12 +65,11 @@ struct Value {
     count: u32,
 }
 
-/// What the first slots of some words lead to.
+/// The keys of some words, and the entries in their first slots.
 #[derive(Clone, Copy, Zeroable)]
 struct Gathered {
     keys: [u128; GATHERED],
-    /// A count of `u32::MAX` stands for another word's entry.
-    values: [Value; GATHERED],
+    entries: [u32; GATHERED],
     ids: [u32; GATHERED * VALUE_WORDS],
 }
 
@@ -102,6 +101,7 @@ impl WordCache {
         self.padded.extend(text.as_bytes());
         self.padded.extend([0; KEY_BYTES]);
         for words in words.chunks(GATHERED) {
+            self.make_room();
             self.gather(words);
             let mut index = self.append_gathered(0..words.len(), ids);
             while let Some(word) = words.get(index) {
@@ -112,39 +112,40 @@ impl WordCache {
         Some(())
     }
 
-    /// Each read of a table has a loop to itself, so that many are under way.
+    /// The tables are larger than the fast caches, so each read of them is asked for one loop ahead.
     #[inline(never)]
     fn gather(&mut self, words: &[Span]) {
-        let Gathered { keys, values, .. } = &mut *self.gathered;
+        let Gathered { keys, entries, .. } = &mut *self.gathered;
         let padded = &self.padded[..];
         let slots = &*self.slots;
-        let entries = &self.entries[..];
-        // These are the words' slots at first, and then their entries.
-        let places = &mut [0; GATHERED][..words.len()];
-        for ((key, place), word) in keys.iter_mut().zip(&mut *places).zip(words) {
+        let all_entries = &self.entries[..];
+        let first_slots = &mut [0; GATHERED][..words.len()];
+        for ((key, slot), word) in keys.iter_mut().zip(&mut *first_slots).zip(words) {
             let bytes = padded[word.start as usize..].first_chunk().expect("the text is padded");
             let (mask, length) = KEY_FORMS[((word.end - word.start) as usize).min(KEY_BYTES)];
             *key = u128::from_le_bytes(*bytes) & mask | length;
-            *place = first_slot(*key) as u32;
+            *slot = first_slot(*key) as u32;
+            prefetch_index(slots, *slot as usize);
         }
-        for place in &mut *places {
-            *place = slots[*place as usize % SLOTS];
-        }
-        for ((value, key), &place) in values.iter_mut().zip(keys).zip(&*places) {
-            let entry = &entries[place as usize];
-            *value = entry.value;
-            value.count = select_unpredictable(entry.key == *key, entry.value.count, u32::MAX);
+        for (entry, &slot) in entries.iter_mut().zip(&*first_slots) {
+            *entry = slots[slot as usize % SLOTS];
+            prefetch_index(all_entries, *entry as usize);
         }
     }
 
-    /// Appends the ids of gathered words, and returns the index of the first whose value does not hold them.
+    /// Appends the ids of gathered words, and returns the index of the first whose entry does not hold them.
     #[inline(never)]
     fn append_gathered(&mut self, words: Range<usize>, ids: &mut Vec<u32>) -> usize {
-        let Gathered { values, ids: appended, .. } = &mut *self.gathered;
+        let Gathered { keys, entries, ids: appended } = &mut *self.gathered;
+        let all_entries = &self.entries[..];
         let mut index = words.start;
         let mut length = 0;
-        // The count cannot be predicted. So each value is copied whole, and the next is written over its spare part.
-        for value in values[words].iter().take_while(|value| value.count as usize <= INLINE_IDS) {
+        for (key, &entry) in keys[words.clone()].iter().zip(&entries[words]) {
+            let Entry { key: cached_key, value } = &all_entries[entry as usize];
+            if cached_key != key || value.count as usize > INLINE_IDS {
+                break;
+            }
+            // The count cannot be predicted. So each value is copied whole, and the next is written over its spare part.
             appended[length..length + VALUE_WORDS].copy_from_slice(bytemuck::cast_ref::<_, [u32; VALUE_WORDS]>(value));
             length += value.count as usize;
             index += 1;
@@ -166,7 +167,6 @@ impl WordCache {
             length if length <= LONGEST_WORD_BYTES => u128::from(xxh3_64(word.as_bytes())) | length_byte(length),
             _ => return encode_word(word, ids),
         };
-        self.make_room();
         for slot in (first_slot(key)..).take(MOST_PROBES).map(|slot| slot % SLOTS) {
             if self.slots[slot] == 0 {
                 let start = ids.len();
@@ -212,9 +212,10 @@ impl WordCache {
         self.entries.push(Entry { key, value });
     }
 
+    /// For the words of one gathering.
     fn make_room(&mut self) {
         let spilled_bytes = size_of_val(&self.spilled_ids[..]) + self.long_words.len();
-        if self.entries.len() == MOST_WORDS || spilled_bytes > MOST_SPILLED_BYTES {
+        if self.entries.len() + GATHERED > MOST_WORDS || spilled_bytes > MOST_SPILLED_BYTES {
             self.slots.fill(0);
             self.entries.truncate(1);
             self.spilled_ids.clear();
