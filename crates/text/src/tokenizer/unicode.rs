@@ -7,6 +7,8 @@ use unicode_normalization_alignments::char::canonical_combining_class;
 use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 use wide::u8x32;
 
+pub(super) type Block = [u8; BLOCK_BYTES];
+
 const BLOCK_BYTES: usize = 32;
 /// The last of the compatibility ideographs.
 const LAST_COMPOSABLE: char = '\u{2fa1d}';
@@ -44,44 +46,41 @@ pub(super) fn has_recent_character(text: &str) -> bool {
     is_found
 }
 
-/// Calls `visit` with each character that [`char::is_numeric`], and its offset.
-pub(super) fn for_each_numeral(text: &str, mut visit: impl FnMut(usize, char)) {
-    for_each_in(&MAY_BE_NUMERAL, text, |offset, character| {
-        if character.is_numeric() {
+pub(super) fn is_numeral(character: char) -> bool {
+    MAY_BE_NUMERAL[character as usize] && character.is_numeric()
+}
+
+/// Calls `visit` with each character that NFC may not leave as it is, and its offset.
+pub(super) fn for_each_composable(text: &str, visit: impl FnMut(usize, char)) {
+    for_each_in(&COMPOSABLE, text, visit);
+}
+
+/// Calls `visit` with each character of a class that has no ASCII.
+fn for_each_in(class: &LazyLock<Vec<bool>>, text: &str, mut visit: impl FnMut(usize, char)) {
+    for_each_marked(text, leading_bytes, |offset, character| {
+        if class[character as usize] {
             visit(offset, character);
         }
     });
 }
 
-/// Calls `visit` with each character that NFC may not leave as it is, and its offset.
-pub(super) fn for_each_composable(text: &str, visit: impl FnMut(usize, char)) {
-    if !text.is_ascii() {
-        for_each_in(&COMPOSABLE, text, visit);
-    }
-}
-
-/// Calls `visit` with each character of a class that has no ASCII but digits. Other ASCII is passed over in vectors.
-fn for_each_in(class: &[bool], text: &str, mut visit: impl FnMut(usize, char)) {
-    let (blocks, rest) = text.as_bytes().as_chunks::<BLOCK_BYTES>();
+/// Calls `visit` with the character at each bit that `marks` sets for a block of the text. The last ends in zeros.
+pub(super) fn for_each_marked(text: &str, mut marks: impl FnMut(&Block) -> u32, mut visit: impl FnMut(usize, char)) {
+    let (blocks, rest) = text.as_bytes().as_chunks();
     let mut last = [0; BLOCK_BYTES];
     last[..rest.len()].copy_from_slice(rest);
     for (index, block) in blocks.iter().chain([&last]).enumerate() {
-        let mut starts = digits_and_leading_bytes(block);
+        let mut starts = marks(block);
         while starts != 0 {
             let offset = index * BLOCK_BYTES + starts.trailing_zeros() as usize;
             starts &= starts - 1;
-            let character = text[offset..].chars().next().expect("a character starts here");
-            if class[character as usize] {
-                visit(offset, character);
-            }
+            visit(offset, text[offset..].chars().next().expect("a character starts here"));
         }
     }
 }
 
-/// A bit for each byte that is a digit, or the first of a character's several.
-fn digits_and_leading_bytes(block: &[u8; BLOCK_BYTES]) -> u32 {
-    let bytes = u8x32::from_array(*block);
-    let is_digit = (bytes - u8x32::splat(b'0')).simd_lt(u8x32::splat(10));
-    let is_leading = bytes.simd_ge(u8x32::splat(0xc0));
-    (is_digit | is_leading).to_bitmask()
+/// A bit for each byte that is the first of a character's several.
+#[inline]
+pub(super) fn leading_bytes(block: &Block) -> u32 {
+    u8x32::from_array(*block).simd_ge(u8x32::splat(0xc0)).to_bitmask()
 }

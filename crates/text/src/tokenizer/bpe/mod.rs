@@ -10,6 +10,7 @@ mod cache;
 mod joins;
 mod merges;
 mod model;
+mod numerals;
 mod patterns;
 mod steps;
 mod tournament;

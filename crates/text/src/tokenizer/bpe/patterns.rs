@@ -4,7 +4,7 @@ use bitcannon::{Span, regexes};
 use serde_json::Value;
 
 use super::joins::Joins;
-use crate::tokenizer::unicode::for_each_numeral;
+use super::numerals;
 
 /// A long text is split in parts of about this size, whose working memory stays in the fast caches.
 const PART_BYTES: usize = 8 << 10;
@@ -78,15 +78,12 @@ impl Splitter {
 
     /// What is still to be split off a word of [`Splitter::split`]. That is done only for a word that is not cached.
     pub fn subwords<'a>(&self, word: &'a str) -> impl Iterator<Item = &'a str> {
-        let is_number = matches!(self, Self::NumeralsThenGpt2) && word.ends_with(|last: char| last.is_ascii_digit());
+        let is_number = matches!(self, Self::NumeralsThenGpt2) && numerals::is_number(word);
         let length = if is_number { 1 } else { word.len() };
         (0..word.len()).step_by(length).map(move |start| &word[start..start + length])
     }
 }
 
-/// Starting the pattern again at each numeral would be slow. Run over ASCII digits, it makes a word of each number and
-/// the space before it, which [`Splitter::subwords`] takes apart. But it would also take the last space of `"a  1"` away
-/// from the first, so it does start again there.
 fn split_around_numerals(text: &str, words: &mut Words) -> usize {
     let mut count = 0;
     let mut done = 0;
@@ -100,20 +97,9 @@ fn split_around_numerals(text: &str, words: &mut Words) -> usize {
         count += found;
         done = end;
     };
-    for_each_numeral(text, |position, numeral| {
-        if !numeral.is_ascii() {
-            split_up_to(position);
-            split_up_to(position + numeral.len_utf8());
-        } else if ends_with_whitespace_run(&text[..position]) {
-            split_up_to(position);
-        }
-    });
+    numerals::for_each_restart(text, &mut split_up_to);
     split_up_to(text.len());
     count
-}
-
-fn ends_with_whitespace_run(text: &str) -> bool {
-    text.strip_suffix(char::is_whitespace).is_some_and(|rest| rest.ends_with(char::is_whitespace))
 }
 
 impl Pattern {
