@@ -19,6 +19,8 @@ const OVERRIDE: &str = "TOKENMILL_KERNEL";
 pub struct Kernel {
     name: &'static str,
     has_bf16: bool,
+    /// For products in f32.
+    uses_winograd: bool,
     isa: &'static dyn Dispatch,
 }
 
@@ -38,7 +40,11 @@ impl Kernel {
                 kernels.push(Self::new("avx512", plain));
             }
             #[cfg(target_arch = "x86_64")]
-            kernels.extend(Avx2::detect().map(|isa| Self::new("avx2", isa)));
+            if let Some(isa) = Avx2::detect() {
+                let plain = Self::new("avx2", isa);
+                let winograd = Self::with_winograd("avx2-winograd", isa);
+                kernels.extend(if Avx2::has_spare_adders() { [winograd, plain] } else { [plain, winograd] });
+            }
             #[cfg(target_arch = "aarch64")]
             kernels.extend(crate::isa::neon::Neon::detect().map(|isa| Self::new("neon", isa)));
             kernels.push(Self::new("portable", Portable::<false>));
@@ -57,13 +63,23 @@ impl Kernel {
     }
 
     fn new(name: &'static str, isa: impl Isa) -> Self {
-        Self { name, has_bf16: false, isa: Box::leak(Box::new(ByPrecision { f32: isa, bf16: isa })) }
+        Self {
+            name,
+            has_bf16: false,
+            uses_winograd: false,
+            isa: Box::leak(Box::new(ByPrecision { f32: isa, bf16: isa })),
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn with_winograd(name: &'static str, isa: impl Isa) -> Self {
+        Self { uses_winograd: true, ..Self::new(name, isa) }
     }
 
     /// A bf16 unit's blocks and strips do not suit f32, which therefore runs on the instruction set without the unit.
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn with_bf16(name: &'static str, f32: impl Isa, bf16: impl Isa) -> Self {
-        Self { name, has_bf16: true, isa: Box::leak(Box::new(ByPrecision { f32, bf16 })) }
+        Self { name, has_bf16: true, uses_winograd: false, isa: Box::leak(Box::new(ByPrecision { f32, bf16 })) }
     }
 
     pub fn name(&self) -> &'static str {
@@ -76,7 +92,9 @@ impl Kernel {
     }
 
     pub fn device(&self, precision: Precision) -> Cpu {
-        self.isa.device(precision)
+        let mut device = self.isa.device(precision);
+        device.uses_winograd = self.uses_winograd && precision == Precision::F32;
+        device
     }
 
     /// Measures the floating-point operations a second that the current pool reaches with no memory traffic.

@@ -6,6 +6,7 @@ use super::buffer::stride_for;
 use super::matrix::{Matrix, Panel, PanelPart};
 use super::norm::PaddedNorm;
 use super::tensor::Tensor;
+use super::winograd;
 use super::workers::{Scratch, Workers, wanted_tasks};
 use crate::isa::math::{add_scaled, convert};
 use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, even_part, panel_steps};
@@ -70,8 +71,8 @@ pub(super) trait Epilogue: Sync {
 
 /// Some rows of a product, with the matrix that they are multiplied by.
 pub(super) struct Block<'a> {
-    matrix: &'a Matrix,
-    rows: Range<usize>,
+    pub matrix: &'a Matrix,
+    pub rows: Range<usize>,
 }
 
 impl<'a> Block<'a> {
@@ -122,7 +123,12 @@ pub(super) fn multiply_blocks<S: Isa, A: Element>(
             for block in chains[task / tasks_per_chain] {
                 for left in (first_column..columns.end.min(first_column + task_columns)).step_by(block_columns) {
                     let right = columns.end.min(left + block_columns);
-                    sum_block(isa, input, block, left..right, stride, scratch);
+                    match &block.matrix.balances {
+                        Some(balances) if A::PER_WORD == 1 => {
+                            winograd::sum_block(isa, input, block, balances, left..right, stride, scratch)
+                        }
+                        _ => sum_block(isa, input, block, left..right, stride, scratch),
+                    }
                     for (row, sums) in block.rows.clone().zip(scratch.sums.chunks_mut(stride)) {
                         let sums = &mut sums[..right - left];
                         if let Some(bias) = &block.matrix.bias {
@@ -147,7 +153,7 @@ fn sum_block<S: Isa, A: Element>(
     c_stride: usize,
     scratch: &mut Scratch<A>,
 ) {
-    let Scratch { operand, operand_from, sums, spare } = scratch;
+    let Scratch { operand, operand_from, sums, spare, .. } = scratch;
     let depth = block.matrix.depth;
     let a_stride = stride_for(depth);
     let block_depth = even_part(depth, S::BLOCKING.depth_bytes / size_of::<A>(), PANEL);
@@ -170,20 +176,13 @@ fn sum_block<S: Isa, A: Element>(
 
             for start in (0..depth).step_by(block_depth) {
                 for (column, beside) in panel_steps(columns.clone(), S::pairs_panels::<A>()) {
-                    let part = |column, start| PanelPart { column, depths: start..depth.min(start + block_depth) };
-                    let next = beside.unwrap_or(column) + PANEL;
-                    let upcoming = if next < columns.end {
-                        part(next, start)
-                    } else if start + block_depth < depth {
-                        part(columns.start, start + block_depth)
-                    } else {
-                        part(columns.end, 0)
-                    };
-                    let upcoming = block.matrix.upcoming(upcoming);
+                    let part = PanelPart { column, depths: start..depth.min(start + block_depth) };
+                    let width = if beside.is_some() { 2 * PANEL } else { PANEL };
+                    let upcoming = block.matrix.upcoming(&part, width, &columns, block_depth);
                     let a = &a[start..];
                     let c = &mut sums[column - columns.start..];
                     let accumulate = start > 0;
-                    match block.matrix.panel::<A>(part(column, start), beside.is_some(), spare) {
+                    match block.matrix.panel::<A>(part, beside.is_some(), spare) {
                         Panel::Bf16(b, beside) => {
                             Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa)
                         }

@@ -7,6 +7,7 @@ use half::bf16;
 use rayon::prelude::*;
 use wide::f32x4;
 
+use super::balance::ColumnBalances;
 use super::buffer::Buffer;
 use super::narrow::NarrowPanels;
 use crate::isa::{Element, LANES, PANEL, Upcoming};
@@ -46,6 +47,8 @@ pub struct Matrix {
     pub(super) depth: usize,
     pub(super) columns: usize,
     pub(super) bias: Option<Vec<f32>>,
+    /// A matrix that has them is multiplied by Winograd's identity.
+    pub(super) balances: Option<ColumnBalances>,
 }
 
 impl AsRef<MatrixShape> for Matrix {
@@ -93,7 +96,7 @@ impl Matrix {
         };
         let has_bias = parts.iter().any(|part| part.bias.is_some());
         let bias = has_bias.then(|| runs.iter().flat_map(Run::bias).collect());
-        Ok(Self { shape, panels, depth, columns: runs.len() * LANES, bias })
+        Ok(Self { shape, panels, depth, columns: runs.len() * LANES, bias, balances: None })
     }
 
     #[inline(always)]
@@ -131,9 +134,24 @@ impl Matrix {
         }
     }
 
-    /// `part` may lie past the end.
+    /// What follows a part of so many columns, where `columns` are taken in turn for each `part_depth` of the depth.
     #[inline(always)]
-    pub(super) fn upcoming(&self, part: PanelPart) -> Upcoming<'_> {
+    pub(super) fn upcoming(
+        &self,
+        part: &PanelPart,
+        width: usize,
+        columns: &Range<usize>,
+        part_depth: usize,
+    ) -> Upcoming<'_> {
+        let (column, start) = if part.column + width < columns.end {
+            (part.column + width, part.depths.start)
+        } else if part.depths.end < self.depth {
+            (columns.start, part.depths.end)
+        } else {
+            (columns.end, 0)
+        };
+        // It may lie past the end.
+        let part = PanelPart { column, depths: start..self.depth.min(start + part_depth) };
         let stored = |part: &PanelPart| match &self.panels {
             Panels::Bf16(panels) => bytemuck::cast_slice(panels.get(self.place(part)).unwrap_or_default()),
             Panels::F32(panels) => bytemuck::cast_slice(panels.get(self.place(part)).unwrap_or_default()),

@@ -1,6 +1,7 @@
 //! The CPU device. It checks shapes and finds memory, and leaves the arithmetic to one instruction set's kernels.
 
 mod attention;
+mod balance;
 mod buffer;
 mod delta_chunk;
 mod delta_rule;
@@ -19,9 +20,11 @@ mod routes;
 mod tensor;
 mod top_tokens;
 mod vocabulary;
+mod winograd;
 mod workers;
 
 use attention::PlannedNodes;
+use balance::ColumnBalances;
 use buffer::Buffer;
 use delta_rule::PackedDeltaRule;
 use heads::{MAX_HEAD, Projection};
@@ -44,6 +47,8 @@ use crate::{
 /// It works on the threads of the rayon pool that each call is made in.
 pub struct Cpu {
     precision: Precision,
+    /// Whether weights are multiplied by [Winograd's identity](winograd).
+    pub(crate) uses_winograd: bool,
     memory: Pool<Buffer<u8>>,
     operations: Box<dyn Operations>,
 }
@@ -52,17 +57,26 @@ impl Cpu {
     /// `A` is the type of that precision.
     pub(crate) fn new<S: Isa, A: Element>(isa: S, precision: Precision) -> Self {
         assert_eq!(size_of::<A>(), precision.bytes());
-        Self { precision, memory: Pool::default(), operations: Box::new(Workers::<S, A>::new(isa)) }
+        Self {
+            precision,
+            uses_winograd: false,
+            memory: Pool::default(),
+            operations: Box::new(Workers::<S, A>::new(isa)),
+        }
     }
 }
 
-fn pack(weights: &Weights<'_>, precision: Precision) -> Result<Matrix> {
+fn pack(weights: &Weights<'_>, precision: Precision, uses_winograd: bool) -> Result<Matrix> {
     if let Weights::Heads { head_dim, .. } = *weights
         && head_dim > MAX_HEAD
     {
         return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
     }
-    Ok(Matrix::pack(weights, weights.shape(precision)?)?)
+    let mut matrix = Matrix::pack(weights, weights.shape(precision)?)?;
+    if uses_winograd {
+        matrix.balances = Some(ColumnBalances::of(&matrix));
+    }
+    Ok(matrix)
 }
 
 impl<'a> From<Input<'a, Cpu>> for Operand<'a> {
@@ -96,13 +110,13 @@ impl Device for Cpu {
     }
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
-        pack(weights, self.precision)
+        pack(weights, self.precision, self.uses_winograd)
     }
 
     /// A small matrix lies in one huge page, and all its threads would wait while the system clears that.
     fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Matrix>> {
-        let precision = self.precision;
-        weights.par_iter().map(|weights| pack(weights, precision)).collect()
+        let Self { precision, uses_winograd, .. } = *self;
+        weights.par_iter().map(|weights| pack(weights, precision, uses_winograd)).collect()
     }
 
     /// The page cache holds the rows that are in use.

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use rayon::prelude::*;
 
+use super::balance::Balance;
 use super::buffer::Buffer;
 use crate::isa::Isa;
 
@@ -23,6 +24,8 @@ pub(super) struct Scratch<A> {
     pub operand: Buffer<A>,
     /// The first row of the block that `operand` holds, if any.
     pub operand_from: Option<usize>,
+    /// Of those rows, if they were scaled.
+    pub row_balances: Vec<Balance>,
     pub sums: Buffer<f32>,
     pub spare: Buffer<f32>,
 }
@@ -45,6 +48,7 @@ impl<S: Isa, A: Send> Workers<S, A> {
             let scratch = Scratch {
                 operand: Buffer::default(),
                 operand_from: None,
+                row_balances: Vec::new(),
                 sums: Buffer::default(),
                 spare: Buffer::default(),
             };

@@ -6,6 +6,7 @@ use half::bf16;
 
 use super::portable::store_rounded;
 use super::product::spin_widened;
+use super::winograd::{ColumnStep, RowStep, TILE_ROWS, multiply_in_pairs_avx2};
 use super::{Element, Isa, LANES, Tile, for_each_register};
 
 #[derive(Clone, Copy)]
@@ -14,6 +15,17 @@ pub(crate) struct Avx2(());
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+
+    /// Whether two adders work beside the two multiply-add units, as in AMD's Zen 3 and later.
+    pub fn has_spare_adders() -> bool {
+        const ZEN_3_FAMILY: u32 = 0x19;
+        let CpuidResult { ebx, ecx, edx, .. } = __cpuid(0);
+        let is_amd = [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD";
+        let signature = __cpuid(1).eax;
+        let base_family = signature >> 8 & 0xf;
+        let extended_family = signature >> 20 & 0xff;
+        is_amd && base_family + extended_family >= ZEN_3_FAMILY
     }
 }
 
@@ -122,6 +134,12 @@ impl Isa for Avx2 {
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize) {
         // SAFETY: the caller's contract. 6 by 16 sums take 12 of the 16 registers.
         unsafe { tile.multiply_widened::<Self, 6, 1>(self, rows) }
+    }
+
+    #[inline(always)]
+    fn multiply_in_pairs(self, rows: &[RowStep], columns: &[ColumnStep], sums: &mut [Self::Vector; TILE_ROWS]) {
+        // SAFETY: the token proves the instruction set.
+        unsafe { multiply_in_pairs_avx2(rows, columns, sums) }
     }
 
     fn spin<A: Element>(self, steps: usize) -> usize {

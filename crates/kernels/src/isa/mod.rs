@@ -16,13 +16,15 @@ mod element;
 pub(crate) mod math;
 mod product;
 mod widened;
+pub(crate) mod winograd;
 
 pub(crate) use element::Element;
 use half::bf16;
 pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile, Upcoming, even_part, panel_steps};
+use winograd::{ColumnStep, RowStep, TILE_ROWS};
 
 pub(crate) const LANES: usize = 16;
-const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// Laid out as `[f32; LANES]`.
@@ -108,6 +110,12 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// `tile` is valid for that many rows, rounded up to a multiple of [`Isa::ROW_STEP`]. It has one panel unless
     /// [`Isa::pairs_panels`]. The call is made within [`Isa::enter`].
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize);
+
+    /// Adds a tile of [`winograd`]'s to `sums`. The rows and the columns have the same steps, and at least one.
+    #[inline(always)]
+    fn multiply_in_pairs(self, rows: &[RowStep], columns: &[ColumnStep], sums: &mut [Self::Vector; TILE_ROWS]) {
+        winograd::multiply_in_pairs(self, rows, columns, sums);
+    }
 
     /// Keeps the multipliers busy from registers alone, and returns the floating-point operations done.
     fn spin<A: Element>(self, steps: usize) -> usize;

@@ -39,6 +39,16 @@ impl Dense {
         Self { weight, bias: vec![0.0; width], float: Float::F32 }
     }
 
+    /// Equal runs of its outputs are multiplied by each of the sizes, and have no bias.
+    pub fn with_output_sizes(mut self, sizes: &[f64]) -> Self {
+        let run = self.weight.len() / sizes.len();
+        for (rows, size) in self.weight.chunks_mut(run).zip(sizes) {
+            rows.iter_mut().flatten().for_each(|weight| *weight *= size);
+        }
+        self.bias.fill(0.0);
+        self
+    }
+
     pub fn twice(self) -> Self {
         Self { weight: [&self.weight[..]; 2].concat(), bias: self.bias.repeat(2), float: self.float }
     }

@@ -221,3 +221,51 @@ fn entropies_and_the_likeliest_tokens_with_ties_to_the_lower() {
         }
     });
 }
+
+#[test]
+fn rows_and_columns_of_any_size_keep_their_precision() {
+    on_every_device(|device, random| {
+        let sizes = [-40.0, -9.0, f64::NEG_INFINITY, 0.0, 13.0, 40.0].map(f64::exp2);
+        // As after a ReLU, all inputs have one sign. One is far larger than the others.
+        let mut x = naive::table(random, sizes.len(), 4000);
+        for (row, size) in x.iter_mut().zip(sizes) {
+            row[7] = 30.0;
+            row.iter_mut().for_each(|value| *value = value.abs() * size);
+        }
+        let dense = Dense::new(random, 40 * sizes.len(), 4000).with_output_sizes(&sizes);
+        let matrix = device.load_matrix(&Weights::Plain(dense.linear())).unwrap();
+        let tensor = upload(device, &x);
+        let product = device.linear(Input::plain(&tensor), &matrix).unwrap();
+        for (found, row) in download(device, &product).iter().zip(&x) {
+            for (found, expected) in found.chunks(40).zip(dense.apply(row).chunks(40)) {
+                if expected == [0.0; 40] {
+                    assert_eq!(found, expected);
+                } else {
+                    assert_close(device, found, expected);
+                }
+            }
+        }
+    });
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_assembly_of_winograds_tile_gives_the_bits_of_its_definition() {
+    use crate::isa::Isa;
+    use crate::isa::winograd::{self, ColumnStep, RowStep};
+
+    let Some(isa) = crate::isa::avx2::Avx2::detect() else { return };
+    let mut random = fastrand::Rng::with_seed(1);
+    let values = Vec::from_iter((0..2000).map(|_| random.f32() - 0.5));
+    let rows: &[RowStep] = bytemuck::cast_slice(&values[..3 * 128]);
+    let columns: &[ColumnStep] = bytemuck::cast_slice(&values[400..][..3 * 512]);
+    let mut sums = [[isa.splat(0.25); _]; 2];
+    isa.multiply_in_pairs(rows, columns, &mut sums[0]);
+    winograd::multiply_in_pairs(isa, rows, columns, &mut sums[1]);
+    let [found, expected] = sums.map(|sums| {
+        let mut lanes = [[0.0; _]; winograd::TILE_ROWS];
+        lanes.iter_mut().zip(sums).for_each(|(lanes, sum)| isa.store(sum, lanes));
+        lanes
+    });
+    assert_eq!(found, expected);
+}
