@@ -14,7 +14,7 @@ use crate::isa::{Element, Isa, LANES, PANEL, vectors};
 #[derive(Clone, Copy)]
 pub(super) struct Balance {
     pub scale: f32,
-    /// It is 0 for a vector of zeros, whose sums are then exactly 0.
+    /// It is 0 where all squares are, so that a vector of zeros has sums of exactly 0.
     pub inverse_scale: f32,
     /// Its own products of paired depths, which the tiles leave in each sum. They are of the scaled values.
     pub pair_sum: f32,

@@ -223,7 +223,7 @@ fn entropies_and_the_likeliest_tokens_with_ties_to_the_lower() {
 }
 
 #[test]
-fn rows_and_columns_of_any_size_keep_their_precision() {
+fn rows_and_columns_of_very_different_sizes_keep_their_precision() {
     on_every_device(|device, random| {
         let sizes = [-40.0, -9.0, f64::NEG_INFINITY, 0.0, 13.0, 40.0].map(f64::exp2);
         // As after a ReLU, all inputs have one sign. One is far larger than the others.

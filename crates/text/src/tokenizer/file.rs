@@ -1,16 +1,13 @@
-//! The contents of `tokenizer.json`. Its vocabulary and merges are nearly all of it, so they are not made into values.
+//! The contents of `tokenizer.json`.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-/// How SentencePiece writes a space.
-pub(super) const SPACE: char = '▁';
-const BYTE_OPENING: &str = "<0x";
+use super::bytes::{BYTE_OPENING, SPACE, fallback_byte};
+use super::vocabulary::{Merges, Vocabulary};
+
 /// The flags of an added token that say where in a text it is found.
 const MATCHING_RULES: [&str; 4] = ["single_word", "lstrip", "rstrip", "normalized"];
 
@@ -32,23 +29,6 @@ pub(super) struct Model<'a> {
     #[serde(flatten)]
     pub options: Map<String, Value>,
 }
-
-pub(super) enum Vocabulary<'a> {
-    Ids(Vec<(Text<'a>, u32)>),
-    /// Unigram's tokens, in the order of their ids.
-    Scores(Vec<(Text<'a>, f64)>),
-}
-
-/// In the order of their ranks.
-#[derive(Serialize)]
-pub(super) struct Merges<'a>(pub Vec<Merge<'a>>);
-
-#[derive(Serialize)]
-pub(super) struct Merge<'a>(pub Text<'a>, pub Text<'a>);
-
-/// A string that is copied only if it has escapes.
-#[derive(Deserialize, Serialize)]
-pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 pub(super) struct AddedToken<'a> {
     pub text: &'a str,
@@ -262,130 +242,4 @@ fn steps<'a>(part: &'a Value, key: &str) -> &'a [Value] {
 /// An entry for [`File::add_tokens`].
 pub(super) fn special(text: &str) -> Value {
     json!({"content": text, "special": true})
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Vocabulary<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(VocabularyVisitor)
-    }
-}
-
-struct VocabularyVisitor;
-
-impl<'de> Visitor<'de> for VocabularyVisitor {
-    type Value = Vocabulary<'de>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a vocabulary")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Vocabulary::Ids)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| entries.next_element().transpose()).collect::<Result<_, _>>().map(Vocabulary::Scores)
-    }
-}
-
-impl Serialize for Vocabulary<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Ids(tokens) => serializer.collect_map(tokens.iter().map(|(token, id)| (token, id))),
-            Self::Scores(tokens) => tokens.serialize(serializer),
-        }
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Merges<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let lines = Vec::<MergeLine>::deserialize(deserializer)?;
-        Ok(Self(lines.into_iter().filter_map(|line| line.0).collect()))
-    }
-}
-
-/// A pair of tokens. Older files write `"a b"`, and may have a line that names their version.
-struct MergeLine<'a>(Option<Merge<'a>>);
-
-impl<'de> Deserialize<'de> for MergeLine<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(MergeVisitor).map(Self)
-    }
-}
-
-struct MergeVisitor;
-
-impl MergeVisitor {
-    fn split<'a, 'de, E: de::Error>(
-        self,
-        line: &'a str,
-        keep: impl Fn(&'a str) -> Cow<'de, str>,
-    ) -> Result<Option<Merge<'de>>, E> {
-        match line.split_once(' ') {
-            _ if line.starts_with("#version") => Ok(None),
-            Some((left, right)) if !right.contains(' ') => Ok(Some(Merge(Text(keep(left)), Text(keep(right))))),
-            _ => Err(E::invalid_value(de::Unexpected::Str(line), &self)),
-        }
-    }
-}
-
-impl<'de> Visitor<'de> for MergeVisitor {
-    type Value = Option<Merge<'de>>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a merge of two tokens")
-    }
-
-    fn visit_borrowed_str<E: de::Error>(self, line: &'de str) -> Result<Self::Value, E> {
-        self.split(line, Cow::Borrowed)
-    }
-
-    fn visit_str<E: de::Error>(self, line: &str) -> Result<Self::Value, E> {
-        self.split(line, |side| Cow::Owned(side.into()))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, sides: A) -> Result<Self::Value, A::Error> {
-        let (left, right) = Deserialize::deserialize(de::value::SeqAccessDeserializer::new(sides))?;
-        Ok(Some(Merge(left, right)))
-    }
-}
-
-/// The character that a byte-level vocabulary writes for each byte.
-pub(super) fn byte_characters() -> impl Iterator<Item = char> {
-    let mut stand_ins = '\u{100}'..;
-    (0..=255u8).map(move |byte| match byte {
-        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
-        _ => stand_ins.next().expect("there are characters enough"),
-    })
-}
-
-/// The way back from [`byte_characters`].
-pub(super) struct ByteSpelling([Option<u8>; 0x200]);
-
-impl ByteSpelling {
-    pub fn new() -> Self {
-        let mut bytes = [None; 0x200];
-        for (character, byte) in byte_characters().zip(0..=255) {
-            bytes[character as usize] = Some(byte);
-        }
-        Self(bytes)
-    }
-
-    /// Replaces `bytes` with the token's. Returns whether each of its characters stands for one.
-    pub fn decode(&self, token: &str, bytes: &mut Vec<u8>) -> bool {
-        let mut is_whole = true;
-        bytes.clear();
-        for character in token.chars() {
-            match self.0.get(character as usize) {
-                Some(&Some(byte)) => bytes.push(byte),
-                _ => is_whole = false,
-            }
-        }
-        is_whole
-    }
-}
-
-/// The byte that a token such as `<0x0A>` stands for.
-pub(super) fn fallback_byte(token: &str) -> Option<u8> {
-    u8::from_str_radix(token.strip_prefix(BYTE_OPENING)?.strip_suffix('>')?, 16).ok()
 }

@@ -1,9 +1,12 @@
 //! The tokens that a tokenizer puts around one text or a pair of them, for an encoder.
 
+use serde::Deserialize;
+use serde_json::Value;
 use tokenizers_exact::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 use tokenmill_record::{Fault, Rejection, Warning, Warnings};
 
 use super::Tokenizer;
+use super::file::File;
 use crate::{OVER_THE_LIMIT, Overflow};
 
 /// Ids, each with its token type.
@@ -26,20 +29,7 @@ impl Tokenizer {
         Ok([self.frame(false)?, self.frame(true)?])
     }
 
-    /// What the post-processor puts before one text, and after it.
-    pub(super) fn wrapping(&self) -> Result<(Vec<u32>, Vec<u32>), Fault> {
-        let Frame(pieces) = self.frame(false)?;
-        let id = |piece: &Piece| if let Piece::Token { id, .. } = piece { Some(*id) } else { None };
-        let ids = Vec::from_iter(pieces.iter().map(id));
-        match Vec::from_iter(ids.split(Option::is_none))[..] {
-            [before, after] => {
-                Ok((before.iter().flatten().copied().collect(), after.iter().flatten().copied().collect()))
-            }
-            _ => Err(Fault::new("its post-processor does more than wrap a text")),
-        }
-    }
-
-    fn frame(&self, is_pair: bool) -> Result<Frame, Fault> {
+    pub(super) fn frame(&self, is_pair: bool) -> Result<Frame, Fault> {
         let processor: Option<PostProcessorWrapper> = serde_json::from_str(&self.post_processor).map_err(Fault::new)?;
         let text = |index: u32| {
             let mut encoding = Encoding::from_tokens(vec![Token::new(u32::MAX - index, "a".into(), (0, 1))], index);
@@ -62,7 +52,27 @@ impl Tokenizer {
     }
 }
 
+pub(super) fn can_frame(file: &File) -> bool {
+    Option::<PostProcessorWrapper>::deserialize(&file.parts["post_processor"]).is_ok()
+}
+
+/// A special token that a template names and does not list. 0.23 would panic on it.
+pub(super) fn unlisted_token(processor: &Value) -> Option<&str> {
+    let items = |key: &str| processor[key].as_array().into_iter().flatten();
+    let mut named = items("single").chain(items("pair")).filter_map(|piece| piece["SpecialToken"]["id"].as_str());
+    let own = named.find(|&name| processor["special_tokens"].get(name).is_none());
+    own.or_else(|| items("processors").find_map(unlisted_token))
+}
+
 impl Frame {
+    /// The ids before its one text, and after it.
+    pub(super) fn wrapping(&self) -> Option<(Vec<u32>, Vec<u32>)> {
+        let id = |piece: &Piece| if let Piece::Token { id, .. } = piece { Some(*id) } else { None };
+        let text = self.0.iter().position(|piece| id(piece).is_none())?;
+        let ids = |pieces: &[Piece]| pieces.iter().map(id).collect::<Option<_>>();
+        ids(&self.0[..text]).zip(ids(&self.0[text + 1..]))
+    }
+
     /// Where the texts are too long, the longer loses tokens first, as in transformers.
     pub fn around(
         &self,

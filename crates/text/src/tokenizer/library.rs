@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use tokenizers::{EncodeOptions, Token};
 
-use super::file::{File, Vocabulary};
+use super::file::File;
 use super::unicode::has_recent_character;
+use super::vocabulary::Vocabulary;
 
 /// The normalizers and pre-tokenizers that have older Unicode tables in 0.23. The oldest are of Unicode 8.
 const DATED_STEPS: [&str; 9] =
@@ -34,10 +35,22 @@ impl Library {
     }
 
     pub fn encode(&self, text: &str) -> Option<Vec<u32>> {
+        self.encode_wrapped(text, false)
+    }
+
+    /// What the post-processor puts before a text, and after it.
+    pub fn wrapping(&self) -> Option<(Vec<u32>, Vec<u32>)> {
+        let bare = self.encode_wrapped("a", false)?;
+        let wrapped = self.encode_wrapped("a", true)?;
+        let start = (0..=wrapped.len()).find(|&start| wrapped[start..].starts_with(&bare))?;
+        Some((wrapped[..start].into(), wrapped[start + bare.len()..].into()))
+    }
+
+    fn encode_wrapped(&self, text: &str, wrapped: bool) -> Option<Vec<u32>> {
         if self.has_dated_step && has_recent_character(text) {
             return None;
         }
-        let options = EncodeOptions::default().with_add_special_tokens(false).without_padding().without_truncation();
+        let options = EncodeOptions::default().with_add_special_tokens(wrapped).without_padding().without_truncation();
         let mut tokens = Vec::with_capacity(text.len() / 3 + 4);
         self.tokenizer.encode_into(text, &options, &mut tokens).ok()?;
         let ids = Vec::from_iter(tokens.into_iter().map(Token::id));

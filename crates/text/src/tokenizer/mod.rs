@@ -4,6 +4,7 @@
 //! 0.23 only where that has no sure answer.
 
 mod bpe;
+mod bytes;
 mod class_defaults;
 mod composed;
 mod file;
@@ -15,6 +16,7 @@ mod spellings;
 #[cfg(test)]
 mod tests;
 mod unicode;
+mod vocabulary;
 mod word_piece;
 
 use std::collections::HashMap;
@@ -71,10 +73,12 @@ enum Fast {
 
 impl Fast {
     fn new(file: File) -> Option<Self> {
-        match Bpe::new(&file) {
-            Some(bpe) => Some(Self::Bpe(bpe.into())),
-            None => Some(Self::Library(Library::new(file)?.into())),
+        if frames::can_frame(&file)
+            && let Some(bpe) = Bpe::new(&file)
+        {
+            return Some(Self::Bpe(bpe.into()));
         }
+        Some(Self::Library(Library::new(file)?.into()))
     }
 
     fn encode(&self, text: &str) -> Option<Vec<u32>> {
@@ -124,6 +128,9 @@ impl Tokenizer {
         let specials = file.added_tokens().filter(|token| token.is_special && !token.text.is_empty());
         let special_tokens =
             AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(specials.map(|token| token.text));
+        if let Some(token) = frames::unlisted_token(&file.parts["post_processor"]) {
+            return Err(Error::file(&place, format!("its post-processor adds {token:?}, but gives no id for it")));
+        }
         let mut tokenizer = Self {
             name: repo.name().into(),
             special_tokens: special_tokens.map_err(|error| Error::file(&place, error))?,
@@ -228,6 +235,17 @@ impl Tokenizer {
     /// The ids of a text, within what the post-processor adds.
     pub fn encode_wrapped(&self, text: &str) -> Result<Vec<u32>, Fault> {
         Ok([&self.prefix[..], &self.encode(text)?, &self.suffix].concat())
+    }
+
+    /// What the post-processor puts before a text, and after it.
+    fn wrapping(&self) -> Result<(Vec<u32>, Vec<u32>), Fault> {
+        // 1.x has a format of its own, which 0.23 cannot read.
+        if let Some(Fast::Library(library)) = &self.fast
+            && let Some(wrapping) = library.wrapping()
+        {
+            return Ok(wrapping);
+        }
+        self.frame(false)?.wrapping().ok_or_else(|| Fault::new("its post-processor does more than wrap a text"))
     }
 
     fn exact(&self) -> Result<&tokenizers_exact::Tokenizer, Fault> {

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::Offsets;
-use super::file::{ByteSpelling, File, SPACE, fallback_byte};
+use super::bytes::{ByteSpelling, SPACE, fallback_byte};
+use super::file::File;
 
 const MAX_IDS: u32 = 1 << 24;
 /// The table is larger than the fast caches. A loop that only reads this many tails waits for them all at once.

@@ -3,7 +3,8 @@
 use foldhash::HashMap;
 
 use super::model::TokenIds;
-use crate::tokenizer::file::{File, SPACE, byte_characters};
+use crate::tokenizer::bytes::{SPACE, byte_characters};
+use crate::tokenizer::file::File;
 
 pub(super) struct Alphabet {
     /// A byte-level vocabulary has none.

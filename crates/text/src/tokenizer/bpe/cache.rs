@@ -27,7 +27,7 @@ const VALUE_WORDS: usize = size_of::<Value>() / size_of::<u32>();
 /// So many words are looked up together.
 const GATHERED: usize = 128;
 
-/// For each length, the bits of a key that hold the word, and its last byte. The last makes a key that no entry has.
+/// For each length, a mask for the word's bytes and the byte for its length. A longer word gets a key that no entry has.
 const KEY_FORMS: [(u128, u128); KEY_BYTES + 1] = {
     let mut forms = [(0, u128::MAX); KEY_BYTES + 1];
     let mut length = 0;

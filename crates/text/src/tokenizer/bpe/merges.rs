@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::model::TokenIds;
 use super::tournament::Tournament;
-use crate::tokenizer::file::Merge;
+use crate::tokenizer::vocabulary::Merge;
 
 pub(super) struct Merges(HashMap<(u32, u32), Merged>);
 

@@ -21,7 +21,7 @@ use added::{AddedTokens, Piece};
 use cache::WordCache;
 use model::{Model, Workspace};
 use patterns::Words;
-use steps::Steps;
+use steps::{Normalizer, Steps};
 use thread_local::ThreadLocal;
 
 use super::file::File;
@@ -45,6 +45,9 @@ struct Scratch {
 impl Bpe {
     /// `None` for a tokenizer that has a step or an option which is not known here.
     pub fn new(file: &File) -> Option<Self> {
+        if file.parts["version"] != "1.0" {
+            return None;
+        }
         let steps = Steps::of(file)?;
         let token_ids = model::token_ids(file)?;
         if !added::are_numbered_in_order(file, &token_ids) {
@@ -52,15 +55,15 @@ impl Bpe {
         }
         let (normalized, raw): (Vec<_>, Vec<_>) = file.added_tokens().partition(|token| token.is_normalized);
         Some(Self {
-            raw_tokens: AddedTokens::new(&raw, |text| text.into())?,
-            normalized_tokens: AddedTokens::new(&normalized, |text| steps.normalizer.apply(text))?,
+            raw_tokens: AddedTokens::new(&raw, Normalizer::None)?,
+            normalized_tokens: AddedTokens::new(&normalized, steps.normalizer)?,
             model: Model::new(file, &token_ids)?,
             steps,
             scratch: ThreadLocal::new(),
         })
     }
 
-    /// `None` for a text that needs the unknown token, or that has an added token with rare rules.
+    /// `None` for a text that needs the unknown token, and for a few that 0.23 reads oddly.
     pub fn encode(&self, text: &str) -> Option<Vec<u32>> {
         let scratch = &mut *self.scratch.get_or_default().borrow_mut();
         let mut ids = Vec::with_capacity(text.len() / 3 + 8);

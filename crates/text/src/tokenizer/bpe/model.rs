@@ -7,7 +7,8 @@ use super::alphabet::Alphabet;
 use super::cache::WordCache;
 use super::joins::Joins;
 use super::merges::{Merges, Pairs};
-use crate::tokenizer::file::{ByteSpelling, File};
+use crate::tokenizer::bytes::ByteSpelling;
+use crate::tokenizer::file::File;
 
 pub(super) type TokenIds<'a> = HashMap<&'a str, u32>;
 

@@ -1,13 +1,20 @@
 //! Splitting a text into the words that merges stay within.
 
+use std::sync::LazyLock;
+
 use bitcannon::{Span, regexes};
+use regex::Regex;
 use serde_json::Value;
 
 use super::joins::Joins;
 use super::numerals;
 
-/// A long text is split in parts of about this size, whose working memory stays in the fast caches.
+/// A long text is split in parts, so that the working memory stays small. Each ends at the first safe place past this.
 const PART_BYTES: usize = 8 << 10;
+
+/// `bitcannon` takes these for letters under DeepSeek's pattern.
+static UNASSIGNED_KANA: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("[\u{3040}\u{3097}\u{3098}]").expect("it is a sound pattern"));
 
 pub(super) enum Splitter {
     Pattern(Pattern),
@@ -48,6 +55,9 @@ impl Splitter {
     ) -> Option<()> {
         // A span's ends are 32 bits wide.
         u32::try_from(text.len()).ok()?;
+        if matches!(self, Self::Pattern(Pattern::DeepSeek)) && UNASSIGNED_KANA.is_match(text) {
+            return None;
+        }
         let mut rest = text;
         while !rest.is_empty() {
             let (part, later) = rest.split_at(self.part_length(rest));
@@ -66,7 +76,7 @@ impl Splitter {
         Some(())
     }
 
-    /// Under every pattern, a word starts at a space that follows a visible character.
+    /// A part ends where a word surely does. Under every pattern, that is so at a space after a visible ASCII character.
     fn part_length(&self, text: &str) -> usize {
         let bytes = text.as_bytes();
         let starts_word = |&at: &usize| match self {

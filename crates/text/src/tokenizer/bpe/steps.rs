@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use super::joins::Joins;
 use super::patterns::{Pattern, Splitter};
+use crate::tokenizer::bytes::SPACE;
 use crate::tokenizer::composed::in_nfc;
-use crate::tokenizer::file::{File, SPACE};
+use crate::tokenizer::file::File;
 
 pub(super) struct Steps {
     pub normalizer: Normalizer,
@@ -81,9 +82,8 @@ impl Steps {
             [first, second] if replaces(first) != replaces(second) => Normalizer::Spaces { prepends: true },
             _ => return None,
         };
-        let spacing = match (normalizer, file.splitting_steps()) {
-            (Normalizer::None, [metaspace]) => Spacing::of_metaspace(metaspace)?,
-            (_, [step]) if step["type"] == "Metaspace" => return None,
+        let spacing = match file.splitting_steps() {
+            [step] if step["type"] == "Metaspace" => Spacing::of_metaspace(step)?,
             _ => Spacing { unifies_spaces: false, prefixed: Prefixed::None },
         };
         let mut joins = Joins::none();
@@ -95,6 +95,11 @@ impl Steps {
 }
 
 impl Normalizer {
+    /// To 0.23, SentencePiece's space is none.
+    pub fn leaves_as_whitespace(self, character: char) -> bool {
+        character.is_whitespace() && !(character == ' ' && matches!(self, Self::Spaces { .. }))
+    }
+
     pub fn apply(self, text: &str) -> Cow<'_, str> {
         match self {
             Self::None => text.into(),
@@ -117,7 +122,7 @@ impl Spacing {
         if step["add_prefix_space"] == false {
             return None;
         }
-        let prefixed = match step["prepend_scheme"].as_str()? {
+        let prefixed = match step["prepend_scheme"].as_str().unwrap_or("always") {
             "always" => Prefixed::All,
             "first" => Prefixed::First,
             "never" => Prefixed::None,

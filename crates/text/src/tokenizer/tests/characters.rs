@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use unicode_normalization_alignments::UnicodeNormalization;
 
 use super::{LLAMA_3, byte_level, isolating, load_both, text};
+use crate::tokenizer::bytes::byte_characters;
 use crate::tokenizer::composed::in_nfc;
-use crate::tokenizer::file::byte_characters;
 use crate::tokenizer::unicode::has_recent_character;
 
 /// Its ids show every byte of a text, and where each word ends.

@@ -4,7 +4,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::{LLAMA_3, assert_same_ids_and_offsets, byte_level, isolating, load_both, own_ids, text};
-use crate::tokenizer::file::{File, byte_characters};
+use crate::tokenizer::bytes::byte_characters;
+use crate::tokenizer::file::File;
 
 /// A BPE vocabulary of single characters, and of random merges of those in `merging`. Few tokens make many merges.
 fn randomly_merged(
@@ -38,7 +39,7 @@ fn randomly_merged(
     json!({"type": "BPE", "vocab": Value::from_iter(tokens.into_iter().zip(0..)), "merges": merges})
 }
 
-/// Adds a random few of `added` to a tokenizer, compares it on random texts, and returns whether our BPE took it.
+/// Adds a random few of `added` to a tokenizer, compares it on random texts, and returns whether our BPE took each.
 fn compare(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str]) -> bool {
     json["version"] = "1.0".into();
     json["added_tokens"] = json!([]);
@@ -59,12 +60,14 @@ fn compare(random: &mut Rng, mut json: Value, added: &[&str], pieces: &[&str]) -
     file.add_tokens(&entries);
     json["added_tokens"] = file.parts["added_tokens"].clone();
     let (ours, exact) = load_both(&json);
+    let mut took_each = true;
     for _ in 0..150 {
         let text = text(random, pieces);
         let expected = exact.encode_fast(&*text, false).unwrap();
         assert_eq!(ours.encode(&text).unwrap(), expected.get_ids(), "{text:?} under {json}");
+        took_each &= own_ids(&ours, &text).is_some();
     }
-    own_ids(&ours, "a").is_some()
+    took_each
 }
 
 #[test]
@@ -76,12 +79,15 @@ fn words_that_no_token_spans_give_the_ids_of_a_whole_text() {
     let at_spaces =
         json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
     let families = [
-        (prepend, Value::Null),
+        (prepend.clone(), Value::Null),
         (replace.clone(), Value::Null),
-        (replace, at_spaces),
+        (replace.clone(), at_spaces),
+        (replace, metaspace("first")),
+        (prepend, metaspace("first")),
         (Value::Null, metaspace("first")),
         (Value::Null, metaspace("always")),
         (Value::Null, metaspace("never")),
+        (Value::Null, json!({"type": "Metaspace", "replacement": "▁", "split": false})),
     ];
     // Some vocabularies keep to words, some join whatever characters they have, and some join bytes too.
     let rules: [fn(&str, &str) -> bool; 3] = [

@@ -11,7 +11,8 @@ use tokenizers_exact::models::TrainerWrapper;
 use tokenizers_exact::models::bpe::BpeTrainer;
 use tokenmill_hub::Repo;
 
-use super::file::{File, byte_characters, special};
+use super::bytes::byte_characters;
+use super::file::{File, special};
 use super::{Fast, Tokenizer};
 
 const PIECES: [&str; 34] = [
@@ -89,10 +90,14 @@ fn train(random: &mut Rng, (normalizer, splitter, has_every_byte): (Value, Value
     json
 }
 
-fn load_both(json: &Value) -> (Tokenizer, tokenizers_exact::Tokenizer) {
+fn load(json: &Value) -> crate::Result<Tokenizer> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
-    (Tokenizer::load(&Repo::folder(folder.path()).unwrap(), &[]).unwrap(), json.to_string().parse().unwrap())
+    Tokenizer::load(&Repo::folder(folder.path()).unwrap(), &[])
+}
+
+fn load_both(json: &Value) -> (Tokenizer, tokenizers_exact::Tokenizer) {
+    (load(json).unwrap(), json.to_string().parse().unwrap())
 }
 
 /// The ids that tokenmill's own BPE gives, if it takes the tokenizer and the text.
@@ -147,5 +152,29 @@ fn long_texts_and_full_caches_change_no_id() {
             let expected = exact.encode_fast(&*text, false).unwrap();
             assert!(own_ids(&ours, &text).as_deref() == Some(expected.get_ids()), "under {about}");
         }
+    }
+}
+
+#[test]
+fn a_file_in_the_format_of_version_1_keeps_its_wrapping() {
+    let mut random = Rng::with_seed(12);
+    for family in families() {
+        let mut json = train(&mut random, family, false);
+        let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
+        let text = |name| json!({"Sequence": {"id": name, "type_id": 0}});
+        let listed = json!({"<s>": {"id": "<s>", "ids": [json["added_tokens"][0]["id"]], "tokens": ["<s>"]}});
+        json["post_processor"] = json!({
+            "type": "TemplateProcessing", "single": [start, text("A")], "pair": [text("A"), text("B")], "special_tokens": listed,
+        });
+        let (of_old_format, exact) = load_both(&json);
+        let expected = exact.encode_fast("the token", true).unwrap();
+        assert_eq!(of_old_format.encode_wrapped("the token").unwrap(), expected.get_ids());
+
+        let mut converted = json.clone();
+        tokenizers::canonicalize_value(&mut converted).unwrap();
+        assert_eq!(load(&converted).unwrap().encode_wrapped("the token").unwrap(), expected.get_ids());
+
+        json["post_processor"]["special_tokens"] = json!({});
+        assert!(load(&json).err().unwrap().to_string().contains(r#"adds "<s>", but gives no id"#));
     }
 }

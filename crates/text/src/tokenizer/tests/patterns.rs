@@ -66,11 +66,13 @@ fn each_pattern_splits_as_its_regular_expression_does() {
         };
         let mut texts = Vec::from_iter((0..500).map(|_| long_text()));
         texts.push(texts.concat());
+        let unassigned = String::from("あ\u{3097}あ あ\u{3040}ー");
         let splitter =
             json!({"type": "Sequence", "pretokenizers": ([&steps[..], std::slice::from_ref(&bytes)].concat())});
-        let model = model_of_whole_words(&splitter, &texts);
+        let model = model_of_whole_words(&splitter, &[&texts[..], std::slice::from_ref(&unassigned)].concat());
         let (ours, exact) =
             load_both(&json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "model": model}));
+        assert_eq!(ours.encode(&unassigned).unwrap(), exact.encode_fast(&*unassigned, false).unwrap().get_ids());
         for text in &texts {
             let expected = exact.encode_fast(text.as_str(), false).unwrap();
             assert_eq!(own_ids(&ours, text).as_deref(), Some(expected.get_ids()), "{text:?} under {splitter}");
