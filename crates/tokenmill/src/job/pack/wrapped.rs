@@ -35,6 +35,8 @@ pub(super) fn place(
         })
     };
     let encode = |(ledger, rows, carried)| Ok((part(table, length, ledger, rows)?, carried));
+    // Other formats take the columns as they are, and more threads would only hold more rows.
+    let threads = if table.format.is_text() { threads } else { 1 };
     ordered::map_fed(threads, cut, encode, |(part, carried)| {
         match carried {
             Carried::More(sequences) => output.carry().extend(&sequences),
