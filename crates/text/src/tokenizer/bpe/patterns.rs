@@ -62,10 +62,7 @@ impl Splitter {
         while !rest.is_empty() {
             let (part, later) = rest.split_at(self.part_length(rest));
             rest = later;
-            if words.spans.len() <= part.len() {
-                // Zeroed memory takes no room until it is written.
-                words.spans = vec![Span::default(); (part.len() + 1).next_power_of_two()];
-            }
+            words.spans.resize(part.len().max(words.spans.len()), Span::default());
             let count = match self {
                 Self::Pattern(pattern) => pattern.split(part, words, 0),
                 Self::NumeralsThenGpt2 => split_around_numerals(part, words),
