@@ -6,12 +6,12 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 use super::{Element, Isa, vectors, vectors_mut};
 use crate::Activation;
 
-/// The series of `2^x`, from the highest power down.
-const TAYLOR: [f32; 7] = {
-    let mut terms = [1.0; 7];
+/// The series of `(2^x - 1) / x`, from the highest power down.
+const TAYLOR: [f32; 6] = {
+    let mut terms = [LN_2; 6];
     let mut power = 1;
-    while power < 7 {
-        terms[6 - power] = terms[7 - power] * LN_2 / power as f32;
+    while power < 6 {
+        terms[5 - power] = terms[6 - power] * LN_2 / (power + 1) as f32;
         power += 1;
     }
     terms
@@ -64,13 +64,15 @@ fn exp2_for<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
 pub(crate) fn bounded_exp2<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vector {
     // The cubic of least relative error from -0.5 to 0.5. That error is 1e-4, where rounding to bf16 makes 4e-3.
     const CUBIC: [f32; 4] = [0.055_009, 0.242_211, 0.693_283, 1.0];
+    // The same for the fifth degree. Its error is 9e-8.
+    const QUINTIC: [f32; 6] = [0.001_326_472_8, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
     // With a lesser bias the whole power reaches 0 sooner, at no cost. The coefficients make up for it.
     const SHORTFALL: f32 = (1u64 << (BIAS - MOST_EXPONENT)) as f32;
     let (whole_power, fraction) = split_exponent(isa, x, MOST_EXPONENT);
     let power = if E::PER_WORD == 2 {
         polynomial(isa, fraction, const { scaled(CUBIC, SHORTFALL) })
     } else {
-        polynomial(isa, fraction, const { scaled(TAYLOR, SHORTFALL) })
+        polynomial(isa, fraction, const { scaled(QUINTIC, SHORTFALL) })
     };
     isa.mul(power, whole_power)
 }
@@ -87,9 +89,8 @@ const fn scaled<const N: usize>(mut values: [f32; N], factor: f32) -> [f32; N] {
 /// `2^x - 1`, which keeps its digits where `x` is small. `x` is at most 127.
 #[inline(always)]
 fn exp2_minus_one<S: Isa>(isa: S, x: S::Vector) -> S::Vector {
-    const HIGHER_TERMS: [f32; 6] = *TAYLOR.first_chunk().expect("it has seven");
     let (whole_power, fraction) = split_exponent(isa, x, BIAS);
-    let of_fraction = isa.mul(polynomial(isa, fraction, HIGHER_TERMS), fraction);
+    let of_fraction = isa.mul(polynomial(isa, fraction, TAYLOR), fraction);
     isa.mul_add(whole_power, of_fraction, isa.sub(whole_power, isa.splat(1.0)))
 }
 
