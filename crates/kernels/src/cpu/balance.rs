@@ -3,11 +3,14 @@
 //! It adds inputs to weights, and the smaller would lose its bits. So each row and each column is scaled to a length near
 //! 1, by a power of two. The error of a sum is then in proportion to their two lengths.
 
+use std::array::from_fn;
+
 use rayon::prelude::*;
 
 use super::buffer::Buffer;
 use super::matrix::{Matrix, Panel, PanelPart};
-use crate::isa::winograd::PAIR_SIGNS;
+use crate::isa::portable::Portable;
+use crate::isa::winograd::{GROUP, pair_sign};
 use crate::isa::{Element, Isa, LANES, PANEL, vectors};
 
 /// Of one row or one column.
@@ -28,18 +31,20 @@ pub(super) struct ColumnBalances {
 }
 
 impl Balance {
+    /// `values` ends with one more than the row has, which does not count.
     #[inline(always)]
     pub fn of_row<S: Isa>(isa: S, values: &[f32]) -> Self {
-        let mut squares = [isa.splat(0.0); 2];
+        let mut squares = isa.splat(0.0);
         let mut products = isa.splat(0.0);
-        for [first, second] in vectors(values).as_chunks().0 {
-            let first = isa.load(first);
-            let second = isa.load(second);
-            squares = [isa.mul_add(first, first, squares[0]), isa.mul_add(second, second, squares[1])];
-            products = isa.mul_add(first, second, products);
+        for (values, neighbours) in vectors(values).iter().zip(vectors(&values[1..])) {
+            let values = isa.load(values);
+            squares = isa.mul_add(values, values, squares);
+            products = isa.mul_add(values, isa.load(neighbours), products);
         }
-        let pair_sum = isa.sum_lanes(isa.mul(products, isa.load(&PAIR_SIGNS)));
-        Self::new(isa.sum_lanes(isa.add(squares[0], squares[1])), pair_sum)
+        let mut lanes = [0.0; LANES];
+        isa.store(products, &mut lanes);
+        let pair_sum = (0..LANES / GROUP).map(|group| pair_sign(group) * lanes[group * GROUP]).sum();
+        Self::new(isa.sum_lanes(squares), pair_sum)
     }
 
     #[inline(always)]
@@ -77,27 +82,17 @@ impl ColumnBalances {
 }
 
 fn balance_panel<B: Element>(weights: &[B]) -> [Balance; PANEL] {
-    let mut squares = [0.0; PANEL];
-    let mut pair_sums = [0.0; PANEL];
-    for step in bytemuck::cast_slice::<B, [u32; PANEL]>(weights).chunks_exact(PANEL / B::PER_WORD) {
-        for (depth, sign) in PAIR_SIGNS.into_iter().enumerate() {
-            let first_words = &step[depth / B::PER_WORD];
-            let second_words = &step[(depth + LANES) / B::PER_WORD];
-            for column in 0..PANEL {
-                let first = weight_in::<B>(first_words[column], depth);
-                let second = weight_in::<B>(second_words[column], depth);
-                squares[column] += first * first + second * second;
-                pair_sums[column] += sign * first * second;
-            }
+    let isa = Portable::<false>;
+    let words = bytemuck::cast_slice::<B, [[f32; LANES]; PANEL / LANES]>(weights);
+    let mut squares = [[0.0; LANES]; PANEL / LANES];
+    let mut pair_sums = squares;
+    for (group, words) in words.chunks_exact(GROUP / B::PER_WORD).enumerate() {
+        for half in 0..PANEL / LANES {
+            let weights: [_; GROUP] = from_fn(|depth| B::from_words(isa, words[depth / B::PER_WORD][half], depth));
+            squares[half] = weights.into_iter().fold(squares[half], |sum, weight| isa.mul_add(weight, weight, sum));
+            let products = isa.mul(weights[0], weights[1]);
+            pair_sums[half] = isa.mul_add(isa.splat(pair_sign(group)), products, pair_sums[half]);
         }
     }
-    std::array::from_fn(|column| Balance::new(squares[column], pair_sums[column]))
-}
-
-/// The weight at `depth`, in the word of a panel that holds it.
-#[inline(always)]
-fn weight_in<B: Element>(word: u32, depth: usize) -> f32 {
-    let shift = if B::PER_WORD == 2 && depth.is_multiple_of(2) { 16 } else { 0 };
-    let mask = if B::PER_WORD == 2 { 0xffff_0000 } else { u32::MAX };
-    f32::from_bits(word << shift & mask)
+    from_fn(|column| Balance::new(squares.as_flattened()[column], pair_sums.as_flattened()[column]))
 }

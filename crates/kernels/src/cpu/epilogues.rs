@@ -1,7 +1,7 @@
 //! The element-wise work that is fused into the end of a product.
 
 use super::buffer::{Shared, View};
-use super::linear::Epilogue;
+use super::linear::{Epilogue, ROWS_AHEAD};
 use crate::Activation;
 use crate::isa::math::{activate, activate_gate, add_scaled, convert};
 use crate::isa::{Element, Isa, vectors, vectors_mut};
@@ -15,6 +15,7 @@ pub(super) struct Write<'a> {
 impl Epilogue for Write<'_> {
     #[inline(always)]
     unsafe fn finish<S: Isa>(&self, isa: S, row: usize, column: usize, sums: &mut [f32]) {
+        self.output.prefetch(isa, row + ROWS_AHEAD, column, sums.len());
         // SAFETY: this row and these columns are finished once.
         let output = unsafe { self.output.part(row, column, sums.len()) };
         match self.add_scaled {

@@ -2,7 +2,7 @@
 
 use super::buffer::Shared;
 use super::epilogues::Activate;
-use super::linear::{self, BLOCK_COLUMNS, Block, Epilogue, Operand};
+use super::linear::{self, BLOCK_COLUMNS, Block, Epilogue, Operand, ROWS_AHEAD};
 use super::matrix::Matrix;
 use super::routes::Routes;
 use super::tensor::Tensor;
@@ -77,6 +77,9 @@ impl Epilogue for AddToRows<'_> {
 
     #[inline(always)]
     unsafe fn finish<S: Isa>(&self, isa: S, slot: usize, column: usize, sums: &mut [f32]) {
+        if let Some(&ahead) = self.routes.row_of_slot.get(slot + ROWS_AHEAD) {
+            self.residual.prefetch(isa, ahead as usize, column, sums.len());
+        }
         let row = self.routes.row_of_slot[slot] as usize;
         // SAFETY: all of a row's slots are in one chain, so these columns of it belong to one task.
         let residual = unsafe { self.residual.part(row, column, sums.len()) };

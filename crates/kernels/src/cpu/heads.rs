@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::buffer::{Shared, View};
-use super::linear::{BLOCK_COLUMNS, Epilogue};
+use super::linear::{BLOCK_COLUMNS, Epilogue, ROWS_AHEAD};
 use super::norm::PaddedNorm;
 use super::tensor::{Heads, Tensor};
 use super::workers::{TASK_ROWS, Workers};
@@ -132,8 +132,7 @@ impl<A: Element> Epilogue for SplitHeads<'_, A> {
             }
             let head = head - part.heads.start;
             let output_row = (head / part.group * self.positions.len() + row) * part.group + head % part.group;
-            // Each head is a stream of its own, which is more than the processor follows.
-            part.output.prefetch(isa, output_row + 4 * part.group, 0, width);
+            part.output.prefetch(isa, output_row + ROWS_AHEAD * part.group, 0, width);
             // SAFETY: each head of each row has a row of its own in the output, and is finished once.
             convert(isa, values, unsafe { part.output.part(output_row, 0, width) });
         }

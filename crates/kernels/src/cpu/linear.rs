@@ -14,6 +14,8 @@ use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, even_part, panel_steps
 pub(super) const BLOCK_COLUMNS: usize = 256;
 /// Blocks are made smaller for the sake of more tasks, but with fewer rows a block would wait for its weights.
 const LEAST_BLOCK_ROWS: usize = 48;
+/// An epilogue asks for its output this many rows ahead. A block's rows are runs too short for the processor to follow.
+pub(super) const ROWS_AHEAD: usize = 4;
 
 /// A product's left side.
 #[derive(Clone, Copy)]
@@ -123,14 +125,16 @@ pub(super) fn multiply_blocks<S: Isa, A: Element>(
             for block in chains[task / tasks_per_chain] {
                 for left in (first_column..columns.end.min(first_column + task_columns)).step_by(block_columns) {
                     let right = columns.end.min(left + block_columns);
-                    match &block.matrix.balances {
-                        Some(balances) if A::PER_WORD == 1 => {
-                            winograd::sum_block(isa, input, block, balances, left..right, stride, scratch)
-                        }
-                        _ => sum_block(isa, input, block, left..right, stride, scratch),
+                    let balances = if A::PER_WORD == 1 { block.matrix.balances.as_ref() } else { None };
+                    match balances {
+                        Some(balances) => winograd::sum_block(isa, input, block, balances, left..right, scratch),
+                        None => sum_block(isa, input, block, left..right, stride, scratch),
                     }
-                    for (row, sums) in block.rows.clone().zip(scratch.sums.chunks_mut(stride)) {
-                        let sums = &mut sums[..right - left];
+                    for (index, row) in block.rows.clone().enumerate() {
+                        let sums = match balances {
+                            Some(balances) => winograd::row_sums(isa, index, balances, left..right, scratch),
+                            None => &mut scratch.sums[index * stride..][..right - left],
+                        };
                         if let Some(bias) = &block.matrix.bias {
                             add_scaled(isa, sums, 1.0, &bias[left..right]);
                         }

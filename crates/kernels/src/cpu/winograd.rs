@@ -2,16 +2,20 @@
 
 use std::ops::Range;
 
+use bytemuck::Zeroable;
+use wide::f32x4;
+
 use super::balance::{Balance, ColumnBalances};
 use super::linear::{Block, Operand};
 use super::matrix::{Panel, PanelPart};
 use super::workers::Scratch;
-use crate::isa::winograd::{ColumnStep, RowStep, TILE_ROWS};
+use crate::isa::winograd::{ColumnStep, GROUP, RowStep, TILE_ROWS};
 use crate::isa::{CACHE_LINE, Element, Isa, LANES, PANEL, ROW_SLACK, Upcoming, even_part, vectors, vectors_mut};
 
-/// This many steps of half a panel take 20 KiB, and stay in a 32 KiB L1 cache while the rows stream past them.
-const RESIDENT_STEPS: usize = 10;
+/// This many steps of half a panel take 12 KiB. More would be pushed out of a 32 KiB L1 cache by the rows that stream past.
+const RESIDENT_STEPS: usize = 6;
 
+#[derive(Zeroable)]
 #[repr(align(64))]
 struct Resident([ColumnStep; RESIDENT_STEPS]);
 
@@ -22,7 +26,7 @@ struct Layout {
     part_steps: usize,
 }
 
-/// Leaves a block's sums in `scratch.sums`. `A` is f32.
+/// Leaves a block's sums in `scratch`, for [`row_sums`]. `A` is f32.
 #[inline(never)]
 pub(super) fn sum_block<S: Isa, A: Element>(
     isa: S,
@@ -30,7 +34,6 @@ pub(super) fn sum_block<S: Isa, A: Element>(
     block: &Block<'_>,
     balances: &ColumnBalances,
     columns: Range<usize>,
-    stride: usize,
     scratch: &mut Scratch<A>,
 ) {
     let Scratch { operand, operand_from, row_balances, sums, spare } = scratch;
@@ -39,20 +42,21 @@ pub(super) fn sum_block<S: Isa, A: Element>(
     let layout =
         Layout { tiles: rows.len().div_ceil(TILE_ROWS), part_steps: even_part(depth / PANEL, RESIDENT_STEPS, 1) };
     let part_depth = layout.part_steps * PANEL;
-    let sums = sums.sized((S::BLOCKING.rows + ROW_SLACK) * stride);
+    let strip_rows = strip_rows(rows.len());
+    let sums = vectors_mut(sums.sized(strip_rows * columns.len()));
     let operand = operand.sized((S::BLOCKING.rows + ROW_SLACK) * depth);
     let scaled_rows: &mut [RowStep] = bytemuck::cast_slice_mut(&mut operand[..layout.tiles * TILE_ROWS * depth]);
-    let Resident(resident) = &mut Resident([[[0.0; _]; _]; _]);
+    let Resident(resident) = &mut Resident::zeroed();
     isa.enter(
         #[inline(always)]
         || {
             if operand_from.replace(rows.start) != Some(rows.start) {
                 row_balances.clear();
                 for (index, row) in rows.clone().enumerate() {
-                    let values = spare.sized(depth);
-                    input.copy_row(isa, row, values);
+                    let values = spare.sized(depth + 1);
+                    input.copy_row(isa, row, &mut values[..depth]);
                     let balance = Balance::of_row(isa, values);
-                    scale_row(isa, values, balance.scale, index, layout, scaled_rows);
+                    scale_row(values, balance.scale, index, layout, scaled_rows);
                     row_balances.push(balance);
                 }
             }
@@ -72,27 +76,30 @@ pub(super) fn sum_block<S: Isa, A: Element>(
                             Panel::Bf16(weights, _) => scale_columns(isa, weights, half, scales, resident),
                             Panel::F32(weights, _) => scale_columns(isa, weights, half, scales, resident),
                         }
-                        let sums = &mut sums[left - columns.start..];
-                        multiply_tiles(isa, tiles, resident, sums, stride, start > 0, upcoming);
+                        let strip = &mut sums[(left - columns.start) / LANES * strip_rows..];
+                        multiply_tiles(isa, tiles, resident, strip, start > 0, upcoming);
                     }
                 }
-            }
-
-            for (row, sums) in row_balances.iter().zip(sums.chunks_mut(stride)) {
-                restore_row(isa, row, balances, columns.clone(), sums);
             }
         },
     );
 }
 
+/// Sums lie in strips of [`LANES`] columns, so that the tiles go through them in order. An odd height keeps a row's sums
+/// out of one cache set.
 #[inline(always)]
-fn scale_row<S: Isa>(isa: S, values: &[f32], scale: f32, row: usize, layout: Layout, scaled_rows: &mut [RowStep]) {
+fn strip_rows(rows: usize) -> usize {
+    rows.next_multiple_of(TILE_ROWS) + 1
+}
+
+#[inline(always)]
+fn scale_row(values: &[f32], scale: f32, row: usize, layout: Layout, scaled_rows: &mut [RowStep]) {
     let parts = scaled_rows.chunks_mut(layout.tiles * layout.part_steps);
     for (part, steps) in parts.zip(values.as_chunks::<PANEL>().0.chunks(layout.part_steps)) {
         let tile = &mut part[row / TILE_ROWS * steps.len()..];
-        for (scaled, values) in tile.iter_mut().zip(steps) {
-            for (scaled, values) in vectors_mut(&mut scaled[row % TILE_ROWS]).iter_mut().zip(vectors(values)) {
-                isa.store(isa.mul(isa.load(values), isa.splat(scale)), scaled);
+        for (groups, values) in tile.iter_mut().zip(steps) {
+            for (group, &values) in groups.iter_mut().zip(values.as_chunks::<GROUP>().0) {
+                group[row % TILE_ROWS] = (f32x4::from_array(values) * scale).to_array();
             }
         }
     }
@@ -108,13 +115,10 @@ fn scale_columns<S: Isa, B: Element>(
     resident: &mut [ColumnStep],
 ) {
     let words = bytemuck::cast_slice::<B, [[f32; LANES]; PANEL / LANES]>(weights);
-    for (words, depths) in words.iter().zip(resident.as_flattened_mut().chunks_exact_mut(B::PER_WORD)) {
-        let words = isa.load(&words[half]);
-        if let [even, odd] = depths {
-            isa.store(isa.mul(isa.shift_bits_left(words, 16), scales), even);
-            isa.store(isa.mul(isa.mask_bits(words, 0xffff_0000), scales), odd);
-        } else {
-            isa.store(isa.mul(words, scales), &mut depths[0]);
+    for (words, group) in words.chunks_exact(GROUP / B::PER_WORD).zip(resident.as_flattened_mut()) {
+        for (depth, scaled) in group.iter_mut().enumerate() {
+            let weights = B::from_words(isa, isa.load(&words[depth / B::PER_WORD][half]), depth);
+            isa.store(isa.mul(weights, scales), scaled);
         }
     }
 }
@@ -125,38 +129,48 @@ fn multiply_tiles<S: Isa>(
     isa: S,
     tiles: &[RowStep],
     columns: &[ColumnStep],
-    sums: &mut [f32],
-    stride: usize,
+    strip: &mut [[f32; LANES]],
     accumulate: bool,
     upcoming: &[u8],
 ) {
     let tiles = tiles.chunks_exact(columns.len());
     let mut shares = upcoming.chunks(upcoming.len().div_ceil(tiles.len()).max(1).next_multiple_of(CACHE_LINE));
-    for (tile, sums) in tiles.zip(sums.chunks_mut(TILE_ROWS * stride)) {
+    for (tile, sums) in tiles.zip(strip.as_chunks_mut::<TILE_ROWS>().0) {
         if let Some(share) = shares.next() {
             isa.prefetch_values(share.as_ptr(), share.len());
         }
         let mut held = [isa.splat(0.0); TILE_ROWS];
         if accumulate {
-            for (row, sum) in held.iter_mut().enumerate() {
-                *sum = isa.load(&vectors(&sums[row * stride..])[0]);
+            for (sum, stored) in held.iter_mut().zip(&*sums) {
+                *sum = isa.load(stored);
             }
         }
         isa.multiply_in_pairs(tile, columns, &mut held);
-        for (row, sum) in held.into_iter().enumerate() {
-            isa.store(sum, &mut vectors_mut(&mut sums[row * stride..])[0]);
+        for (sum, stored) in held.into_iter().zip(sums) {
+            isa.store(sum, stored);
         }
     }
 }
 
-/// Takes off the terms that the tiles have left in the sums, and undoes the scales.
+/// One row of the block that was summed last, less the terms that the tiles have left in it, and without the scales.
 #[inline(always)]
-fn restore_row<S: Isa>(isa: S, row: &Balance, balances: &ColumnBalances, columns: Range<usize>, sums: &mut [f32]) {
+pub(super) fn row_sums<'a, S: Isa, A>(
+    isa: S,
+    row: usize,
+    balances: &ColumnBalances,
+    columns: Range<usize>,
+    scratch: &'a mut Scratch<A>,
+) -> &'a mut [f32] {
+    let Scratch { row_balances, sums, spare, .. } = scratch;
+    let Balance { pair_sum, inverse_scale, .. } = row_balances[row];
+    let strips = vectors(sums).chunks_exact(strip_rows(row_balances.len()));
     let pair_sums = vectors(&balances.pair_sums[columns.clone()]);
-    let inverse_scales = vectors(&balances.inverse_scales[columns]);
-    for ((sums, pair_sums), inverse_scales) in vectors_mut(sums).iter_mut().zip(pair_sums).zip(inverse_scales) {
-        let surplus = isa.add(isa.splat(row.pair_sum), isa.load(pair_sums));
-        let inverse_scale = isa.mul(isa.splat(row.inverse_scale), isa.load(inverse_scales));
-        isa.store(isa.mul(isa.sub(isa.load(sums), surplus), inverse_scale), sums);
+    let inverse_scales = vectors(&balances.inverse_scales[columns.clone()]);
+    let restored = spare.sized(columns.len());
+    for (index, (restored, strip)) in vectors_mut(restored).iter_mut().zip(strips).enumerate() {
+        let surplus = isa.add(isa.splat(pair_sum), isa.load(&pair_sums[index]));
+        let inverse_scale = isa.mul(isa.splat(inverse_scale), isa.load(&inverse_scales[index]));
+        isa.store(isa.mul(isa.sub(isa.load(&strip[row]), surplus), inverse_scale), restored);
     }
+    restored
 }

@@ -24,6 +24,18 @@ pub(crate) trait Element: bytemuck::Pod + Send + Sync {
         isa.load(&lanes)
     }
 
+    /// The values at `depth`, from the words of a panel that hold them.
+    #[inline(always)]
+    fn from_words<S: Isa>(isa: S, words: S::Vector, depth: usize) -> S::Vector {
+        if Self::PER_WORD == 1 {
+            words
+        } else if depth.is_multiple_of(2) {
+            isa.shift_bits_left(words, 16)
+        } else {
+            isa.mask_bits(words, 0xffff_0000)
+        }
+    }
+
     fn store<S: Isa>(isa: S, vector: S::Vector, to: &mut [Self; LANES]);
     fn read(source: &dyn StoredRows, rows: Range<usize>, values: &mut [Self]) -> io::Result<()>;
 }

@@ -155,13 +155,7 @@ impl<A: Element, B: Element> Tile<A, B> {
                 if streams(WIDE) && is_first_of_word {
                     isa.prefetch_near(words.wrapping_add(STREAM_LEAD * PANEL).cast());
                 }
-                if B::PER_WORD == 2 {
-                    *weights = if is_first_of_word {
-                        isa.shift_bits_left(*weights, 16)
-                    } else {
-                        isa.mask_bits(*weights, 0xffff_0000)
-                    };
-                }
+                *weights = B::from_words(isa, *weights, depth);
                 if let Some(widened) = widened[panel] {
                     let target = widened.add(depth * PANEL + left);
                     if streams(WIDE) {

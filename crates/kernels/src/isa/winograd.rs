@@ -11,14 +11,19 @@
 use super::{Isa, LANES, PANEL};
 
 pub(crate) const TILE_ROWS: usize = 4;
+/// Depths come in groups of this many, of which the first two are paired.
+pub(crate) const GROUP: usize = 4;
 
-/// [`PANEL`] depths of a tile's rows.
-pub(crate) type RowStep = [[f32; PANEL]; TILE_ROWS];
+/// [`PANEL`] depths of a tile's rows. Each group fills a cache line.
+pub(crate) type RowStep = [[[f32; GROUP]; TILE_ROWS]; PANEL / GROUP];
 /// The same depths of its columns.
-pub(crate) type ColumnStep = [[f32; LANES]; PANEL];
+pub(crate) type ColumnStep = [[[f32; LANES]; GROUP]; PANEL / GROUP];
 
-/// How a depth in the first half of a step is paired with the one in the second: by sums, by differences, or not at all.
-pub(crate) const PAIR_SIGNS: [f32; LANES] = [1., 0., -1., 0., 1., 0., -1., 0., 1., 0., -1., 0., 1., 0., -1., 0.];
+/// 1 for a group that is paired by sums, and -1 for one that is paired by differences.
+#[inline(always)]
+pub(crate) fn pair_sign(group: usize) -> f32 {
+    if group.is_multiple_of(2) { 1.0 } else { -1.0 }
+}
 
 /// The definition of [`Isa::multiply_in_pairs`].
 #[inline(always)]
@@ -28,19 +33,14 @@ pub(crate) fn multiply_in_pairs<S: Isa>(
     columns: &[ColumnStep],
     sums: &mut [S::Vector; TILE_ROWS],
 ) {
-    for (rows, columns) in rows.iter().zip(columns) {
-        for (depth, sign) in PAIR_SIGNS.into_iter().enumerate() {
-            let w0 = isa.load(&columns[depth]);
-            let w1 = isa.load(&columns[depth + LANES]);
-            for (row, sum) in rows.iter().zip(&mut *sums) {
-                let x0 = isa.splat(row[depth]);
-                let x1 = isa.splat(row[depth + LANES]);
-                *sum = match sign {
-                    1.0 => isa.mul_add(isa.add(x0, w1), isa.add(w0, x1), *sum),
-                    -1.0 => isa.mul_add(isa.sub(x0, w1), isa.sub(w0, x1), *sum),
-                    _ => isa.mul_add(x1, w1, isa.mul_add(x0, w0, *sum)),
-                };
-            }
+    for (group, (rows, columns)) in rows.as_flattened().iter().zip(columns.as_flattened()).enumerate() {
+        let sign = isa.splat(pair_sign(group));
+        let [w0, w1, w2, w3] = columns.each_ref().map(|weights| isa.load(weights));
+        for (row, sum) in rows.iter().zip(&mut *sums) {
+            let [x0, x1, x2, x3] = row.map(|value| isa.splat(value));
+            *sum = isa.mul_add(isa.mul_add(sign, w1, x0), isa.mul_add(sign, x1, w0), *sum);
+            *sum = isa.mul_add(x2, w2, *sum);
+            *sum = isa.mul_add(x3, w3, *sum);
         }
     }
 }
@@ -55,16 +55,16 @@ pub(super) fn multiply_in_pairs_avx2(
     sums: &mut [[std::arch::x86_64::__m256; 2]; TILE_ROWS],
 ) {
     assert!(!rows.is_empty() && rows.len() == columns.len());
-    // Rows' values are 4 bytes apart and the rows 128. Columns' depths are 64 apart. Registers 8 to 11 take the columns.
+    // A group takes 64 bytes of the rows, 16 for each, and 256 of the columns. Registers 8 to 11 take the columns.
     macro_rules! paired {
-        ($operation:literal, $depth:literal: $($row:literal => $low:literal $high:literal),+) => {concat!(
-            "vmovups ymm8, [{columns} + 64 * (", $depth, ")]\n",
-            "vmovups ymm10, [{columns} + 64 * (", $depth, " + 16)]\n",
-            "vmovups ymm9, [{columns} + 64 * (", $depth, ") + 32]\n",
-            "vmovups ymm11, [{columns} + 64 * (", $depth, " + 16) + 32]\n",
+        ($operation:literal, $group:literal: $($row:literal => $low:literal $high:literal),+) => {concat!(
+            "vmovups ymm8, [{columns} + 256 * (", $group, ")]\n",
+            "vmovups ymm10, [{columns} + 256 * (", $group, ") + 64]\n",
+            "vmovups ymm9, [{columns} + 256 * (", $group, ") + 32]\n",
+            "vmovups ymm11, [{columns} + 256 * (", $group, ") + 96]\n",
             $(
-                "vbroadcastss ymm12, [{rows} + 128 * ", $row, " + 4 * (", $depth, ")]\n",
-                "vbroadcastss ymm13, [{rows} + 128 * ", $row, " + 4 * (", $depth, " + 16)]\n",
+                "vbroadcastss ymm12, [{rows} + 64 * (", $group, ") + 16 * ", $row, "]\n",
+                "vbroadcastss ymm13, [{rows} + 64 * (", $group, ") + 16 * ", $row, " + 4]\n",
                 $operation, " ymm14, ymm12, ymm10\n",
                 $operation, " ymm15, ymm8, ymm13\n",
                 "vfmadd231ps ", $low, ", ymm14, ymm15\n",
@@ -75,11 +75,11 @@ pub(super) fn multiply_in_pairs_avx2(
         )};
     }
     macro_rules! plain {
-        ($depth:literal: $($row:literal => $low:literal $high:literal),+) => {concat!(
-            "vmovups ymm8, [{columns} + 64 * (", $depth, ")]\n",
-            "vmovups ymm9, [{columns} + 64 * (", $depth, ") + 32]\n",
+        ($depth:literal, $group:literal: $($row:literal => $low:literal $high:literal),+) => {concat!(
+            "vmovups ymm8, [{columns} + 256 * (", $group, ") + 64 * ", $depth, "]\n",
+            "vmovups ymm9, [{columns} + 256 * (", $group, ") + 64 * ", $depth, " + 32]\n",
             $(
-                "vbroadcastss ymm12, [{rows} + 128 * ", $row, " + 4 * (", $depth, ")]\n",
+                "vbroadcastss ymm12, [{rows} + 64 * (", $group, ") + 16 * ", $row, " + 4 * ", $depth, "]\n",
                 "vfmadd231ps ", $low, ", ymm12, ymm8\n",
                 "vfmadd231ps ", $high, ", ymm12, ymm9\n",
             )+
@@ -94,13 +94,13 @@ pub(super) fn multiply_in_pairs_avx2(
     unsafe {
         std::arch::asm!(
             "2:",
-            ".irp depth, 0, 4, 8, 12",
-            for_each_row!(paired!("vaddps", r"\depth")),
-            for_each_row!(plain!(r"\depth + 1")),
-            for_each_row!(plain!(r"\depth + 17")),
-            for_each_row!(paired!("vsubps", r"\depth + 2")),
-            for_each_row!(plain!(r"\depth + 3")),
-            for_each_row!(plain!(r"\depth + 19")),
+            ".irp group, 0, 2, 4, 6",
+            for_each_row!(paired!("vaddps", r"\group")),
+            for_each_row!(plain!(2, r"\group")),
+            for_each_row!(plain!(3, r"\group")),
+            for_each_row!(paired!("vsubps", r"\group + 1")),
+            for_each_row!(plain!(2, r"\group + 1")),
+            for_each_row!(plain!(3, r"\group + 1")),
             ".endr",
             "add {rows}, {row_step}",
             "add {columns}, {column_step}",
