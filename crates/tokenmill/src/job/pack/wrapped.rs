@@ -26,24 +26,26 @@ pub(super) fn place(
     tokenize: impl FnOnce(Feed<Unplaced>) -> Result<()> + Send,
 ) -> Result<()> {
     let mut carry = output.carry().clone();
-    let cut = |feed: Feed<(Ledger, PackedRows, Carried)>| {
-        tokenize(&mut |Unplaced { mut ledger, sequences }| {
-            let (rows, splits) = wrap(&mut carry, &sequences, length);
-            ledger.tally.count(Count::Splits, splits as usize);
-            let carried = if rows.widths.is_empty() { Carried::More(sequences) } else { Carried::Only(carry.clone()) };
-            feed((ledger, rows, carried))
-        })
+    let mut cut = |Unplaced { mut ledger, sequences }| {
+        let (rows, splits) = wrap(&mut carry, &sequences, length);
+        ledger.tally.count(Count::Splits, splits as usize);
+        let carried = if rows.widths.is_empty() { Carried::More(sequences) } else { Carried::Only(carry.clone()) };
+        (ledger, rows, carried)
     };
     let encode = |(ledger, rows, carried)| Ok((part(table, length, ledger, rows)?, carried));
-    // Other formats take the columns as they are, and more threads would only hold more rows.
-    let threads = if table.format.is_text() { threads } else { 1 };
-    ordered::map_fed(threads, cut, encode, |(part, carried)| {
+    let mut write = |(part, carried)| {
         match carried {
             Carried::More(sequences) => output.carry().extend(&sequences),
             Carried::Only(sequences) => *output.carry() = sequences,
         }
         output.write(part)
-    })?;
+    };
+    if table.format.is_text() {
+        ordered::map_fed(threads, |feed| tokenize(&mut |chunk| feed(cut(chunk))), encode, write)?;
+    } else {
+        // These formats take the columns as they are, so a second stage would only move rows to another core.
+        tokenize(&mut |chunk| write(encode(cut(chunk))?))?;
+    }
     let last = last_row(std::mem::take(output.carry()), PackedRows::default(), padding);
     output.write(part(table, length, Ledger::default(), last)?)
 }
