@@ -64,6 +64,18 @@ def test_a_shared_system_prompt_or_template_makes_no_copy():
     assert list(details(tokenmill.dedup(data, near=0.8))) == [1500]
 
 
+def test_copies_are_found_among_rows_that_a_long_template_makes_nearly_alike():
+    generator = random.Random(0)
+    template = text(generator, 204)
+    endings = [text(generator, 30).split() for _ in range(1000)]
+    endings += [ending[:12] + text(generator, 18).split() for ending in endings[:100]]
+    texts = [" ".join([template, *ending]) for ending in endings]
+    similarity = lambda a, b: len(grams(a) & grams(b)) / len(grams(a) | grams(b))  # noqa: E731
+    assert similarity(texts[0], texts[1]) < 0.8 < similarity(texts[0], texts[1000]) < 0.86
+    found = details(tokenmill.dedup({"text": texts}, near=0.8))
+    assert len(found) >= 99 and all(detail.startswith(f"row {row - 1000},") for row, detail in found.items())
+
+
 def test_the_summary_says_where_a_long_template_may_hide_copies():
     generator = random.Random(0)
     template = text(generator, 204)

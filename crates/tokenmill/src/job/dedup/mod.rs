@@ -1,5 +1,6 @@
 //! `dedup`: the source rows, less copies and those that overlap a test set.
 
+mod crowd;
 mod near;
 mod overlap;
 mod search;

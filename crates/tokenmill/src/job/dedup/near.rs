@@ -1,12 +1,13 @@
 //! Near copies. MinHash bands propose earlier rows, and the exact Jaccard similarity of the word 5-grams decides.
 
 use std::cmp::Reverse;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 use tokenmill_data::{Spill, SpillWriter};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::crowd::Crowd;
 use super::words::hash_of_run;
 use crate::{Context, Error, Result};
 
@@ -111,10 +112,8 @@ impl Sketches {
         let shingles = shingles.finish()?;
         context.pool()?.install(|| {
             bands.par_iter_mut().for_each(|band| link_equal_keys(band));
-            let index = Index { threshold, shingles, signatures, bands, unsure_rows: AtomicU64::new(0) };
-            let search = |number| context.check_stop().and_then(|()| index.near_copy(number)).transpose();
-            let found = (0..index.signatures.len()).into_par_iter().filter_map(search).collect::<Result<_>>()?;
-            Ok(NearCopies { found, unsure_rows: index.unsure_rows.into_inner() })
+            let flags = || Vec::from_iter(signatures.iter().map(|_| AtomicBool::new(false)));
+            Index { threshold, shingles, bands, is_unsure: flags(), in_crowd: flags(), signatures }.search(context)
         })
     }
 }
@@ -137,12 +136,51 @@ struct Index {
     signatures: Vec<[u8; HASHES]>,
     /// For each band and row, the last earlier row that shares the band.
     bands: Vec<Vec<u32>>,
-    unsure_rows: AtomicU64,
+    /// Whether a row has more candidates than it is compared with, and none of those is its original.
+    is_unsure: Vec<AtomicBool>,
+    /// Whether it is such a row, or a candidate of one.
+    in_crowd: Vec<AtomicBool>,
 }
 
 impl Index {
-    fn near_copy(&self, number: usize) -> Result<Option<NearCopy>> {
+    fn search(&self, context: &Context) -> Result<NearCopies> {
+        let search = |number| context.check_stop().and_then(|()| self.search_bands(number)).transpose();
+        let mut found: Vec<_> = (0..self.signatures.len()).into_par_iter().filter_map(search).collect::<Result<_>>()?;
+        let unsure_rows = self.is_unsure.iter().filter(|flag| flag.load(Ordering::Relaxed)).count();
+        let found_in_crowd = self.search_crowd(context)?;
+        let unsure_rows = (unsure_rows - found_in_crowd.len()) as u64;
+        found.extend(found_in_crowd);
+        Ok(NearCopies { found, unsure_rows })
+    }
+
+    fn search_bands(&self, number: usize) -> Result<Option<NearCopy>> {
         let candidates = self.candidates(number);
+        let copy = self.compare(number, &candidates)?;
+        if copy.is_none() && candidates.len() > CANDIDATES_COMPARED {
+            self.is_unsure[number].store(true, Ordering::Relaxed);
+            for row in candidates.into_iter().chain([number]) {
+                self.in_crowd[row].store(true, Ordering::Relaxed);
+            }
+        }
+        Ok(copy)
+    }
+
+    /// The copies among the rows that the bands have left unsure.
+    fn search_crowd(&self, context: &Context) -> Result<Vec<NearCopy>> {
+        let mut crowd = Crowd::default();
+        let numbers = (0..self.in_crowd.len()).filter(|&number| self.in_crowd[number].load(Ordering::Relaxed));
+        let added = numbers.map(|number| {
+            context.check_stop()?;
+            Ok((number, crowd.add(number, &self.shingles.read(number)?)))
+        });
+        let search = |added: Result<(usize, Vec<usize>)>| {
+            let (number, candidates) = added?;
+            if self.is_unsure[number].load(Ordering::Relaxed) { self.compare(number, &candidates) } else { Ok(None) }
+        };
+        added.par_bridge().map(search).filter_map(Result::transpose).collect()
+    }
+
+    fn compare(&self, number: usize, candidates: &[usize]) -> Result<Option<NearCopy>> {
         if candidates.is_empty() {
             return Ok(None);
         }
@@ -152,9 +190,6 @@ impl Index {
             if similarity >= self.threshold {
                 return Ok(Some(NearCopy { number, of, similarity }));
             }
-        }
-        if candidates.len() > CANDIDATES_COMPARED {
-            self.unsure_rows.fetch_add(1, Ordering::Relaxed);
         }
         Ok(None)
     }
