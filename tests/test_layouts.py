@@ -255,3 +255,12 @@ def test_a_second_list_of_scores_is_named():
     assert "ranks come from `scores`. To go by `ratings`" in str(tokenmill.convert(data))
     by_ratings = tokenmill.convert(data, column={"scores": "ratings"})
     assert by_ratings.table["ranks"][0].as_py() == [2, 1] and "ranks come from" not in str(by_ratings)
+
+
+def test_a_short_column_beside_token_ids_is_not_taken_for_their_text():
+    ids = list(range(5, 40))
+    for tokenized in (ids, [ids, ids]):
+        with pytest.raises(tokenmill.Error, match="no layout fits"):
+            tokenmill.dedup([{"input_ids": tokenized, "topic": "maths"}])
+    padded = tokenmill.convert([{"input_ids": [1, 7, 2] + [0] * 100, "sentence": "Hello"}])
+    assert rows(padded, "row") == [{"text": "Hello"}] and "took `sentence`" in str(padded)

@@ -162,6 +162,36 @@ def test_what_rows_were_tokenized_from_is_known_through_a_glob_a_selection_and_m
             tokenmill.pack(data, llama2, LENGTH)
 
 
+def test_ids_keep_their_tokenizer_through_every_job_that_carries_them(model, llama2):
+    tokenmill.tokenize(documents(5), llama2, with_text=True, out="tokens.parquet")
+    carried = [
+        tokenmill.dedup("tokens.parquet"),
+        tokenmill.convert("tokens.parquet", keep="all", out="converted.jsonl").path,
+        tokenmill.mix(["tokens.parquet"] * 2, keep="all"),
+        tokenmill.mix(["tokens.parquet"], keep="all", tokens=100, model=model, out="mixed").path,
+        tokenmill.logprobs("tokens.parquet", model, keep="input_ids", max_length=32, overflow="right"),
+    ]
+    for data in carried:
+        assert rows(tokenmill.pack(data, llama2, LENGTH))
+        with pytest.raises(tokenmill.Error, match="it was tokenized for"):
+            tokenmill.pack(data, model, LENGTH)
+
+
+def test_ids_that_select_takes_from_scores_keep_their_tokenizer_and_their_order(model, llama2):
+    ranked = [{"prompt": "q", "responses": ["bad", "good"], "ranks": [2, 1]}]
+    scores = tokenmill.logprobs(ranked, model, per_token=True)
+    unchanged = tokenmill.select(ranked, scores, if_="row >= 0", with_scores=True)
+    with pytest.raises(tokenmill.UsageError, match="which response is the best"):
+        tokenmill.pack(unchanged, model, LENGTH)
+    for responses in ("pair", "best"):
+        by_rank = tokenmill.select(ranked, scores, by="-ranks", responses=responses, with_scores=True)
+        assert rows(tokenmill.pack(by_rank, model, LENGTH), "labels") == rows(
+            tokenmill.pack(ranked, model, LENGTH), "labels"
+        )
+        with pytest.raises(tokenmill.Error, match="it was tokenized for"):
+            tokenmill.pack(by_rank, llama2, LENGTH)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_joined_tables_are_not_taken_for_the_first_of_them(llama2, order):
     kinds = [[{"text": "word " * 2 * LENGTH}], [{"prompt": "q", "completion": "word " * 2 * LENGTH}]]
@@ -180,7 +210,7 @@ def packed_sequences(result):
     return Counter(ids for row in rows(result) for ids in sequences(row))
 
 
-@pytest.mark.parametrize("kinds", permutations(["documents", "chats", "pairs", "packed"], 2), ids="+".join)
+@pytest.mark.parametrize("kinds", [*permutations(["documents", "chats", "pairs", "packed"], 2)], ids="+".join)
 def test_files_of_ids_are_packed_together_as_each_is_alone(llama2, kinds):
     pairs = [{"prompt": f"q{number}", "chosen": "good", "rejected": "bad"} for number in range(120)]
     tokenmill.tokenize([{"text": "word " * 2 * LENGTH}] * 120, llama2, out="documents.parquet")

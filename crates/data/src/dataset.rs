@@ -1,11 +1,14 @@
 //! A source with its selection: the rows that a job reads.
 
 use arrow_schema::SchemaRef;
+use serde_json::Value;
 use tokenmill_hub::Hub;
 use tokenmill_record::quoted;
 
-use crate::source::declared::{check_readable, class_names};
-use crate::{Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Source, Unread};
+use crate::source::declared::{check_readable, class_names, stored_value};
+use crate::{
+    Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Shard, Source, Unread,
+};
 
 /// The columns are those of this many first rows, within this many bytes.
 const SAMPLE_ROWS: usize = 100;
@@ -26,9 +29,7 @@ impl Dataset {
         source.notes.extend(note_on_partitions(&source, &sample));
         let selection = Selection::new(&source, options, &sample)?;
         if selection.most_rows() == Some(0) {
-            let surplus =
-                options.shard.map(|shard| format!("the selection has no rows for shard {shard}. Use fewer shards"));
-            return Err(surplus.map_or_else(|| Self::no_rows(&source), |cause| Error::input(&source.name, cause)));
+            return Err(Self::no_rows(&source, options.shard));
         }
         Ok(Self { source, selection, sample })
     }
@@ -60,13 +61,19 @@ impl Dataset {
         self.source.schema.as_ref().map_or(Vec::new(), |schema| class_names(schema, column))
     }
 
+    /// What a column has where users write `text`, if that is something else.
+    pub fn stored_value(&self, column: &str, text: &str) -> Option<Value> {
+        stored_value(self.source.schema.as_ref()?, column, text)
+    }
+
     /// What a table's schema says of a column under `key`.
     pub fn column_metadata(&self, column: &str, key: &str) -> Option<&String> {
         self.source.schema.as_ref()?.field_with_name(column).ok()?.metadata().get(key)
     }
 
-    pub fn no_rows(source: &Source) -> Error {
-        Error::input(&source.name, "the selection has no rows")
+    pub fn no_rows(source: &Source, shard: Option<Shard>) -> Error {
+        let of_shard = shard.map(|shard| format!(" for shard {shard}. Use fewer shards")).unwrap_or_default();
+        Error::input(&source.name, format!("the selection has no rows{of_shard}"))
     }
 }
 

@@ -338,7 +338,9 @@ impl<'a> Detector<'a> {
             |name: &&String| amount(name) > amount(only) || values(name).into_iter().any(looks_like_messages);
         let is_system = spellings::SYSTEM.names.iter().any(|system| same_name(system, only));
         let is_packed = values(only).into_iter().all(|value| looks_like_messages(&unpacked(value)));
-        if is_id(only) || is_system || is_packed || others.iter().any(is_rival) {
+        // A token takes a byte or more, so the text that ids stand for is not much shorter than they are.
+        let is_beside_ids = values("input_ids").into_iter().map(token_count).sum::<usize>() > 2 * amount(only);
+        if is_id(only) || is_system || is_packed || is_beside_ids || others.iter().any(is_rival) {
             return Err(Miss::NoneFits);
         }
         let documents = SPELLINGS.iter().find(|spelling| spelling.shape == Shape::Document);
@@ -347,6 +349,7 @@ impl<'a> Detector<'a> {
         let bound = Bound { name: column.names[0], meaning: column.meaning };
         let mut reader = self.reader(&Fit { spelling, columns: vec![bound] });
         reader.renames.0.insert(0, (bound.name.into(), only.clone()));
+        reader.notes.push(format!("took `{only}`, the only column of text, for the documents"));
         Ok(reader)
     }
 
@@ -389,6 +392,15 @@ pub(super) fn is_id(name: &str) -> bool {
     let lowercase = name.trim().to_lowercase();
     let last_word = lowercase.rsplit(['_', '-', ' ']).next().unwrap_or_default();
     ["id", "uid", "uuid", "guid", "idx", "index", "hash"].contains(&last_word) || name.ends_with("Id")
+}
+
+/// Of one list of ids, or of several. A run of one id counts once, since it is likely padding.
+fn token_count(ids: &Value) -> usize {
+    match ids.as_array() {
+        Some(texts) if ids[0].is_array() => texts.iter().map(token_count).sum(),
+        Some(ids) => ids.chunk_by(PartialEq::eq).count(),
+        None => 0,
+    }
 }
 
 /// The length of all the strings in a value.

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokenmill_record::{json, quoted};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::source::declared::class_names;
+use crate::source::declared::stored_value;
 use crate::{Error, Fields, InputOptions, Result, Rows, Source, Unread, column, column_key, column_names};
 
 /// Rows by their index in the source.
@@ -242,8 +242,8 @@ fn as_stored(filters: &[(String, String)], schema: Option<&Schema>) -> Vec<(Stri
         match wanted.parse::<f32>() {
             Ok(nearest) if holds_f32 => *wanted = f64::from(nearest).to_string(),
             // In a `ClassLabel` column, a number is always an index.
-            Err(_) if let Some(index) = class_names(schema, key).iter().position(|class| class == wanted) => {
-                *wanted = index.to_string();
+            Err(_) if let Some(stored) = stored_value(schema, key, wanted) => {
+                *wanted = stored.as_str().map_or_else(|| stored.to_string(), String::from);
             }
             _ => {}
         }

@@ -1,8 +1,11 @@
 //! What a table's schema says of a column, and its values do not show.
 
+use arrow_array::{Array, StringArray};
 use arrow_schema::{DataType, Schema};
 use serde_json::Value;
 use tokenmill_record::quoted;
+
+use super::cells;
 
 /// Where `datasets` keeps what Arrow's types do not say, such as the names of a column's classes.
 pub(crate) const FEATURES_KEY: &str = "huggingface";
@@ -19,6 +22,17 @@ pub(crate) fn feature(schema: &Schema, column: &str) -> Option<Value> {
 pub(crate) fn class_names(schema: &Schema, column: &str) -> Vec<String> {
     let names = feature(schema, column).map(|mut feature| serde_json::from_value(feature["names"].take()));
     names.and_then(Result::ok).unwrap_or_default()
+}
+
+/// What the rows have where users write `text`, if that is something else: a class's index, or a time in Arrow's spelling.
+pub(crate) fn stored_value(schema: &Schema, column: &str, text: &str) -> Option<Value> {
+    let field = schema.field_with_name(column).ok()?;
+    if !matches!(field.data_type(), DataType::Timestamp(..)) {
+        return Some(class_names(schema, column).iter().position(|class| class == text)?.into());
+    }
+    // Arrow takes no time that lacks its seconds.
+    let times = arrow_cast::cast(&StringArray::from(vec![text, &format!("{text}:00")]), field.data_type()).ok()?;
+    cells::value(field, &times, (0..times.len()).find(|&index| times.is_valid(index))?).ok()
 }
 
 /// Fails if a layout would take the values of one of the columns for something that they are not.

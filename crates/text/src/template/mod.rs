@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use chrono::NaiveDateTime;
-pub use expression::{Expression, Lists};
+pub use expression::{Expression, MISSING_VALUE_WORDS, Purpose};
 use generation_prompt::FixedPrompt;
 pub(crate) use habits::TurnFrame;
 use habits::{CallStyle, Style};

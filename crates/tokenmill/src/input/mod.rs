@@ -204,7 +204,7 @@ impl<'a> Input<'a> {
             }
             consume(worked)
         })?;
-        if pass.skip + progress.rows == 0 { Err(Dataset::no_rows(&self.dataset.source).into()) } else { Ok(()) }
+        if pass.skip + progress.rows == 0 { Err(Dataset::no_rows(&self.dataset.source, None).into()) } else { Ok(()) }
     }
 
     /// The sum of the digests of some rows without their `unread` columns, and how many rows there are.

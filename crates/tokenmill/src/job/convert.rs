@@ -34,7 +34,8 @@ impl Convert {
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let kept = SurveyedColumns::kept(&mut input, &self.keep)?;
-        let keeps_label = kept.has("label");
+        // A CSV file's `False` is text, which no trainer takes for a label.
+        let keeps_label = kept.has("label") && !input.dataset.source.is_csv();
         let convert = |fields, warnings: &mut Warnings| {
             let Labelled { mut record, label } = reader.read_labelled(fields, warnings)?;
             if let Some(system) = &self.system {

@@ -25,7 +25,7 @@ pub(crate) use plan::Plan;
 pub(crate) use sidecars::{DROPPED, META, beside};
 use state::State;
 pub(crate) use table::{Part, ResponseCounts, ResultTable};
-pub(crate) use token_origin::{TokenOrigin, TokenOrigins};
+pub(crate) use token_origin::{IDS, TokenOrigin, TokenOrigins};
 use tokenmill_data::sink::{Appender, Collected, Encoded, Format, Piece, Sink, Staging, Table, spreadsheet_text};
 use tokenmill_text::pack::Sequences;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokenmill_data::{InputOptions, Layout, Shard, Unread};
 use tokenmill_text::OVER_THE_LIMIT;
 
-use super::token_origin::{IDS, TokenOrigin};
+use super::token_origin::{IDS, TokenOrigin, TokenOrigins};
 use crate::account::Tally;
 use crate::input::Input;
 use crate::options::{JobSettings, Settings};
@@ -32,7 +32,7 @@ pub(crate) struct Plan {
     /// The result's columns that `--keep` has carried from the source.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kept_columns: Vec<String>,
-    /// Of the ids in rows that `select` has passed on.
+    /// Of the ids that a job passes on, and has not made itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token_origin: Option<TokenOrigin>,
     pub model: ModelNames,
@@ -97,7 +97,7 @@ impl Plan {
             has_mixed_digests: false,
             unsharded_rows: input.dataset.selection.unsharded_rows,
             kept_columns: Vec::new(),
-            token_origin: None,
+            token_origin: TokenOrigins::of(input)?.joined(),
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,
@@ -118,10 +118,10 @@ impl Plan {
     }
 
     pub fn origin_of_ids(&self) -> Option<TokenOrigin> {
-        let Some(tokenizer_fingerprint) = self.settings.tokenizer else { return self.token_origin.clone() };
-        if self.has_kept(IDS) {
-            return None;
-        }
+        let tokenizer_fingerprint = match self.settings.tokenizer {
+            Some(fingerprint) if !self.has_kept(IDS) => fingerprint,
+            _ => return self.token_origin.clone(),
+        };
         // A packed row has no responses to choose from.
         let were_responses = self.settings.seq_len.is_some() && self.layout.is_some_and(Layout::has_responses);
         Some(TokenOrigin {

@@ -12,7 +12,7 @@ use super::{Meta, Plan};
 use crate::Result;
 use crate::input::Input;
 
-pub(super) const IDS: &str = "input_ids";
+pub(crate) const IDS: &str = "input_ids";
 /// In the column's metadata, which `datasets` keeps through `select` and `filter`, and not where `map` rewrites it.
 const METADATA_KEY: &str = "tokenmill.origin";
 
@@ -61,6 +61,13 @@ impl TokenOrigins {
         let names: HashSet<&Path> = recorded.iter().map(|(path, _)| path.as_path()).collect();
         let cover_all_rows = source.local_paths().all(|path| path.ancestors().any(|path| names.contains(path)));
         Ok(Self { recorded, cover_all_rows })
+    }
+
+    /// Those of several inputs' rows.
+    pub fn of_all<'a>(inputs: impl Iterator<Item = &'a Input<'a>>) -> Result<Self> {
+        let each: Vec<Self> = inputs.map(Self::of).collect::<Result<_>>()?;
+        let cover_all_rows = each.iter().all(|origins| origins.cover_all_rows);
+        Ok(Self { recorded: each.into_iter().flat_map(|origins| origins.recorded).collect(), cover_all_rows })
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = Option<Layout>> {

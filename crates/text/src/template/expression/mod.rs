@@ -23,12 +23,18 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment
 });
 
-/// What an expression of only names, numbers and arithmetic does with lists.
+/// How R, spreadsheets and databases write a value that is missing.
+pub const MISSING_VALUE_WORDS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "None"];
+
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lists {
-    AsJinja,
-    ItemByItem,
+pub enum Purpose {
+    Condition,
+    /// An expression of only names, numbers and arithmetic then goes through lists item by item.
+    Numbers,
 }
+
+/// From a variable and a quoted string that it is compared with, to what that string stands for, if not for itself.
+pub type AsStored<'a> = &'a dyn Fn(&str, &str) -> Result<Option<serde_json::Value>, String>;
 
 pub struct Expression {
     compiled: minijinja::Expression<'static, 'static>,
@@ -41,14 +47,21 @@ pub struct Expression {
 }
 
 impl Expression {
-    pub fn new(source: &str, lists: Lists) -> Result<Self, String> {
+    pub fn new(source: &str, purpose: Purpose, as_stored: AsStored) -> Result<Self, String> {
         let is_value = |token: &str| token.starts_with(|c: char| c.is_ascii_digit() || ",'\"".contains(c));
         if python::tokens(source).filter(|token| !is_value(token.as_str())).count() > MAX_NAMES_AND_SIGNS {
             return Err(format!("it is over the limit of {MAX_NAMES_AND_SIGNS} names and signs"));
         }
         let tree = parse_expr(source).map_err(|error| explain(&error))?;
-        let mut rewriter = Rewriter::new(source, lists == Lists::ItemByItem && is_arithmetic(&tree));
-        let code = python::with_python_operators(&rewriter.code(&tree));
+        let mut rewriter = Rewriter::new(source, purpose == Purpose::Numbers && is_arithmetic(&tree), as_stored);
+        let code = match purpose {
+            Purpose::Condition => rewriter.condition(&tree),
+            Purpose::Numbers => rewriter.code(&tree),
+        };
+        if let Some(refusal) = rewriter.refusal {
+            return Err(refusal);
+        }
+        let code = python::with_python_operators(&code);
         Ok(Self {
             compiled: ENVIRONMENT.compile_expression_owned(code).map_err(|error| explain(&error))?,
             variables: rewriter.variables,

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, Expression, Value, context};
 
+use super::MISSING_VALUE_WORDS;
 use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
@@ -15,6 +16,7 @@ pub(super) const IS_IN: &str = "__tokenmill_is_in";
 pub(super) const NUMBER: &str = "__tokenmill_number";
 pub(super) const STRING: &str = "__tokenmill_string";
 pub(super) const EQUALS: &str = "__tokenmill_equals";
+pub(super) const TRUTH: &str = "__tokenmill_truth";
 pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
 
 /// Those that can go through lists item by item.
@@ -33,6 +35,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(NUMBER, number);
     environment.add_filter(STRING, string);
     environment.add_filter(EQUALS, equals);
+    environment.add_filter(TRUTH, truth);
     environment.add_filter(BY_ITEM, by_item);
 }
 
@@ -70,6 +73,16 @@ fn string(value: Value) -> Result<Value, Error> {
         ValueKind::String => Ok(value),
         other => Err(invalid(format!("beside a quoted string, `<` and `>` need text, and found {other}"))),
     }
+}
+
+/// Any text but the empty one is true, so a condition would hold for every row of a column whose switches are text.
+fn truth(value: Value) -> Result<Value, Error> {
+    let Some(text) = value.as_str().map(str::trim) else { return Ok(value) };
+    if text.eq_ignore_ascii_case("false") || text.parse() == Ok(0.0) || MISSING_VALUE_WORDS.contains(&text) {
+        let remedy = "Compare it with a quoted string, as in `== 'True'` or `!= ''`";
+        return Err(invalid(format!("the text {value:?} is taken for a condition, and would count as true. {remedy}")));
+    }
+    Ok(value)
 }
 
 /// `'1' != 1` would hold for every row of a column whose numbers are text.

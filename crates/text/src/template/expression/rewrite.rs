@@ -2,24 +2,47 @@
 //!
 //! minijinja's operators cannot be replaced, so filters take their place.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
 
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, STRING};
+use super::AsStored;
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, STRING, TRUTH};
 
 const ORDERS: [&str; 4] = ["<", "<=", ">", ">="];
 
 pub(super) struct Rewriter<'a> {
     source: &'a str,
     goes_by_item: bool,
+    as_stored: AsStored<'a>,
+    /// What takes the place of some quoted strings, by their offsets in the source.
+    stored_strings: BTreeMap<u32, String>,
+    pub refusal: Option<String>,
     pub variables: BTreeSet<String>,
     pub constants: BTreeSet<String>,
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(source: &'a str, goes_by_item: bool) -> Self {
-        Self { source, goes_by_item, variables: BTreeSet::new(), constants: BTreeSet::new() }
+    pub fn new(source: &'a str, goes_by_item: bool, as_stored: AsStored<'a>) -> Self {
+        Self {
+            source,
+            goes_by_item,
+            as_stored,
+            stored_strings: BTreeMap::new(),
+            refusal: None,
+            variables: BTreeSet::new(),
+            constants: BTreeSet::new(),
+        }
+    }
+
+    /// Code for a place where only the truth of a value counts.
+    pub fn condition(&mut self, expr: &Expr) -> String {
+        match expr {
+            Expr::BinOp(link) if let sign @ ("and" | "or") = sign_of(&link.op) => {
+                format!("({})", self.chain(expr, sign, Self::condition))
+            }
+            other => format!("{}|{TRUTH}", self.code(other)),
+        }
     }
 
     /// Code that any operator or attribute may follow.
@@ -32,6 +55,9 @@ impl<'a> Rewriter<'a> {
             },
             Expr::Const(constant) => {
                 let span = constant.span();
+                if let Some(stored) = self.stored_strings.get(&span.start_offset) {
+                    return format!("({stored})");
+                }
                 let spelling = &self.source[span.start_offset as usize..span.end_offset as usize];
                 if spelling.starts_with(char::is_alphabetic) {
                     self.constants.insert(spelling.into());
@@ -44,7 +70,7 @@ impl<'a> Rewriter<'a> {
                 format!("{}[{}]", self.code(&slice.expr), bounds.join(":"))
             }
             Expr::UnaryOp(unary) => match unary.op {
-                UnaryOpKind::Not => format!("(not {})", self.code(&unary.expr)),
+                UnaryOpKind::Not => format!("(not {})", self.condition(&unary.expr)),
                 UnaryOpKind::Neg if self.goes_by_item => format!("(0|{BY_ITEM}('-', {}))", self.code(&unary.expr)),
                 UnaryOpKind::Neg => format!("(-({}))", self.scalar(&unary.expr)),
             },
@@ -56,7 +82,7 @@ impl<'a> Rewriter<'a> {
             }
             Expr::IfExpr(choice) => {
                 let otherwise = choice.false_expr.as_ref().map(|other| format!(" else {}", self.code(other)));
-                let condition = self.code(&choice.test_expr);
+                let condition = self.condition(&choice.test_expr);
                 format!("({} if {condition}{})", self.code(&choice.true_expr), otherwise.unwrap_or_default())
             }
             Expr::Filter(filter) => {
@@ -89,6 +115,9 @@ impl<'a> Rewriter<'a> {
     }
 
     fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
+        if matches!(sign, "==" | "!=" | "in") {
+            self.find_stored_strings(left, sign, right);
+        }
         match sign {
             _ if self.goes_by_item => format!("({}|{BY_ITEM}('{sign}', {}))", self.code(left), self.code(right)),
             _ if ORDERS.contains(&sign) => self.comparison(&[left, right], &[sign]),
@@ -98,23 +127,48 @@ impl<'a> Rewriter<'a> {
             }
             "==" => format!("({}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
             "!=" => format!("(not {}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
-            "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign), self.code(right)),
+            "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign, Self::code), self.code(right)),
             _ => format!("({} {sign} {})", self.scalar(left), self.scalar(right)),
         }
     }
 
-    /// The terms before a `sign`, with no brackets for each, which could be more than the parser takes.
-    fn chain(&mut self, expr: &Expr, sign: &str) -> String {
+    /// Terms that `sign` joins, with no brackets for each, which could be more than the parser takes.
+    fn chain(&mut self, expr: &Expr, sign: &str, term: fn(&mut Self, &Expr) -> String) -> String {
         match expr {
             Expr::BinOp(link) if sign_of(&link.op) == sign => {
-                format!("{} {sign} {}", self.chain(&link.left, sign), self.code(&link.right))
+                format!("{} {sign} {}", self.chain(&link.left, sign, term), term(self, &link.right))
             }
-            first => self.code(first),
+            first => term(self, first),
+        }
+    }
+
+    /// Looks up the quoted strings that one comparison sets beside a variable.
+    fn find_stored_strings(&mut self, left: &Expr, sign: &str, right: &Expr) {
+        let (variable, others) = match (left, sign, right) {
+            (Expr::Var(variable), "in" | "not in", Expr::List(list)) => (variable, &list.items[..]),
+            (Expr::Var(variable), "in" | "not in", Expr::Tuple(tuple)) => (variable, &tuple.items[..]),
+            (_, "in" | "not in", _) => return,
+            (Expr::Var(variable), _, other) | (other, _, Expr::Var(variable)) => {
+                (variable, std::slice::from_ref(other))
+            }
+            _ => return,
+        };
+        for other in others {
+            let Expr::Const(constant) = other else { continue };
+            let Some(text) = constant.value.as_str() else { continue };
+            match (self.as_stored)(variable.id, text) {
+                Ok(Some(stored)) => _ = self.stored_strings.insert(constant.span().start_offset, stored.to_string()),
+                Ok(None) => {}
+                Err(refusal) => self.refusal = Some(refusal),
+            }
         }
     }
 
     /// Each sign stands between two of the operands.
     fn comparison(&mut self, operands: &[&Expr], signs: &[&str]) -> String {
+        for (&[left, right], sign) in operands.array_windows().zip(signs) {
+            self.find_stored_strings(left, sign, right);
+        }
         // Text has an order only beside a quoted string, since it may be a number that was read as text.
         let ordered = if operands.iter().any(|operand| is_string(operand)) { STRING } else { NUMBER };
         let mut code = String::new();

@@ -7,7 +7,7 @@ mod search;
 mod words;
 
 use overlap::TestSets;
-use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
+use tokenmill_data::{Dataset, Fields, InputOptions, Layout, Reader, Selection};
 use tokenmill_record::quoted;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -69,6 +69,9 @@ impl Dedup {
         if let Some(shard) = self.input.shard {
             let share = shard.of(rows.len() as u64);
             rows = &rows[share.start as usize..share.end as usize];
+            if rows.is_empty() {
+                return Err(Dataset::no_rows(&input.dataset.source, Some(shard)).into());
+            }
             input.dataset.selection = Selection::of_rows(rows.iter().map(|&(row, _)| row).collect());
         }
 

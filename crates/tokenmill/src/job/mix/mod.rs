@@ -22,7 +22,7 @@ use crate::account::Tally;
 use crate::account::wording::counted;
 use crate::input::Input;
 use crate::options::{Amount, JobSettings, MixSize, OutputOptions};
-use crate::output::{Destination, Meta, Plan, ResultTable, shard_path};
+use crate::output::{Destination, Meta, Plan, ResultTable, TokenOrigins, shard_path};
 use crate::{Context, DroppedRow, Error, Finished, Result};
 
 /// Several datasets as one shuffled table in one layout.
@@ -110,6 +110,7 @@ impl Mix {
 
         let mut training = draw::draw(&pool.candidates, &self.shares(&pool), self.seed)?;
         let mut plan = self.plan(&sources, form, &pool, &training)?;
+        plan.kept_columns.extend(table.kept_names().cloned());
         if let Some(encoding) = &encoding {
             encoding.describe(&mut plan);
         }
@@ -248,6 +249,7 @@ impl Mix {
             input: None,
             input_commit: None,
             layout: Some(form.written_layout()),
+            token_origin: TokenOrigins::of_all(sources.iter().map(|(input, _)| input))?.joined(),
             notes,
             details,
             reads,

@@ -7,7 +7,7 @@ use minijinja::value::ValueKind;
 use serde_json::Value as Json;
 use tokenmill_data::{Fields, column, column_key, column_names, csv_value};
 use tokenmill_record::{Fault, Rejection, quoted};
-use tokenmill_text::{Expression, Lists, jinja_value};
+use tokenmill_text::{Expression, MISSING_VALUE_WORDS, Purpose, jinja_value};
 
 use super::score_table::ScoreFile;
 use crate::input::{Input, SurveyedColumns};
@@ -16,7 +16,6 @@ use crate::{Error, Result};
 pub(super) const QUANTILE: &str = "quantile";
 const WHOLE_COLUMN: &str = "__column";
 const NO_VALUE: &str = "a value that the expression needs is null";
-const MISSING_VALUE_WORDS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "None"];
 const DICT_METHODS: [&str; 4] = ["get", "items", "keys", "values"];
 
 enum Binding {
@@ -59,14 +58,15 @@ pub(super) struct Scope<'a> {
 
 impl Scope<'_> {
     /// A column's name is taken as that column, even where it would read as an expression: `reward-model`.
-    pub fn compile(&self, flag: &str, source: &str, lists: Lists) -> Result<Formula> {
+    pub fn compile(&self, flag: &str, source: &str, purpose: Purpose) -> Result<Formula> {
         let title = format!("`{flag} {source:.200}`");
         let refusal = |cause| Error::Usage(format!("{title}: {cause}"));
+        let as_stored = &|name: &str, text: &str| self.as_stored(name, text);
         if let Some(binding) = self.column(source).map_err(refusal)? {
-            let expression = Expression::new(WHOLE_COLUMN, lists).expect("a name is an expression");
+            let expression = Expression::new(WHOLE_COLUMN, purpose, as_stored).expect("a name is an expression");
             return Ok(Formula { title, expression, bindings: [(WHOLE_COLUMN.into(), binding)].into() });
         }
-        let expression = Expression::new(source, lists).map_err(refusal)?;
+        let expression = Expression::new(source, purpose, as_stored).map_err(refusal)?;
         let mut names = self.results.iter().flat_map(ScoreFile::names);
         if let Some(name) = names.find(|name| expression.constants.contains(*name)) {
             let remedy = format!("For the result's, pass `--scores NAME=FILE` and write `NAME['{name}']`");
@@ -98,19 +98,34 @@ impl Scope<'_> {
         Ok(Formula { title, expression, bindings })
     }
 
+    /// A class is compared by its name, and a time in any usual spelling.
+    fn as_stored(&self, name: &str, text: &str) -> Result<Option<Json>, String> {
+        let Some(Binding::Source { column, .. }) = self.column(name)? else { return Ok(None) };
+        let stored = self.input.dataset.stored_value(&column, text);
+        let classes = self.input.dataset.class_names(&column);
+        if stored.is_none() && !classes.is_empty() {
+            return Err(format!("`{column}` has no class {text:?}. It has {}", quoted(classes)));
+        }
+        Ok(stored)
+    }
+
     /// A result without a name comes before those with one, and the source comes last.
     fn column(&self, name: &str) -> Result<Option<Binding>, String> {
         if name == "row" {
             return Ok(Some(Binding::Row));
         }
+        let sample = &self.input.dataset.sample;
+        let source_key = column_key(sample.iter().flat_map(Fields::keys), name);
         for is_named in [false, true] {
             let files = self.results.iter().enumerate().filter(|(_, file)| file.scores.name.is_some() == is_named);
-            if let Some(binding) = only_column(files.filter_map(|(result, file)| Some((result, file.key(name)?))))? {
+            let found = files.filter_map(|(result, file)| Some((result, file.key(name)?)));
+            // A copy that `--keep` has made may have lost its type to the result's format.
+            let own = found.filter(|&(result, key)| source_key != Some(key) || !self.results[result].has_kept(key));
+            if let Some(binding) = only_column(own)? {
                 return Ok(Some(binding));
             }
         }
-        let sample = &self.input.dataset.sample;
-        let Some(key) = column_key(sample.iter().flat_map(Fields::keys), name) else {
+        let Some(key) = source_key else {
             // As the first release had it, `reward` may stand for `reward_scores`.
             let files = self.results.iter().enumerate();
             return only_column(files.filter_map(|(result, file)| Some((result, file.suffixed_key(name)?))));
@@ -221,15 +236,23 @@ impl Formula {
 
     /// Jinja takes a field that is missing for undefined, so a misspelled one would pass unnoticed.
     pub fn notes_on_missing_fields(&self, sample: &[Fields]) -> Vec<String> {
-        let is_missing = |path: &&String| {
-            let Some((name, fields)) = path.split_once('.') else { return false };
-            let Some(Binding::Source { column, .. }) = self.bindings.get(name) else { return false };
-            let cells = sample.iter().filter_map(|row| row.get(column));
-            let objects = Vec::from_iter(cells.filter(|cell| cell.is_object()));
-            !objects.is_empty() && objects.into_iter().all(|object| lacks(object, fields))
+        let cause = |path: &String| {
+            let (name, fields) = path.split_once('.')?;
+            let Binding::Source { column, is_spelled_value } = self.bindings.get(name)? else { return None };
+            let cells = Vec::from_iter(sample.iter().filter_map(|row| row.get(column)));
+            let values = cells.iter().map(|&cell| csv_value(cell).unwrap_or_else(|| cell.clone()));
+            let objects = Vec::from_iter(values.filter(Json::is_object));
+            if objects.is_empty() {
+                return None;
+            }
+            let is_text = !is_spelled_value && !cells.iter().any(|cell| cell.is_object());
+            if is_text && objects.iter().any(|object| !lacks(object, fields)) {
+                return Some(format!("`{name}` holds its JSON as text, so no row has `{path}`"));
+            }
+            let is_missing = !is_text && objects.iter().all(|object| lacks(object, fields));
+            is_missing.then(|| format!("none of the first rows has `{path}`"))
         };
-        let missing = self.expression.variables.iter().filter(is_missing);
-        missing.map(|path| format!("{}: none of the first rows has `{path}`", self.title)).collect()
+        self.expression.variables.iter().filter_map(cause).map(|cause| format!("{}: {cause}", self.title)).collect()
     }
 
     /// Those of a row's numbers that are not null.
@@ -278,9 +301,10 @@ fn only_column<'a>(mut found: impl Iterator<Item = (usize, &'a String)>) -> Resu
 
 /// Whether a CSV file's cells are numbers, switches or lists. Some among them may say that a value is missing.
 fn spell_values(cells: &[&Json]) -> bool {
-    let has_number = cells.iter().any(|cell| csv_value(cell).is_some_and(|value| value.is_number()));
-    let is_missing_number = |cell: &Json| has_number && MISSING_VALUE_WORDS.iter().any(|word| cell == word);
-    cells.iter().all(|cell| csv_value(cell).is_some() || is_missing_number(cell))
+    let is_scalar = |value: Json| value.is_number() || value.is_boolean();
+    let has_scalar = cells.iter().any(|cell| csv_value(cell).is_some_and(is_scalar));
+    let is_missing = |cell: &Json| has_scalar && MISSING_VALUE_WORDS.iter().any(|word| cell == word);
+    cells.iter().all(|cell| csv_value(cell).is_some() || is_missing(cell))
 }
 
 /// Whether a path such as `review.quality` names a field that is not there. It may end in a method.

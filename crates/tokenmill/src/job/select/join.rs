@@ -7,7 +7,7 @@ use minijinja::{ErrorKind, Value};
 use regex::Regex;
 use tokenmill_data::{Fields, Unread, column_names};
 use tokenmill_record::{Fault, Rejection};
-use tokenmill_text::Lists;
+use tokenmill_text::Purpose;
 
 use super::formula::{Formula, JoinedRow, QUANTILE, Scope};
 use super::origin::check_rows;
@@ -49,10 +49,10 @@ impl<'a> Join<'a> {
         let mut quantiled = BTreeMap::new();
         for call in condition.into_iter().chain(by).flat_map(|source| QUANTILE_CALL.captures_iter(source)) {
             let column = call.name("single").or(call.name("double")).expect("one has matched").as_str();
-            quantiled.insert(column.to_owned(), scope.compile(QUANTILE, column, Lists::ItemByItem)?);
+            quantiled.insert(column.to_owned(), scope.compile(QUANTILE, column, Purpose::Numbers)?);
         }
-        let condition = condition.map(|source| scope.compile("--if", source, Lists::AsJinja)).transpose()?;
-        let by = by.map(|source| scope.compile("--by", source, Lists::ItemByItem)).transpose()?;
+        let condition = condition.map(|source| scope.compile("--if", source, Purpose::Condition)).transpose()?;
+        let by = by.map(|source| scope.compile("--by", source, Purpose::Numbers)).transpose()?;
         let formulas = || condition.iter().chain(&by).chain(quantiled.values());
         input.notes.extend(formulas().flat_map(|formula| formula.notes_on_missing_fields(&input.dataset.sample)));
 

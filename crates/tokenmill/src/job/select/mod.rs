@@ -15,7 +15,7 @@ use rows::OwnColumns;
 use score_table::ScoreFile;
 use sides::KeptSides;
 use tokenmill_data::sink::Format;
-use tokenmill_data::{Fields, InputOptions, Layout, Reader, Selection};
+use tokenmill_data::{Dataset, Fields, InputOptions, Layout, Reader, Selection};
 use tokenmill_record::{Chat, Record, Rejection, Warning, Warnings};
 use verdicts::{LAYOUTS_WITH_CHOICE, Verdicts};
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::trl_rows::warn_of_weights;
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::{Destination, Output, Plan, ResultTable, TokenOrigins};
+use crate::output::{Destination, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows that scores or a condition pick, in the source's order.
@@ -83,9 +83,16 @@ impl Select {
             input.notes.extend(kept_sides.note_on_lists(&input.dataset.sample, most));
         }
 
-        let plan = self.plan(&input, &join, &picked, lists_all)?;
+        let mut plan = self.plan(&input, &join, &picked, lists_all)?;
+        if let Some(file) = own.result_with_ids() {
+            plan.token_origin = origin::of_ids(file, reader.is_some().then_some(choice.responses));
+        }
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
-        input.dataset.selection = Selection::of_rows(self.own_rows(listed, &picked));
+        let own_rows = self.own_rows(listed, &picked);
+        if own_rows.is_empty() {
+            return Err(Dataset::no_rows(&input.dataset.source, self.input.shard).into());
+        }
+        input.dataset.selection = Selection::of_rows(own_rows);
 
         let is_swapped = |row| swaps_sides && verdicts.scored(row).is_swapped();
         Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
@@ -170,7 +177,6 @@ impl Select {
         }
         plan.settings.scores = Some(xxh3_64(bytemuck::cast_slice(&decisive)));
         plan.reads.extend(self.choice.scores.iter().map(|scores| scores.path.clone()));
-        plan.token_origin = TokenOrigins::of(input)?.joined();
         plan.set_shard(self.input.shard);
         Ok(plan)
     }

@@ -7,8 +7,9 @@ use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 use super::join::Join;
 use super::score_table::{ScoreFile, ScoreTable};
 use crate::input::{Input, Outcome, Pass};
-use crate::output::META;
+use crate::options::SelectedResponses;
 use crate::output::stored::{check_origin, row_index};
+use crate::output::{META, TokenOrigin};
 use crate::{Error, Result};
 
 /// Mapping these changes neither which responses a row has nor their order.
@@ -84,11 +85,11 @@ pub(super) fn check_responses(file: &ScoreFile, options: &InputOptions, layout: 
 /// Where a verdict names the better response, that one is read first. The source's values may be in either order.
 pub(super) fn check_order(join: &Join, reader: &Reader) -> Result<()> {
     let (Some(by), Some([first, second])) = (&join.by, reader.judged_columns()) else { return Ok(()) };
-    let kept_columns = join.files.iter().enumerate().flat_map(|(result, file)| {
-        by.result_columns(result)
-            .into_iter()
-            .filter(|name| file.meta.as_ref().is_some_and(|meta| meta.plan.has_kept(name)))
-    });
+    let kept_columns = join
+        .files
+        .iter()
+        .enumerate()
+        .flat_map(|(result, file)| by.result_columns(result).into_iter().filter(|name| file.has_kept(name)));
     let Some(name) = by.source_columns().cloned().chain(kept_columns).next() else { return Ok(()) };
     Err(Error::Usage(format!(
         "{}: the better response is read first, and the source's `{name}` may have another order. \
@@ -96,6 +97,17 @@ pub(super) fn check_order(join: &Join, reader: &Reader) -> Result<()> {
          For a model's values, pass its source as the data and its result as `--scores`",
         by.title
     )))
+}
+
+/// That of a result's ids, once they have followed any responses that are `picked`.
+pub(super) fn of_ids(file: &ScoreFile, picked: Option<SelectedResponses>) -> Option<TokenOrigin> {
+    let mut origin = file.meta.as_ref()?.plan.origin_of_ids()?;
+    match picked {
+        Some(SelectedResponses::Pair) if file.has_responses() => origin.layout = Some(Layout::Pair),
+        Some(SelectedResponses::Best) if file.has_responses() => origin.layout = Some(Layout::Chat),
+        _ => {}
+    }
+    Some(origin)
 }
 
 fn response_mappings(options: &InputOptions) -> HashSet<(String, String)> {

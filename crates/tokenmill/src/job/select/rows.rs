@@ -5,11 +5,13 @@ use tokenmill_data::{Fields, Layout, SCORE_COLUMNS, column};
 use tokenmill_record::{Chat, Record, Rejection, quoted};
 
 use super::join::Join;
+use super::score_table::ScoreFile;
 use super::sides::REFERENCE_COLUMNS;
 use super::verdicts::Scored;
 use crate::input::SurveyedColumns;
 use crate::job::trl_rows::{best_as_messages, trl_fields};
 use crate::options::SelectedResponses;
+use crate::output::IDS;
 use crate::{Error, Result};
 
 pub(super) struct OwnColumns<'a> {
@@ -93,6 +95,12 @@ impl<'a> OwnColumns<'a> {
                 }
             }
         }
+    }
+
+    /// The one whose ids are written under their own name.
+    pub fn result_with_ids(&self) -> Option<&ScoreFile<'a>> {
+        let result = self.scores.iter().position(|names| names.iter().any(|(_, name)| name == IDS))?;
+        Some(&self.join.files[result])
     }
 
     /// The names of a classifier's labels lie beside its result, and are not copied with its values.

@@ -86,7 +86,12 @@ impl<'a> ScoreFile<'a> {
 
     /// Without those that it has kept, which are the source's.
     pub fn own_columns(&self) -> impl Iterator<Item = &String> {
-        self.columns.iter().filter(|name| self.meta.as_ref().is_none_or(|meta| !meta.plan.has_kept(name)))
+        self.columns.iter().filter(|name| !self.has_kept(name))
+    }
+
+    /// Whether it has the column from the source.
+    pub fn has_kept(&self, name: &str) -> bool {
+        self.meta.as_ref().is_some_and(|meta| meta.plan.has_kept(name)) && self.columns.iter().any(|own| own == name)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
