@@ -192,6 +192,21 @@ def test_ids_that_select_takes_from_scores_keep_their_tokenizer_and_their_order(
             tokenmill.pack(by_rank, llama2, LENGTH)
 
 
+@pytest.mark.parametrize("responses", ["pair", "best"])
+def test_kept_ids_are_not_packed_as_the_best_once_select_has_reordered_their_responses(model, responses):
+    tokens = tokenmill.tokenize([{"prompt": "q", "chosen": "a", "rejected": "b", "r": [0.1, 0.9]}], model, keep="all")
+    swapped = tokenmill.select(tokens, by="r", responses=responses, keep="all")
+    assert "`input_ids`" in next(note for note in swapped.summary["notes"] if "order of responses" in note)
+    with pytest.raises(tokenmill.UsageError, match="which response is the best"):
+        tokenmill.pack(swapped, model, LENGTH)
+
+
+def test_another_tools_metadata_does_not_stop_a_job_that_needs_no_ids(model):
+    Path("rows.jsonl").write_text('{"text": "Hello there", "input_ids": [1, 2]}')
+    Path("rows.jsonl.meta.json").write_text('{"source": "mine"}')
+    assert rows(tokenmill.tokenize("rows.jsonl", model)) == rows(tokenmill.tokenize([{"text": "Hello there"}], model))
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_joined_tables_are_not_taken_for_the_first_of_them(llama2, order):
     kinds = [[{"text": "word " * 2 * LENGTH}], [{"prompt": "q", "completion": "word " * 2 * LENGTH}]]
@@ -239,7 +254,7 @@ def test_ids_of_two_tokenizers_are_still_refused_after_a_selection(model, llama2
         tokenmill.tokenize(documents(2), own, out=f"{name}.parquet").path for name, own in enumerate([model, llama2])
     ]
     for own in (model, llama2):
-        with pytest.raises(tokenmill.Error, match="tokenized for .several tokenizers"):
+        with pytest.raises(tokenmill.Error, match="tokenized for several tokenizers"):
             tokenmill.pack(tokenmill.select(files, if_="row >= 0"), own, LENGTH)
 
 

@@ -15,7 +15,9 @@ def picked(result):
     return result.table["row"].to_pylist()
 
 
-@pytest.mark.parametrize("condition", ["ok", "not ok", "ok and text", "row < 0 or (text and ok)", "1 if ok else 0"])
+@pytest.mark.parametrize(
+    "condition", ["ok", "not ok", "ok and text", "row < 0 or (text and ok)", "1 if ok else 0", "ok|bool"]
+)
 @pytest.mark.parametrize("word", ["False", "FALSE", "0", "0.0", "NA"])
 def test_text_that_spells_a_switch_is_not_taken_for_true(condition, word):
     with pytest.raises(tokenmill.Error, match=f"row 1.*the text .{word}. is taken for a condition"):
@@ -31,7 +33,14 @@ def test_other_text_keeps_its_truth_and_or_still_gives_a_default():
 def test_a_csv_column_of_switches_may_have_a_missing_value():
     Path("rows.csv").write_text("text,ok\na,TRUE\nb,FALSE\nc,NA\n")
     expected = pd.read_csv("rows.csv").query("ok == True").index.tolist()
-    assert picked(tokenmill.select("rows.csv", if_="ok == true")) == expected
+    for condition in ("ok == true", "ok == 'True'", "ok in ['TRUE']"):
+        assert picked(tokenmill.select("rows.csv", if_=condition)) == expected
+        assert (
+            picked(
+                tokenmill.select({"text": ["a", "b"], "ok": ["True", "False"]}, if_=condition.replace("TRUE", "True"))
+            )
+            == expected
+        )
     assert picked(tokenmill.select("rows.csv", if_="ok", skip_bad_rows=True)) == expected
 
 
@@ -54,11 +63,37 @@ def test_a_class_is_compared_by_its_name(condition):
         tokenmill.select("rows.parquet", if_="label != 'Toxic'")
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "'toxic' not in labels",
+        "labels[-1] != 'toxic'",
+        "labels == ['safe']",
+        "meta.label < 'toxic'",
+        "meta['label'] == 'safe'",
+        "p.label != 'toxic'",
+    ],
+)
+def test_so_is_a_class_in_a_list_a_struct_or_a_result(model, condition):
+    classes = datasets.ClassLabel(names=["safe", "toxic"])
+    features = {
+        "text": datasets.Value("string"),
+        "label": classes,
+        "labels": datasets.List(classes),
+        "meta": {"label": classes},
+    }
+    data = [{"text": "a b", "label": own[-1], "labels": own, "meta": {"label": own[-1]}} for own in ([0], [0, 1])]
+    datasets.Dataset.from_list(data, datasets.Features(features)).to_parquet("rows.parquet")
+    tokenmill.logprobs("rows.parquet", model, keep="label", out="p.parquet")
+    assert picked(tokenmill.select("rows.parquet", {"p": "p.parquet"}, if_=condition)) == [0]
+    assert picked(tokenmill.convert("rows.parquet", where={"labels": "toxic"})) == [1]
+
+
 @pytest.mark.parametrize("zone", [None, "UTC", "Asia/Tokyo"])
 @pytest.mark.parametrize("time", ["2024-03-01", "2024-03-01 08:00", "2024-03-01 08:00:00", "2024-03-01T08:00:00"])
 def test_a_time_is_compared_as_pandas_does(zone, time):
-    times = ["2024-02-29 23:00", "2024-03-01 00:00", "2024-03-01 08:00", "2024-03-01 20:00"]
-    frame = pd.DataFrame({"text": "t", "created": pd.to_datetime(times).tz_localize(zone)})
+    times = ["2024-02-29 23:00", "2024-03-01 00:00", "2024-03-01 08:00", "2024-03-01 08:00:00.5"]
+    frame = pd.DataFrame({"text": "t", "created": pd.to_datetime(times, format="ISO8601").tz_localize(zone)})
     frame.to_parquet("rows.parquet")
     for sign, method in {"<": "lt", "<=": "le", ">": "gt", "==": "eq", "!=": "ne"}.items():
         expected = frame.index[getattr(frame.created, method)(time)].tolist()
@@ -66,6 +101,24 @@ def test_a_time_is_compared_as_pandas_does(zone, time):
     equal = frame.index[frame.created == time].tolist()
     assert picked(tokenmill.convert("rows.parquet", where={"created": time})) == equal
     assert picked(tokenmill.select("rows.parquet", if_="created >= '2024-03' and '03-01' in created")) == [1, 2, 3]
+
+
+def test_times_in_text_are_compared_as_moments_and_a_misspelled_one_is_refused():
+    times = ["2024-11-03T01:30:00-04:00", "2024-11-03 01:00-05:00", "2024-11-03T06:30:00Z"]
+    data = [{"text": "t", "meta": {"at": time}} for time in times]
+    expected = [row for row, time in enumerate(times) if pd.Timestamp(time) >= pd.Timestamp("2024-11-03T06:00Z")]
+    assert picked(tokenmill.select(data, if_="meta.at >= '2024-11-03T06:00Z'")) == expected == [1, 2]
+    with pytest.raises(tokenmill.Error, match="a time is compared with '03/01/2025'"):
+        tokenmill.select(data, if_="meta.at >= '03/01/2025'")
+
+
+def test_each_link_of_a_chain_is_a_comparison_of_its_own():
+    data = {"text": ["a", "b", "c"], "n": [0, 1, 5]}
+    assert picked(tokenmill.select(data, if_="0 < n < 10 / n")) == [1]
+    with pytest.raises(tokenmill.Error, match="is compared with the number"):
+        tokenmill.select(data, if_="n != '1' != 0")
+    with pytest.raises(tokenmill.UsageError, match="a chain of comparisons within another"):
+        tokenmill.select(data, if_="0 < (" * 30 + "n" + ") < 2" * 30)
 
 
 def test_a_field_of_json_that_is_only_text_is_said_to_be_missing():
@@ -79,8 +132,8 @@ def test_a_field_of_json_that_is_only_text_is_said_to_be_missing():
 
 def test_a_kept_label_of_a_csv_file_is_still_converted():
     Path("rows.csv").write_text("prompt,completion,label\na,b,False\nc,d,True\n")
-    for keep in ("all", "label"):
-        labels = [row["label"] for row in rows(tokenmill.convert("rows.csv", keep=keep))]
+    for data, keep in (("rows.csv", "all"), (tokenmill.dedup("rows.csv"), "label")):
+        labels = [row["label"] for row in rows(tokenmill.convert(data, keep=keep))]
         assert labels == pd.read_csv("rows.csv")["label"].tolist()
 
 

@@ -1,11 +1,10 @@
 //! A source with its selection: the rows that a job reads.
 
 use arrow_schema::SchemaRef;
-use serde_json::Value;
 use tokenmill_hub::Hub;
 use tokenmill_record::quoted;
 
-use crate::source::declared::{check_readable, class_names, stored_value};
+use crate::source::declared::{check_readable, class_names};
 use crate::{
     Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Shard, Source, Unread,
 };
@@ -61,9 +60,9 @@ impl Dataset {
         self.source.schema.as_ref().map_or(Vec::new(), |schema| class_names(schema, column))
     }
 
-    /// What a column has where users write `text`, if that is something else.
-    pub fn stored_value(&self, column: &str, text: &str) -> Option<Value> {
-        stored_value(self.source.schema.as_ref()?, column, text)
+    /// That of the first rows, if they are a table's.
+    pub fn schema(&self) -> Option<&SchemaRef> {
+        self.source.schema.as_ref()
     }
 
     /// What a table's schema says of a column under `key`.

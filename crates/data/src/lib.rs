@@ -25,5 +25,6 @@ pub use layout::{
 };
 pub use options::{InputOptions, InputSettings, Shard, Split};
 pub use selection::Selection;
+pub use source::declared::class_names_within;
 pub use source::{Memory, Row, Rows, Source, Unread};
 pub use spill::{Spill, SpillWriter};

@@ -2,6 +2,7 @@
 
 use arrow_array::{Array, StringArray};
 use arrow_schema::{DataType, Schema};
+use serde::Deserialize;
 use serde_json::Value;
 use tokenmill_record::quoted;
 
@@ -24,11 +25,23 @@ pub(crate) fn class_names(schema: &Schema, column: &str) -> Vec<String> {
     names.and_then(Result::ok).unwrap_or_default()
 }
 
+/// The same for the classes that a column's `fields` lead to, also within lists.
+pub fn class_names_within<'a>(schema: &Schema, column: &str, fields: impl Iterator<Item = &'a str>) -> Vec<String> {
+    fn item(feature: &Value) -> &Value {
+        let of_list = if feature["_type"].is_string() { feature.get("feature") } else { feature.get(0) };
+        of_list.map_or(feature, item)
+    }
+    let feature = feature(schema, column).unwrap_or_default();
+    let inner = fields.fold(item(&feature), |outer, field| item(&outer[field]));
+    Vec::deserialize(&inner["names"]).unwrap_or_default()
+}
+
 /// What the rows have where users write `text`, if that is something else: a class's index, or a time in Arrow's spelling.
 pub(crate) fn stored_value(schema: &Schema, column: &str, text: &str) -> Option<Value> {
     let field = schema.field_with_name(column).ok()?;
     if !matches!(field.data_type(), DataType::Timestamp(..)) {
-        return Some(class_names(schema, column).iter().position(|class| class == text)?.into());
+        let classes = class_names_within(schema, column, std::iter::empty());
+        return Some(classes.iter().position(|class| class == text)?.into());
     }
     // Arrow takes no time that lacks its seconds.
     let times = arrow_cast::cast(&StringArray::from(vec![text, &format!("{text}:00")]), field.data_type()).ok()?;

@@ -1,6 +1,6 @@
 //! `convert`: the rows in TRL's layouts.
 
-use tokenmill_data::{InputOptions, Labelled, Layout};
+use tokenmill_data::{Fields, InputOptions, Labelled, Layout};
 use tokenmill_record::Warnings;
 
 use super::trl_rows::{trl_fields, warn_of_weights};
@@ -34,8 +34,9 @@ impl Convert {
         let mut input = Input::open(&self.input, context)?;
         let reader = input.reader(&Layout::ALL)?;
         let kept = SurveyedColumns::kept(&mut input, &self.keep)?;
-        // A CSV file's `False` is text, which no trainer takes for a label.
-        let keeps_label = kept.has("label") && !input.dataset.source.is_csv();
+        // No trainer takes the text `False` for a label, and a CSV file has nothing but text.
+        let is_text = |row: &Fields| row.get("label").is_some_and(|label| label.is_string());
+        let keeps_label = kept.has("label") && !input.dataset.sample.iter().any(is_text);
         let convert = |fields, warnings: &mut Warnings| {
             let Labelled { mut record, label } = reader.read_labelled(fields, warnings)?;
             if let Some(system) = &self.system {

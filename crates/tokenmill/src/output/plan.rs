@@ -97,7 +97,7 @@ impl Plan {
             has_mixed_digests: false,
             unsharded_rows: input.dataset.selection.unsharded_rows,
             kept_columns: Vec::new(),
-            token_origin: TokenOrigins::of(input)?.joined(),
+            token_origin: TokenOrigins::passed_on([input]),
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,

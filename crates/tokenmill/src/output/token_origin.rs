@@ -13,6 +13,7 @@ use crate::Result;
 use crate::input::Input;
 
 pub(crate) const IDS: &str = "input_ids";
+const SEVERAL_TOKENIZERS: &str = "several tokenizers";
 /// In the column's metadata, which `datasets` keeps through `select` and `filter`, and not where `map` rewrites it.
 const METADATA_KEY: &str = "tokenmill.origin";
 
@@ -63,11 +64,12 @@ impl TokenOrigins {
         Ok(Self { recorded, cover_all_rows })
     }
 
-    /// Those of several inputs' rows.
-    pub fn of_all<'a>(inputs: impl Iterator<Item = &'a Input<'a>>) -> Result<Self> {
-        let each: Vec<Self> = inputs.map(Self::of).collect::<Result<_>>()?;
+    /// The origin of the inputs' rows once they are in one result. A job that only carries ids along is not stopped by a
+    /// record that cannot be read, which may be another tool's.
+    pub fn passed_on<'a>(inputs: impl IntoIterator<Item = &'a Input<'a>>) -> Option<TokenOrigin> {
+        let each = Vec::from_iter(inputs.into_iter().map(|input| Self::of(input).unwrap_or_default()));
         let cover_all_rows = each.iter().all(|origins| origins.cover_all_rows);
-        Ok(Self { recorded: each.into_iter().flat_map(|origins| origins.recorded).collect(), cover_all_rows })
+        Self { recorded: each.into_iter().flat_map(|origins| origins.recorded).collect(), cover_all_rows }.joined()
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = Option<Layout>> {
@@ -83,18 +85,25 @@ impl TokenOrigins {
         if self.cover_all_rows && self.layouts().all(|layout| layout == first) { first } else { None }
     }
 
-    /// The origin of these rows once they are in one result.
-    pub fn joined(&self) -> Option<TokenOrigin> {
+    fn joined(&self) -> Option<TokenOrigin> {
         let (_, first) = self.recorded.first()?;
         let layout = self.layout();
         if self.recorded.iter().any(|(_, origin)| origin.tokenizer_fingerprint != first.tokenizer_fingerprint) {
-            return Some(TokenOrigin { layout, tokenizer: "several tokenizers".into(), tokenizer_fingerprint: 0 });
+            return Some(TokenOrigin { layout, tokenizer: SEVERAL_TOKENIZERS.into(), tokenizer_fingerprint: 0 });
         }
         Some(TokenOrigin { layout, ..first.clone() })
     }
 }
 
 impl TokenOrigin {
+    /// Why another tokenizer's job cannot take the ids.
+    pub fn mismatch(&self) -> String {
+        match &*self.tokenizer {
+            SEVERAL_TOKENIZERS => format!("it was tokenized for {SEVERAL_TOKENIZERS}. Pack each of its sources apart"),
+            name => format!("it was tokenized for {name:?}. Pass that as `--model`"),
+        }
+    }
+
     /// The batches have one schema.
     pub(super) fn mark(plan: &Plan, batches: &mut [RecordBatch]) {
         let Some(origin) = plan.origin_of_ids() else { return };

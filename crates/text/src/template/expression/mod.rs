@@ -2,6 +2,7 @@
 
 mod operands;
 mod rewrite;
+mod times;
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -33,8 +34,8 @@ pub enum Purpose {
     Numbers,
 }
 
-/// From a variable and a quoted string that it is compared with, to what that string stands for, if not for itself.
-pub type AsStored<'a> = &'a dyn Fn(&str, &str) -> Result<Option<serde_json::Value>, String>;
+/// The names of the classes whose indices lie at a path such as `meta.label`. Anything else has none.
+pub type ClassNames<'a> = &'a dyn Fn(&str) -> Vec<String>;
 
 pub struct Expression {
     compiled: minijinja::Expression<'static, 'static>,
@@ -47,13 +48,13 @@ pub struct Expression {
 }
 
 impl Expression {
-    pub fn new(source: &str, purpose: Purpose, as_stored: AsStored) -> Result<Self, String> {
+    pub fn new(source: &str, purpose: Purpose, class_names: ClassNames) -> Result<Self, String> {
         let is_value = |token: &str| token.starts_with(|c: char| c.is_ascii_digit() || ",'\"".contains(c));
         if python::tokens(source).filter(|token| !is_value(token.as_str())).count() > MAX_NAMES_AND_SIGNS {
             return Err(format!("it is over the limit of {MAX_NAMES_AND_SIGNS} names and signs"));
         }
         let tree = parse_expr(source).map_err(|error| explain(&error))?;
-        let mut rewriter = Rewriter::new(source, purpose == Purpose::Numbers && is_arithmetic(&tree), as_stored);
+        let mut rewriter = Rewriter::new(source, purpose == Purpose::Numbers && is_arithmetic(&tree), class_names);
         let code = match purpose {
             Purpose::Condition => rewriter.condition(&tree),
             Purpose::Numbers => rewriter.code(&tree),

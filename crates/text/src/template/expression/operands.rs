@@ -9,12 +9,13 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, Expression, Value, context};
 
 use super::MISSING_VALUE_WORDS;
+use super::times::{Time, is_misspelled};
 use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
 pub(super) const IS_IN: &str = "__tokenmill_is_in";
 pub(super) const NUMBER: &str = "__tokenmill_number";
-pub(super) const STRING: &str = "__tokenmill_string";
+pub(super) const TEXT_ORDER: &str = "__tokenmill_text_order";
 pub(super) const EQUALS: &str = "__tokenmill_equals";
 pub(super) const TRUTH: &str = "__tokenmill_truth";
 pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
@@ -33,7 +34,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(SCALAR, scalar);
     environment.add_filter(IS_IN, is_in);
     environment.add_filter(NUMBER, number);
-    environment.add_filter(STRING, string);
+    environment.add_filter(TEXT_ORDER, text_order);
     environment.add_filter(EQUALS, equals);
     environment.add_filter(TRUTH, truth);
     environment.add_filter(BY_ITEM, by_item);
@@ -68,11 +69,24 @@ fn number(value: Value) -> Result<Value, Error> {
     Err(invalid(format!("`<` and `>` need a number, and found {found}")))
 }
 
-fn string(value: Value) -> Result<Value, Error> {
-    match value.kind() {
-        ValueKind::String => Ok(value),
-        other => Err(invalid(format!("beside a quoted string, `<` and `>` need text, and found {other}"))),
+/// -1, 0 or 1.
+fn text_order(left: Value, right: Value) -> Result<i8, Error> {
+    let (left, right) = (string(&left)?, string(&right)?);
+    match (Time::parse(left), Time::parse(right)) {
+        (Some(left), Some(right)) => Ok(left.compare(&right) as i8),
+        (Some(_), None) if is_misspelled(right) => Err(not_a_time(right)),
+        (None, Some(_)) if is_misspelled(left) => Err(not_a_time(left)),
+        _ => Ok(left.cmp(right) as i8),
     }
+}
+
+fn string(value: &Value) -> Result<&str, Error> {
+    let refusal = || invalid(format!("beside a quoted string, `<` and `>` need text, and found {}", value.kind()));
+    value.as_str().ok_or_else(refusal)
+}
+
+fn not_a_time(text: &str) -> Error {
+    invalid(format!("a time is compared with '{text:.80}', which is not spelled like '2024-03-01 12:00'"))
 }
 
 /// Any text but the empty one is true, so a condition would hold for every row of a column whose switches are text.
@@ -85,16 +99,23 @@ fn truth(value: Value) -> Result<Value, Error> {
     Ok(value)
 }
 
-/// `'1' != 1` would hold for every row of a column whose numbers are text.
+/// Text equals the switch or the time that it spells. Beside the number that it spells it is refused, as it may be an id.
 fn equals(left: Value, right: Value) -> Result<bool, Error> {
-    for (text, number) in [(&left, &right), (&right, &left)] {
-        if number.is_number()
-            && let Some(Ok(spelled)) = text.as_str().map(str::parse::<f64>)
-            && *number == Value::from(spelled)
-        {
-            let remedy = "`|float` makes a number of text, and `|string` text of a number";
-            return Err(invalid(format!("the text {text:?} is compared with the number {number}. {remedy}")));
+    for (spelled, other) in [(&left, &right), (&right, &left)] {
+        let Some(text) = spelled.as_str() else { continue };
+        if other.kind() == ValueKind::Bool {
+            return Ok(text.eq_ignore_ascii_case(if other.is_true() { "true" } else { "false" }));
         }
+        if other.is_number() && text.parse::<f64>().is_ok_and(|number| *other == Value::from(number)) {
+            let remedy = "`|float` makes a number of text, and `|string` text of a number";
+            return Err(invalid(format!("the text {spelled:?} is compared with the number {other}. {remedy}")));
+        }
+    }
+    let time = |value: &Value| Time::parse(value.as_str()?);
+    if let Some(left) = time(&left)
+        && let Some(right) = time(&right)
+    {
+        return Ok(left.compare(&right).is_eq());
     }
     Ok(left == right)
 }

@@ -2,33 +2,32 @@
 //!
 //! minijinja's operators cannot be replaced, so filters take their place.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
+use minijinja::machinery::ast::{BinOpKind, CallArg, Compare, CompareOpKind, Expr, UnaryOpKind};
+use tokenmill_record::quoted;
 
-use super::AsStored;
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, STRING, TRUTH};
-
-const ORDERS: [&str; 4] = ["<", "<=", ">", ">="];
+use super::ClassNames;
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, TEXT_ORDER, TRUTH};
 
 pub(super) struct Rewriter<'a> {
     source: &'a str,
     goes_by_item: bool,
-    as_stored: AsStored<'a>,
-    /// What takes the place of some quoted strings, by their offsets in the source.
-    stored_strings: BTreeMap<u32, String>,
+    class_names: ClassNames<'a>,
+    is_in_chain: bool,
+    /// The first reason why the code cannot be used.
     pub refusal: Option<String>,
     pub variables: BTreeSet<String>,
     pub constants: BTreeSet<String>,
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(source: &'a str, goes_by_item: bool, as_stored: AsStored<'a>) -> Self {
+    pub fn new(source: &'a str, goes_by_item: bool, class_names: ClassNames<'a>) -> Self {
         Self {
             source,
             goes_by_item,
-            as_stored,
-            stored_strings: BTreeMap::new(),
+            class_names,
+            is_in_chain: false,
             refusal: None,
             variables: BTreeSet::new(),
             constants: BTreeSet::new(),
@@ -55,9 +54,6 @@ impl<'a> Rewriter<'a> {
             },
             Expr::Const(constant) => {
                 let span = constant.span();
-                if let Some(stored) = self.stored_strings.get(&span.start_offset) {
-                    return format!("({stored})");
-                }
                 let spelling = &self.source[span.start_offset as usize..span.end_offset as usize];
                 if spelling.starts_with(char::is_alphabetic) {
                     self.constants.insert(spelling.into());
@@ -75,15 +71,14 @@ impl<'a> Rewriter<'a> {
                 UnaryOpKind::Neg => format!("(-({}))", self.scalar(&unary.expr)),
             },
             Expr::BinOp(binary) => self.operation(&binary.left, sign_of(&binary.op), &binary.right),
-            Expr::Compare(chain) => {
-                let operands = [&chain.expr].into_iter().chain(chain.ops.iter().map(|link| &link.expr));
-                let signs = chain.ops.iter().map(|link| comparison_sign(&link.op));
-                self.comparison(&Vec::from_iter(operands), &Vec::from_iter(signs))
-            }
+            Expr::Compare(chain) => self.comparisons(chain),
             Expr::IfExpr(choice) => {
                 let otherwise = choice.false_expr.as_ref().map(|other| format!(" else {}", self.code(other)));
                 let condition = self.condition(&choice.test_expr);
                 format!("({} if {condition}{})", self.code(&choice.true_expr), otherwise.unwrap_or_default())
+            }
+            Expr::Filter(filter) if let ("bool", Some(value)) = (filter.name, &filter.expr) => {
+                format!("({}|bool)", self.condition(value))
             }
             Expr::Filter(filter) => {
                 format!("({}|{}({}))", self.optional(&filter.expr), filter.name, self.arguments(&filter.args))
@@ -115,18 +110,9 @@ impl<'a> Rewriter<'a> {
     }
 
     fn operation(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
-        if matches!(sign, "==" | "!=" | "in") {
-            self.find_stored_strings(left, sign, right);
-        }
         match sign {
             _ if self.goes_by_item => format!("({}|{BY_ITEM}('{sign}', {}))", self.code(left), self.code(right)),
-            _ if ORDERS.contains(&sign) => self.comparison(&[left, right], &[sign]),
-            "in" => format!("({}|{IS_IN}({}))", self.scalar(left), self.code(right)),
-            "==" | "!=" if is_written_list(left) || is_written_list(right) => {
-                format!("({} {sign} {})", self.code(left), self.code(right))
-            }
-            "==" => format!("({}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
-            "!=" => format!("(not {}|{EQUALS}({}))", self.scalar(left), self.scalar(right)),
+            "==" | "!=" | "in" | "<" | "<=" | ">" | ">=" => self.comparison(left, sign, right),
             "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign, Self::code), self.code(right)),
             _ => format!("({} {sign} {})", self.scalar(left), self.scalar(right)),
         }
@@ -142,49 +128,74 @@ impl<'a> Rewriter<'a> {
         }
     }
 
-    /// Looks up the quoted strings that one comparison sets beside a variable.
-    fn find_stored_strings(&mut self, left: &Expr, sign: &str, right: &Expr) {
-        let (variable, others) = match (left, sign, right) {
-            (Expr::Var(variable), "in" | "not in", Expr::List(list)) => (variable, &list.items[..]),
-            (Expr::Var(variable), "in" | "not in", Expr::Tuple(tuple)) => (variable, &tuple.items[..]),
-            (_, "in" | "not in", _) => return,
-            (Expr::Var(variable), _, other) | (other, _, Expr::Var(variable)) => {
-                (variable, std::slice::from_ref(other))
-            }
-            _ => return,
+    /// As in Python, `a < b < c` is `a < b and b < c`.
+    fn comparisons(&mut self, chain: &Compare) -> String {
+        let was_in_chain = self.is_in_chain;
+        // An inner operand is written twice, so each level would double the code.
+        if chain.ops.len() > 1 && std::mem::replace(&mut self.is_in_chain, true) {
+            return self.refuse("it has a chain of comparisons within another. Join them with `and`".into());
+        }
+        let mut left = &chain.expr;
+        let mut links = Vec::new();
+        for link in &chain.ops {
+            links.push(self.comparison(left, comparison_sign(&link.op), &link.expr));
+            left = &link.expr;
+        }
+        self.is_in_chain = was_in_chain;
+        format!("({})", links.join(" and "))
+    }
+
+    fn comparison(&mut self, left: &Expr, sign: &str, right: &Expr) -> String {
+        let left_classes = self.class_indices(left, right);
+        let right_classes = self.class_indices(right, left);
+        // Text has an order only beside a quoted string, since it may be a number that was read as text.
+        let orders_text = left_classes.is_none() && right_classes.is_none() && (is_string(left) || is_string(right));
+        let is_member = matches!(sign, "in" | "not in");
+        let compares_lists = matches!(sign, "==" | "!=") && (is_written_list(left) || is_written_list(right));
+        let left = left_classes.unwrap_or_else(|| if compares_lists { self.code(left) } else { self.scalar(left) });
+        let right = match right_classes {
+            Some(indices) => indices,
+            None if compares_lists || is_member => self.code(right),
+            None => self.scalar(right),
         };
-        for other in others {
-            let Expr::Const(constant) = other else { continue };
-            let Some(text) = constant.value.as_str() else { continue };
-            match (self.as_stored)(variable.id, text) {
-                Ok(Some(stored)) => _ = self.stored_strings.insert(constant.span().start_offset, stored.to_string()),
-                Ok(None) => {}
-                Err(refusal) => self.refusal = Some(refusal),
-            }
+        match sign {
+            _ if compares_lists => format!("({left} {sign} {right})"),
+            "in" => format!("({left}|{IS_IN}({right}))"),
+            "not in" => format!("(not {left}|{IS_IN}({right}))"),
+            "==" => format!("({left}|{EQUALS}({right}))"),
+            "!=" => format!("(not {left}|{EQUALS}({right}))"),
+            _ if orders_text => format!("({left}|{TEXT_ORDER}({right}) {sign} 0)"),
+            _ => format!("({left}|{NUMBER} {sign} {right}|{NUMBER})"),
         }
     }
 
-    /// Each sign stands between two of the operands.
-    fn comparison(&mut self, operands: &[&Expr], signs: &[&str]) -> String {
-        for (&[left, right], sign) in operands.array_windows().zip(signs) {
-            self.find_stored_strings(left, sign, right);
+    /// Code for a class's quoted name, or a list of them, where it is compared with a variable that holds their indices.
+    fn class_indices(&mut self, names: &Expr, variable: &Expr) -> Option<String> {
+        let items = match names {
+            Expr::List(list) if list.items.iter().any(is_string) => &list.items[..],
+            Expr::Tuple(tuple) if tuple.items.iter().any(is_string) => &tuple.items[..],
+            name if is_string(name) => std::slice::from_ref(name),
+            _ => return None,
+        };
+        let path = path_through_lists(variable)?;
+        let classes = (self.class_names)(&path);
+        if classes.is_empty() {
+            return None;
         }
-        // Text has an order only beside a quoted string, since it may be a number that was read as text.
-        let ordered = if operands.iter().any(|operand| is_string(operand)) { STRING } else { NUMBER };
-        let mut code = String::new();
-        for (position, operand) in operands.iter().enumerate() {
-            let before = position.checked_sub(1).map_or("", |before| signs[before]);
-            let after = signs.get(position).copied().unwrap_or_default();
-            let operand = if ORDERS.contains(&before) || ORDERS.contains(&after) {
-                format!("{}|{ordered}", self.scalar(operand))
-            } else if matches!(before, "in" | "not in") {
-                self.code(operand)
-            } else {
-                self.scalar(operand)
-            };
-            code += &format!("{operand} {after} ");
-        }
-        format!("({code})")
+        let index = |item: &Expr| match string(item) {
+            None => self.code(item),
+            Some(name) => match classes.iter().position(|class| class == name) {
+                Some(index) => format!("({index})"),
+                None => self.refuse(format!("`{path}` has no class {name:?}. It has {}", quoted(&classes))),
+            },
+        };
+        let indices = Vec::from_iter(items.iter().map(index)).join(", ");
+        Some(if is_string(names) { indices } else { format!("[{indices}]") })
+    }
+
+    fn refuse(&mut self, cause: String) -> String {
+        self.refusal.get_or_insert(cause);
+        String::new()
     }
 
     fn optional(&mut self, expr: &Option<Expr>) -> String {
@@ -215,6 +226,19 @@ pub(super) fn path(expr: &Expr) -> Option<String> {
     }
 }
 
+/// The same with quoted keys, and without the positions in it: `turns[0]['label']` has `turns.label`.
+fn path_through_lists(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Var(variable) => Some(variable.id.into()),
+        Expr::GetAttr(attribute) => Some(format!("{}.{}", path_through_lists(&attribute.expr)?, attribute.name)),
+        Expr::GetItem(item) => match string(&item.subscript_expr) {
+            Some(key) => Some(format!("{}.{key}", path_through_lists(&item.expr)?)),
+            None => path_through_lists(&item.expr),
+        },
+        _ => None,
+    }
+}
+
 /// Whether it has only names, numbers and operators, with no position, filter or call. A name may have a quoted key.
 pub(super) fn is_arithmetic(expr: &Expr) -> bool {
     match expr {
@@ -234,8 +258,12 @@ fn is_written_list(expr: &Expr) -> bool {
     matches!(expr, Expr::List(_))
 }
 
+fn string<'a>(expr: &'a Expr) -> Option<&'a str> {
+    if let Expr::Const(constant) = expr { constant.value.as_str() } else { None }
+}
+
 fn is_string(expr: &Expr) -> bool {
-    matches!(expr, Expr::Const(constant) if constant.value.as_str().is_some())
+    string(expr).is_some()
 }
 
 fn sign_of(operator: &BinOpKind) -> &'static str {

@@ -87,6 +87,7 @@ pub(super) struct NearCopy {
 }
 
 pub(super) struct NearCopies {
+    /// In no order.
     pub found: Vec<NearCopy>,
     /// How many other rows had likely originals that they were not compared with.
     pub unsure_rows: u64,
@@ -177,6 +178,7 @@ impl Index {
             let (number, candidates) = added?;
             if self.is_unsure[number].load(Ordering::Relaxed) { self.compare(number, &candidates) } else { Ok(None) }
         };
+        // The bridge takes its items one at a time, so rows join the crowd in order.
         added.par_bridge().map(search).filter_map(Result::transpose).collect()
     }
 

@@ -45,8 +45,7 @@ impl Tokenized {
         let origins = TokenOrigins::of(input)?;
         for (path, origin) in &origins.recorded {
             if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
-                let cause = format!("it was tokenized for {:?}. Pass that as `--model`", origin.tokenizer);
-                return Err(Error::at(path, cause));
+                return Err(Error::at(path, origin.mismatch()));
             }
         }
         let sample = &input.dataset.sample;

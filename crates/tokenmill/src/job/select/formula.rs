@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde_json::Value as Json;
-use tokenmill_data::{Fields, column, column_key, column_names, csv_value};
+use tokenmill_data::{Fields, class_names_within, column, column_key, column_names, csv_value};
 use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{Expression, MISSING_VALUE_WORDS, Purpose, jinja_value};
 
@@ -61,12 +61,12 @@ impl Scope<'_> {
     pub fn compile(&self, flag: &str, source: &str, purpose: Purpose) -> Result<Formula> {
         let title = format!("`{flag} {source:.200}`");
         let refusal = |cause| Error::Usage(format!("{title}: {cause}"));
-        let as_stored = &|name: &str, text: &str| self.as_stored(name, text);
+        let class_names = &|path: &str| self.class_names(path).unwrap_or_default();
         if let Some(binding) = self.column(source).map_err(refusal)? {
-            let expression = Expression::new(WHOLE_COLUMN, purpose, as_stored).expect("a name is an expression");
+            let expression = Expression::new(WHOLE_COLUMN, purpose, class_names).expect("a name is an expression");
             return Ok(Formula { title, expression, bindings: [(WHOLE_COLUMN.into(), binding)].into() });
         }
-        let expression = Expression::new(source, purpose, as_stored).map_err(refusal)?;
+        let expression = Expression::new(source, purpose, class_names).map_err(refusal)?;
         let mut names = self.results.iter().flat_map(ScoreFile::names);
         if let Some(name) = names.find(|name| expression.constants.contains(*name)) {
             let remedy = format!("For the result's, pass `--scores NAME=FILE` and write `NAME['{name}']`");
@@ -79,8 +79,7 @@ impl Scope<'_> {
         }
         let mut bindings = BTreeMap::new();
         for (name, attributes) in attributes {
-            let named = self.results.iter().position(|file| file.scores.name.as_ref() == Some(&name));
-            let binding = if let Some(result) = named {
+            let binding = if let Some(result) = self.result_named(&name) {
                 self.whole_result(result, attributes).map_err(refusal)?
             } else if name == QUANTILE {
                 Binding::Quantile
@@ -98,15 +97,23 @@ impl Scope<'_> {
         Ok(Formula { title, expression, bindings })
     }
 
-    /// A class is compared by its name, and a time in any usual spelling.
-    fn as_stored(&self, name: &str, text: &str) -> Result<Option<Json>, String> {
-        let Some(Binding::Source { column, .. }) = self.column(name)? else { return Ok(None) };
-        let stored = self.input.dataset.stored_value(&column, text);
-        let classes = self.input.dataset.class_names(&column);
-        if stored.is_none() && !classes.is_empty() {
-            return Err(format!("`{column}` has no class {text:?}. It has {}", quoted(classes)));
-        }
-        Ok(stored)
+    /// Those whose indices lie at a path such as `meta.label` or `policy.label`.
+    fn class_names(&self, path: &str) -> Option<Vec<String>> {
+        let mut fields = path.split('.');
+        let name = fields.next()?;
+        let (schema, column) = match self.result_named(name) {
+            Some(result) => (self.results[result].schema.as_ref(), self.results[result].key(fields.next()?)?.clone()),
+            None => match self.column(name).ok()?? {
+                Binding::Source { column, .. } => (self.input.dataset.schema(), column),
+                Binding::Column { result, column } => (self.results[result].schema.as_ref(), column),
+                _ => return None,
+            },
+        };
+        Some(class_names_within(schema?, &column, fields))
+    }
+
+    fn result_named(&self, name: &str) -> Option<usize> {
+        self.results.iter().position(|file| file.scores.name.as_deref() == Some(name))
     }
 
     /// A result without a name comes before those with one, and the source comes last.

@@ -78,7 +78,8 @@ impl Select {
         if swaps_sides {
             input.notes.extend(kept_sides.note_on_sides());
         }
-        if reader.is_some() && verdicts.reorders(choice.responses) {
+        let reorders = reader.is_some() && verdicts.reorders(choice.responses);
+        if reorders {
             let most = verdicts.picked().map(|(_, scored)| scored.count).max().unwrap_or_default();
             input.notes.extend(kept_sides.note_on_lists(&input.dataset.sample, most));
         }
@@ -86,6 +87,11 @@ impl Select {
         let mut plan = self.plan(&input, &join, &picked, lists_all)?;
         if let Some(file) = own.result_with_ids() {
             plan.token_origin = origin::of_ids(file, reader.is_some().then_some(choice.responses));
+        } else if let Some(origin) = &mut plan.token_origin
+            && reorders
+        {
+            // The source's ids stay in its order, so the first may no longer be the best.
+            origin.layout = Some(Layout::Ranked);
         }
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         let own_rows = self.own_rows(listed, &picked);

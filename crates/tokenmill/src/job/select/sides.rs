@@ -53,10 +53,11 @@ impl<'a> KeptSides<'a> {
         (!names.is_empty()).then(|| format!("`--keep` carries {} along as they are, {harm}", quoted(names)))
     }
 
-    /// Names the columns that seem to have a number for each response. No picked row has more than `most` responses.
+    /// Names the columns that seem to have numbers for each response. No picked row has more than `most` responses.
     pub fn note_on_lists(&self, sample: &[Fields], most: usize) -> Option<String> {
         let is_per_response = |value: &Value| {
-            let fits = |list: &Vec<Value>| list.len() <= most && list.iter().any(Value::is_number);
+            let has_number = |item: &Value| item.is_number() || item[0].is_number();
+            let fits = |list: &Vec<Value>| list.len() <= most && list.iter().any(has_number);
             value.as_array().is_some_and(fits)
         };
         let has_lists = |name: &&String| {
