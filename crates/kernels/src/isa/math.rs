@@ -65,6 +65,7 @@ pub(crate) fn bounded_exp2<S: Isa, E: Element>(isa: S, x: S::Vector) -> S::Vecto
     // The cubic of least relative error from -0.5 to 0.5. That error is 1e-4, where rounding to bf16 makes 4e-3.
     const CUBIC: [f32; 4] = [0.055_009, 0.242_211, 0.693_283, 1.0];
     // The same for the fifth degree. Its error is 9e-8.
+    #[expect(clippy::approx_constant, reason = "it is fitted, and three units off ln 2")]
     const QUINTIC: [f32; 6] = [0.001_326_472_8, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
     // With a lesser bias the whole power reaches 0 sooner, at no cost. The coefficients make up for it.
     const SHORTFALL: f32 = (1u64 << (BIAS - MOST_EXPONENT)) as f32;
