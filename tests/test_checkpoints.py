@@ -113,6 +113,11 @@ def test_yarn_stretches_the_default_length_limit(architecture, engine):
     assert_close(tokenmill.logprobs(ROWS, tokenmill.Model(model, engine=engine)), Peer("logprobs", model).run(ROWS))
 
 
+def test_an_outer_original_context_also_sets_where_queries_grow(small):
+    model = altered(small("ministral3"), lambda config: config | {"original_max_position_embeddings": 7})
+    assert_close(tokenmill.logprobs(ROWS, model), Peer("logprobs", model).run(ROWS))
+
+
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
 def test_half_an_adapter_beside_the_weights_is_refused_by_name(model, file):
     folder = altered(model)

@@ -149,7 +149,11 @@ impl RopeParameters {
 
     /// As [`RopeParameters::whole`], with Llama 4's queries, which grow with their position.
     pub fn with_growing_queries(&self, head_dim: usize) -> Result<Rope> {
-        let growth = (self.own.require("llama_4_scaling_beta")?, self.own.size(ORIGINAL_CONTEXT)?);
+        let own_context = self.own.size(ORIGINAL_CONTEXT)?;
+        // transformers lets the config's outer value replace this one, for these kinds alone.
+        let is_replaced = ["llama3", "yarn", "longrope"].contains(&self.kind.as_str());
+        let context = if is_replaced { (self.original_context as usize).max(1) } else { own_context };
+        let growth = (self.own.require("llama_4_scaling_beta")?, context);
         Ok(Rope { query_growth: Some(growth), ..self.whole(head_dim)? })
     }
 
