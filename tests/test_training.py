@@ -81,6 +81,23 @@ def test_reference_values_outlive_their_model_object_and_displace_older_ones(mod
     assert set(dataset["source_ref_chosen_logps"]) == {1.0}
 
 
+def test_a_tokenizer_that_was_only_in_memory_is_asked_for_and_taken(model, tokenizer, pairs):
+    tokenmill.logprobs(pairs, tokenmill.Model(model, tokenizer=tokenizer), out="values.parquet")
+    gc.collect()
+    with pytest.raises(tokenmill.UsageError, match="Pass it, or its folder, as `tokenizer`"):
+        tokenmill.trl.preference_dataset(pairs, "values.parquet")
+    dataset = tokenmill.trl.preference_dataset(pairs, "values.parquet", tokenizer=tokenizer)
+    assert dataset.to_list() == tokenmill.trl.preference_dataset(pairs, tokenmill.logprobs(pairs, model)).to_list()
+
+
+def test_what_the_trainer_cannot_take_is_refused_with_a_remedy(model, tokenizer, pairs):
+    with pytest.raises(tokenmill.Error, match="cut a prompt differently.*drop"):
+        tokenmill.trl.preference_dataset(pairs, tokenmill.logprobs(pairs, model, max_length=60, overflow="left"))
+    stream = tokenmill.trl.preference_dataset(pairs, tokenmill.logprobs(pairs, model)).to_iterable_dataset()
+    with pytest.raises(tokenmill.UsageError, match="must be a `Dataset`"):
+        tokenmill.trl.DPOTrainer(model, trl.DPOConfig(**ONE_STEP), train_dataset=stream, processing_class=tokenizer)
+
+
 def test_reference_values_of_pairs_that_the_models_positions_have_cut(small):
     pairs = [{"prompt": "Why?", "chosen": "So it is. " * 40, "rejected": "No"}]
     result = tokenmill.logprobs(pairs, small("gpt2", max_position_embeddings=64), max_length=128, overflow="right")

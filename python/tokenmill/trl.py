@@ -1,6 +1,8 @@
 """DPO and distillation from values that `logprobs` has computed. Needs the extra `tokenmill[trl]`."""
 
 import json
+import os
+import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,15 +36,20 @@ def preference_dataset(
     data: Data,
     logprobs: tokenmill.Result | Path,
     *,
-    tokenizer: Path | None = None,
+    tokenizer: Path | Any = None,
     chat_template: Path | None = None,
     **keywords: Any,
 ) -> Any:
     """The pairs of `data` in TRL's layout, each with its reference values and the very ids that were scored.
 
     `logprobs` is the result of that job, in memory or as a Parquet file. `data` is read and tokenized as it was then.
-    `tokenizer` and `chat_template` say where those are, if they have moved. `keywords` go to `convert`.
+    `tokenizer` and `chat_template` say where those are, if they have moved. `tokenizer` may also be one that is loaded.
+    `keywords` go to `convert`.
     """
+    if hasattr(tokenizer, "save_pretrained"):
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            return preference_dataset(data, logprobs, tokenizer=folder, chat_template=chat_template, **keywords)
     values, meta_json = _values_and_meta(logprobs)
     meta = json.loads(meta_json)
     if not set(COLUMNS) <= set(values.column_names):
@@ -50,6 +57,9 @@ def preference_dataset(
     system = meta["settings"]["text"]["system"]
     if keywords.setdefault("system", system) != system:
         raise UsageError(f"the reference values were made with the system prompt {system!r}")
+    names = meta["model"]
+    if not tokenizer and os.path.isabs(names["tokenizer"]) and not os.path.exists(names["tokenizer"]):
+        raise UsageError(f"the tokenizer is no longer in {names['tokenizer']}. Pass it, or its folder, as `tokenizer`")
     if isinstance(data, Iterator):
         data = list(data)
 
@@ -73,7 +83,6 @@ def preference_dataset(
     for name in COLUMNS:
         pairs = pairs.append_column(name, values[name])
 
-    names = meta["model"]
     revision = None if tokenizer else names["tokenizer_revision"]
     vocabulary = transformers.TokenizersBackend.from_pretrained(tokenizer or names["tokenizer"], revision=revision)
     openings = pc.list_slice(ids["chosen_ids"], 0, CHECKSUM_TOKENS).to_pylist()
@@ -123,6 +132,8 @@ class DPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         """TRL would tokenize the texts again, with a tokenizer and a template that may give other ids."""
+        if not isinstance(dataset, datasets.Dataset):
+            raise UsageError(f"the {dataset_name} dataset must be a `Dataset`, as `preference_dataset` gives it")
         lacking = {*COLUMNS, *ID_COLUMNS, VOCABULARY_COLUMN} - set(dataset.column_names or ())
         if lacking:
             raise UsageError(

@@ -6,7 +6,7 @@ use arrow_array::types::Int32Type;
 use arrow_schema::DataType;
 use tokenmill_data::sink::Format;
 use tokenmill_data::{Fields, InputOptions, Layout};
-use tokenmill_record::{Fault, Rejection, Warnings};
+use tokenmill_record::{Rejection, Warnings};
 use tokenmill_text::{TextOptions, Tokens};
 
 use super::logprobs_read_out::scored_texts;
@@ -17,6 +17,9 @@ use crate::options::{JobSettings, OutputOptions};
 use crate::output::arrays::{field, flat, nest};
 use crate::output::{Destination, Meta, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
+
+const PROMPTS_DIFFER: &str =
+    "`--overflow left` cut a prompt differently for its two responses, which TRL cannot train on";
 
 /// `prompt_ids`, `chosen_ids` and `rejected_ids`, in memory. It fails unless they are what the result has scored.
 #[derive(Clone, Debug)]
@@ -94,6 +97,9 @@ impl ScoredPairs {
         Output::begin(destination, plan, &table.table, None)?.fill(|output| {
             let of_outcomes = |outcomes| part(Chunk::from_iter(outcomes));
             input.process(input.pass("tokenizing"), row, of_outcomes, |part| output.write(part))?;
+            if output.tally().dropped.contains_key(PROMPTS_DIFFER) {
+                return Err(Error::Failed(format!("{PROMPTS_DIFFER}. Run `logprobs` with `--overflow drop`")));
+            }
             check(&meta, output.tally().kept_digest, &output.tally().lengths)
         })
     }
@@ -118,9 +124,7 @@ fn split(texts: Vec<Tokens>) -> Result<[Vec<u32>; 3], Rejection> {
     let [mut chosen, mut rejected]: [Tokens; 2] = texts.try_into().expect("a pair has two texts");
     let [chosen_ids, rejected_ids] = [&mut chosen, &mut rejected].map(|side| side.ids.split_off(side.learned[0].start));
     if chosen.ids != rejected.ids {
-        let cause = "`--overflow left` cut the prompt differently for its two responses, which TRL cannot train on. \
-                     Drop such pairs instead";
-        return Err(Fault::new(cause).into());
+        return Err(Rejection::Dropped(PROMPTS_DIFFER));
     }
     Ok([chosen.ids, chosen_ids, rejected_ids])
 }
