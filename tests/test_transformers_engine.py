@@ -64,6 +64,51 @@ def test_an_architecture_that_is_refused_says_which_engine_runs_it(model, archit
     assert_close(tokenmill.logprobs(ROWS, folder, engine="transformers"), whole_forward(network, model, ROWS))
 
 
+@pytest.mark.parametrize("limit", ["window_size", "max_position_embeddings"])
+def test_a_limit_that_the_model_counts_along_its_row(model, limit):
+    longest = max(len(ids) for row in rows(tokenmill.tokenize(ROWS, model)) for ids in row["input_ids"])
+    sizes = {"hidden_size": 256, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]}
+    config = transformers.GPTNeoConfig(**TOKENS | sizes | {"window_size": 2048, limit: longest})
+    network = checkpoints.shaken(transformers.AutoModelForCausalLM, config)
+    result = tokenmill.logprobs(ROWS, checkpoints.save(network, "model"), engine="transformers")
+    assert_close(result, whole_forward(network, model, ROWS))
+
+
+@torch.no_grad()
+def test_a_head_that_reads_the_end_of_a_row_meets_no_padding():
+    word_piece = checkpoints.word_piece_tokenizer()
+    config = transformers.XLNetConfig(vocab_size=len(word_piece), d_model=64, n_layer=2, n_head=4, d_inner=96)
+    network = checkpoints.shaken(transformers.AutoModelForSequenceClassification, config)
+    texts = ["what is the capital " * 5, "what is the capital " * 5 + "a"]
+    expected = torch.stack([network(torch.tensor([word_piece(text)["input_ids"]])).logits for text in texts])
+    result = tokenmill.score({"text": texts}, checkpoints.save(network, "model", word_piece), engine="transformers")
+    assert_close(result, {"scores": expected})
+
+
+@torch.no_grad()
+def test_a_decoders_head_of_another_name_is_read_where_it_is_asked(tokenizer):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model("modernbert-decoder", **TOKENS | sizes, num_labels=1)
+    network = checkpoints.shaken(transformers.AutoModelForSequenceClassification, config)
+    loaded = tokenmill.Model(network, tokenizer=tokenizer)
+    data = {"text": ["What is the capital?"]}
+    found = {place: tokenmill.score(data, loaded, read_at=place) for place in ("last", "non-pad")}
+    ids = torch.tensor([[*tokenizer(data["text"][0])["input_ids"], config.pad_token_id]])
+    assert_close(found["non-pad"], {"scores": network(ids).logits})
+    with pytest.raises(tokenmill.Error, match="inner layers cannot be scored"):
+        tokenmill.score(data, loaded, layers="all")
+    network.config.pad_token_id = 0
+    assert_close(found["last"], {"scores": network(ids).logits})
+
+
+def test_inner_states_with_another_axis_are_refused(tokenizer):
+    sizes = {"vocab_size_per_layer_input": checkpoints.VOCABULARY, "num_kv_shared_layers": 0, "head_dim": 16}
+    config = transformers.Gemma3nTextConfig(**TOKENS | checkpoints.SMALL | sizes)
+    loaded = tokenmill.Model(transformers.AutoModelForCausalLM.from_config(config), tokenizer=tokenizer)
+    with pytest.raises(tokenmill.Error, match="do not have the shape of its last ones"):
+        tokenmill.embed(ROWS, loaded, layers=[1])
+
+
 def test_rounding_does_not_make_a_decoder_an_encoder(model):
     """A mixture of experts rounds a token's states differently beside other tokens."""
 

@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -64,7 +65,7 @@ class Engine:
             self.network = Network(self.model)
             if request["with_lm_head"] and not self.network.is_encoder:
                 self.network.prepare_lm_head()
-        if request["with_reward_head"] and "SequenceClassification" not in type(self.model).__name__:
+        if request["with_reward_head"] and not self.network.is_classifier:
             raise ValueError(
                 f"{type(self.model).__name__} is not a sequence classifier. Pass `tokens` to use it as a judge"
             )
@@ -134,7 +135,7 @@ class Engine:
         else:
             read_ends = [max(read["positions"]["end"] for read in sequence["reads"]) for sequence in sequences]
             texts = [sequence["tokens"][:end] for sequence, end in zip(sequences, read_ends, strict=True)]
-            rows = shared_rows(texts, network.longest_branch, network.hidden, network.skips_masked)
+            rows = shared_rows(texts, network.longest_branched_row, network.hidden, network.skips_masked)
         most_tokens = 0 if is_alone else BATCH_TOKENS.get(self.model.device.type, ACCELERATOR_BATCH_TOKENS)
 
         readings: dict[int, list[Any]] = {}
@@ -154,7 +155,7 @@ class Engine:
         own_logits = output = None
         by_own_forward = [read["reduction"] == "head" and not hasattr(self.model, "score") for read in reads]
         if any(by_own_forward):
-            own_logits = network.run_model(**network.inputs(batch, token_types)).logits
+            own_logits = self.own_logits(batch, token_types, list(compress(reads, by_own_forward)))
         if not all(by_own_forward):
             output = network.forward(batch, token_types, any(read["depth"] is not None for read in reads))
 
@@ -171,12 +172,25 @@ class Engine:
                 readings[index].append(self.reduce(read, self.states(output, read, place, nodes), distributions))
         return readings
 
+    def own_logits(self, batch: list[Row], token_types: list[list[int]] | None, reads: list[dict[str, Any]]) -> Any:
+        """Those of a head that only the model's own forward pass reaches. A decoder's batch has one text."""
+        network = self.network
+        if any(read["depth"] not in (None, network.layers) for read in reads):
+            raise ValueError("the model's head is not a module named `score`, so its inner layers cannot be scored")
+        inputs = network.inputs(batch, token_types)
+        tokens = batch[0].tokens
+        ends_with_pad = tokens[-1] == getattr(network.config, "pad_token_id", None)
+        if not network.is_encoder and ends_with_pad and reads[0]["positions"]["end"] == len(tokens):
+            return network.logits_at_the_end(**inputs)
+        return network.run_model(**inputs).logits
+
     def states(self, output: Any, read: dict[str, Any], place: int, nodes: list[int]) -> Any:
         if read["depth"] in (None, self.network.layers):
             return output.last_hidden_state[place, nodes]
-        states = output.hidden_states[read["depth"]][place, nodes]
-        if states.shape[-1] != self.network.hidden:
-            raise ValueError("the model's inner states are not as wide as its last ones")
+        layer = output.hidden_states[read["depth"]]
+        if layer.shape != output.last_hidden_state.shape:
+            raise ValueError("the model's inner states do not have the shape of its last ones")
+        states = layer[place, nodes]
         return self.network.final_norm(states) if read["is_normed"] else states
 
     def reduce(self, read: dict[str, Any], states: Any, distributions: Distributions) -> Any:

@@ -14,6 +14,8 @@ FINAL_NORMS = ("norm", "final_layer_norm", "ln_f", "final_layernorm", "norm_f", 
 WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # With these, the frequencies depend on the longest text of a batch.
 ROPES_BY_LENGTH = ("longrope", "dynamic")
+# Some configs refuse `None` for a token.
+NO_TOKEN = -1
 
 
 class Network:
@@ -32,6 +34,7 @@ class Network:
         rope = str(getattr(self.config, "rope_parameters", ""))
         self.runs_texts_alone = any(kind in rope for kind in ROPES_BY_LENGTH)
         self.has_dynamic_rope = "dynamic" in rope
+        self.is_classifier = "SequenceClassification" in type(model).__name__
         self.is_encoder = False
         self.skips_masked = False
 
@@ -44,12 +47,12 @@ class Network:
         self.is_encoder = self.sees_later_tokens(states[0, :6], states[1, :6])
         if self.is_encoder and self.sees_padding():
             self.runs_texts_alone = True
-        self.longest_branch = 0
+        self.longest_branched_row = 0
         if not self.is_encoder and not self.runs_texts_alone and self.takes_a_mask(states):
-            windows = (getattr(self.config, key, None) for key in WINDOWS)
-            # A mask of ours takes the place of the window's.
-            self.longest_branch = min(
-                (size for size in windows if isinstance(size, int) and size > 0), default=sys.maxsize
+            # A mask of ours takes the place of a window's. And GPT-Neo counts both limits along the row.
+            limits = [self.hard_limit(), *(getattr(self.config, key, None) for key in WINDOWS)]
+            self.longest_branched_row = min(
+                (size for size in limits if isinstance(size, int) and size > 0), default=sys.maxsize
             )
         self.has_plain_logits = False
 
@@ -66,10 +69,15 @@ class Network:
         return not any(self.agrees(state, other) for state, other in zip(states, others, strict=True))
 
     def sees_padding(self) -> bool:
-        """Some encoders mix their tokens without attention too, where no mask applies."""
+        """Some encoders mix their tokens without attention too, where no mask applies. XLNet's head reads a row's end."""
         shorter, _ = rows = separate_rows(self.trial)
         alone = self.forward([shorter]).last_hidden_state[0]
-        return not self.agrees(self.forward(rows).last_hidden_state[0, : len(alone)], alone)
+        if not self.agrees(self.forward(rows).last_hidden_state[0, : len(alone)], alone):
+            return True
+        if not self.is_classifier:
+            return False
+        padded, alone = (self.run_model(**self.inputs(batch)).logits[0] for batch in (rows, [shorter]))
+        return not self.agrees(padded, alone)
 
     def takes_a_mask(self, expected: Any) -> bool:
         """Whether two texts in one row give the states that they have apart."""
@@ -116,6 +124,15 @@ class Network:
     def run_model(self, **inputs: Any) -> Any:
         """The class's own forward pass. A trainer may have wrapped the model's in autocast, but not the body's."""
         return type(self.model).forward(self.model, **inputs)
+
+    def logits_at_the_end(self, **inputs: Any) -> Any:
+        """A decoder's classifier reads its one text's last token, unless it knows that for padding."""
+        pad_token = self.config.pad_token_id
+        self.config.pad_token_id = NO_TOKEN
+        try:
+            return self.run_model(**inputs).logits
+        finally:
+            self.config.pad_token_id = pad_token
 
     def final_norm(self, states: Any) -> Any:
         for name in FINAL_NORMS:

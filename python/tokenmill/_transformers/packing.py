@@ -42,8 +42,8 @@ def separate_rows(texts: list[list[int]]) -> list[Row]:
     return rows
 
 
-def shared_rows(texts: list[list[int]], longest_branch: int, hidden: int, skips_masked: bool = False) -> list[Row]:
-    """Texts of up to `longest_branch` tokens join a row wherever that saves more than its mask costs."""
+def shared_rows(texts: list[list[int]], longest_row: int, hidden: int, skips_masked: bool = False) -> list[Row]:
+    """Texts join a row wherever that saves more than its mask costs. One with branches has at most `longest_row`."""
 
     def cost(length: int, has_branches: bool) -> float:
         scored_keys = length if has_branches and not skips_masked else length / 2
@@ -60,8 +60,7 @@ def shared_rows(texts: list[list[int]], longest_branch: int, hidden: int, skips_
             row = rows[-1]
             length = len(row.tokens) + len(tokens) - shared
             has_branches = row.has_branches or shared < len(previous)
-            depth = max(max(row.positions) + 1, len(tokens))
-            fits = not has_branches or (depth <= longest_branch and length <= LONGEST_BRANCHED_ROW)
+            fits = not has_branches or length <= min(longest_row, LONGEST_BRANCHED_ROW)
             apart = cost(len(row.tokens), row.has_branches) + cost(len(tokens), False)
             joins = fits and cost(length, has_branches) < apart
         if not joins:
