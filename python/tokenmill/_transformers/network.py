@@ -69,7 +69,7 @@ class Network:
         return not any(self.agrees(state, other) for state, other in zip(states, others, strict=True))
 
     def sees_padding(self) -> bool:
-        """Some encoders mix their tokens without attention too, where no mask applies. XLNet's head reads a row's end."""
+        """Some encoders also mix their tokens where no mask applies. XLNet's head reads the end of a padded row."""
         shorter, _ = rows = separate_rows(self.trial)
         alone = self.forward([shorter]).last_hidden_state[0]
         if not self.agrees(self.forward(rows).last_hidden_state[0, : len(alone)], alone):
