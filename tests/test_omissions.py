@@ -112,6 +112,8 @@ def test_what_a_template_does_not_write_is_named(bytewise, name, messages, messa
     ("answer", "lost", "warning"),
     [
         (assistant("<think>Plan.</think>Close it with </think>, then."), "Close it", "`</think>` twice"),
+        (assistant("It is 42. <think>Let me check.</think> Yes."), "It is 42.", "text before a `<think>`"),
+        (assistant("<think>I work in <think> tags.</think>42"), "I work", "text before a `<think>`"),
         (assistant("So.", reasoning_content="", reasoning="A plan."), "A plan.", "left out reasoning"),
     ],
 )
@@ -122,7 +124,28 @@ def test_more_ways_to_lose_text_are_counted(bytewise, answer, lost, warning):  #
         row["messages"], chat_template=TEMPLATES["qwen3"].read_text(), tokenize=False
     )
     assert warning in str(tokenmill.tokenize([row], model, chat_template=TEMPLATES["qwen3"]))
-    assert "twice" not in str(tokenmill.tokenize([row], model, chat_template=TEMPLATES["llama3"]))
+    assert "think>`" not in str(tokenmill.tokenize([row], model, chat_template=TEMPLATES["llama3"]))
+
+
+def test_a_part_that_vanishes_is_not_found_in_another_that_quotes_it(bytewise):  # noqa: F811
+    _, model = bytewise
+
+    def summary(name, *messages, **columns):
+        row = {"messages": [user("Why?"), *messages], **columns}
+        return str(tokenmill.tokenize([row], model, chat_template=TEMPLATES.get(name, name), train_on="all"))
+
+    repeats = assistant("<think>\nSix sevens.\nThe answer is 42\n</think>\n\nThe answer is 42")
+    assert "left out reasoning" in summary("deepseek_r1_distill", repeats)
+    assert "left out" not in summary("qwen3", repeats)
+    assert "left out the tools" in summary("deepseekv3", assistant(None, tool_calls=[CALL]), RESULT, tools=[TOOL])
+
+    call = CALL | {"function": {"name": "search", "arguments": {"query": "rain in Paris"}}}
+    quoting = assistant('I will search for "rain in Paris".', tool_calls=[call])
+    assert "left out" not in summary("qwen2_5", quoting, RESULT)
+    with pytest.raises(tokenmill.Error, match="the text beside the tool call"):
+        summary("llama3_1", quoting, RESULT)
+    with pytest.raises(tokenmill.Error, match="does not write the tool call `search`"):
+        summary("llama3", quoting)
 
 
 def test_a_template_may_alter_what_it_writes(model):
@@ -183,6 +206,38 @@ def test_a_templated_prompt_is_not_templated_again(bytewise, name):  # noqa: F81
         found = ours(model, name, row)
         assert found["text"] == whole and found["labels"] == plain["labels"]
         assert ours(model, name, tokenmill.convert([row]).table.to_pylist()[0]) == found
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("phi3", "<|end|>\n"),
+        ("phi4_mini", "<|end|>"),
+        ("olmo3_instruct", "<|im_end|>\n"),
+        ("gemma", "<end_of_turn>\n</s>"),
+    ],
+)
+def test_a_templated_answer_may_end_as_any_turn_does(bytewise, name, ending):  # noqa: F811
+    tokenizer, model = bytewise
+    whole = theirs(tokenizer, name, chat("Why?", "YES"), tokenize=False)
+    row = {"instruction": whole[: whole.index("YES")], "output": f"YES{ending}"}
+    assert ours(model, name, row)["text"] == whole
+
+
+def test_no_header_is_learned_where_a_template_moves_a_system_message(bytewise):  # noqa: F811
+    _, model = bytewise
+    system = {"role": "system", "content": "Be brief."}
+    turns = chat("a", "b", "c", "d")["messages"]
+    late, first = ({"messages": [*turns[:at], system, *turns[at:]]} for at in (2, 0))
+    assert ours(model, "phi4_mini_reasoning", late) == ours(model, "phi4_mini_reasoning", first)
+
+
+def test_a_list_is_printed_with_pythons_escapes(model, tokenizer):
+    template = "{% for m in messages %}{{ [m.content] }}{{ {m.content: 1e-7} | string }}{{ m.content }}{% endfor %}"
+    Path("t.jinja").write_text(template)
+    row = chat("10\u00a0km \u00ad é", "a\u200db\u3000\u2028\ufeff\U000e0001\x7f 😀")
+    [found] = rows(tokenmill.tokenize([row], model, chat_template="t.jinja", train_on="all", with_text=True))
+    assert found["text"] == tokenizer.apply_chat_template(row["messages"], chat_template=template, tokenize=False)
 
 
 @pytest.mark.parametrize("answers", [{"chosen": "Y", "rejected": "N"}, {"responses": ["Y", "N"]}], ids="+".join)

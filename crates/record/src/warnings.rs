@@ -7,6 +7,7 @@ pub enum Warning {
     NoTools,
     NoSystem,
     NoReasoning,
+    NoTextBeforeReasoning,
     NoTextBetweenReasoning,
     Tie,
     TwoSystemPrompts,
@@ -32,12 +33,13 @@ pub enum Warning {
     WeightWritten,
 }
 
-const MESSAGES: [(Warning, &str); 28] = [
+const MESSAGES: [(Warning, &str); 29] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
     (Warning::NoSystem, "the template left out the system prompt"),
     (Warning::NoReasoning, "the template left out reasoning"),
+    (Warning::NoTextBeforeReasoning, "an answer has text before a `<think>`, and the template left that text out"),
     (
         Warning::NoTextBetweenReasoning,
         "an answer has `</think>` twice, and the template left out the text between them",
@@ -78,6 +80,8 @@ const MESSAGES: [(Warning, &str); 28] = [
 /// The warnings of one row.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Warnings(u32);
+
+const _: () = assert!(MESSAGES.len() <= u32::BITS as usize);
 
 impl Warnings {
     pub fn add(&mut self, warning: Warning) {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tokenmill_record::{ASSISTANT, Chat, Fault, Message};
 
-use crate::search::{after_first, common_prefix, holds_near_end, opening};
+use crate::search::{after_first, holds_near_end, opening};
 use crate::template::Rendered;
 use crate::{Template, Tokenizer, inlined_results};
 
@@ -148,11 +148,11 @@ impl Conversation<'_> {
         }
         let Ok(prompt) = self.render(index, true) else {
             let prompt = self.render(self.messages.len(), true)?;
-            return Ok(prompt[common_prefix(&prompt, &self.rendered.text)..].into());
+            return Ok(prompt[opening(&prompt, &self.rendered.text)..].into());
         };
         match prompt.strip_prefix(&self.rendered.text[..start]) {
             Some(header) => Ok(header.into()),
-            None => Ok(prompt[common_prefix(&prompt, &self.render(index, false)?)..].into()),
+            None => Ok(prompt[opening(&prompt, &self.render(index, false)?)..].into()),
         }
     }
 

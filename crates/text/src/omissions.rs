@@ -20,7 +20,8 @@ use crate::writer::Writer;
 /// Digits survive every escape and change of case. A part's number follows these.
 const MARKER: &str = "73190462";
 const NUMBER_DIGITS: usize = 8;
-/// What ends inline reasoning.
+/// What starts inline reasoning, and what ends it.
+const OPENER: &str = "<think>";
 const CLOSER: &str = "</think>";
 
 /// Fields beside the content that hold a turn's own text.
@@ -46,18 +47,26 @@ impl Guard<'_> {
     pub fn warn(&self, tools: &[Value], warnings: &mut Warnings) {
         let text = &self.rendered.text;
         let mut search = Search { rest: text };
-        if !tools.iter().filter_map(function_name).all(|name| search.finds(name)) {
+        // A tool's name is also in its calls.
+        let ignores_tools = !tools.is_empty() && !self.writer.may_write_tools();
+        if ignores_tools || !tools.iter().filter_map(function_name).all(|name| search.finds(name)) {
             warnings.add(Warning::NoTools);
         }
         let system = self.messages.first().filter(|first| first.is_system());
         if system.is_some_and(|system| !Search { rest: text }.finds(system.last_part())) {
             warnings.add(Warning::NoSystem);
         }
-        let answers = self.messages.iter().filter(|message| message.is_assistant());
-        let mut reasoning = answers.flat_map(|answer| answer.reasoning().into_iter().chain(split_reasoning(answer).0));
         let mut search = Search { rest: text };
-        if !reasoning.all(|reasoning| search.finds(reasoning)) {
+        let has_reasoning = |answer: &&Message| {
+            let (inline, content) = split_reasoning(answer);
+            answer.reasoning().into_iter().chain(inline).all(|reasoning| search.finds_beside(reasoning, content))
+        };
+        if !self.messages.iter().filter(|message| message.is_assistant()).all(has_reasoning) {
             warnings.add(Warning::NoReasoning);
+        }
+        let mut search = Search { rest: text };
+        if !self.messages.iter().flat_map(|message| before_reasoning(message)).all(|before| search.finds(before)) {
+            warnings.add(Warning::NoTextBeforeReasoning);
         }
         let mut search = Search { rest: text };
         if !self.messages.iter().filter_map(|message| between_reasoning(message)).all(|between| search.finds(between)) {
@@ -101,7 +110,9 @@ impl Guard<'_> {
                 !message.calls().is_empty() || TEXT_FIELDS.iter().any(|key| message.extra.contains_key(*key));
             let is_only_calls = has_calls && text_of(message, Part::Content).trim().is_empty();
             let stretch = telling_stretch(text_of(message, Part::Content));
-            if !is_only_calls && (turn.is_empty() || !holds_near_end(turn, stretch)) {
+            // The text and the calls may quote each other, and then either may be what is found.
+            let is_in_a_call = message.calls().iter().any(|call| quotes(&call.to_string(), stretch));
+            if !is_only_calls && (turn.is_empty() || !holds_near_end(turn, stretch) || is_in_a_call) {
                 suspects.push((index, Part::Content));
             }
             for part in TEXT_FIELDS.map(Part::Field) {
@@ -113,7 +124,8 @@ impl Guard<'_> {
             let mut search = Search { rest: turn };
             for call in 0..message.calls().len() {
                 for part in [Part::CallName(call), Part::CallArguments(call)] {
-                    if !search.finds_in_turn(text_of(message, part)) {
+                    let text = text_of(message, part);
+                    if !search.finds_in_turn(text) || quotes(&message.content, telling_stretch(text)) {
                         suspects.push((index, part));
                     }
                 }
@@ -157,10 +169,20 @@ impl Search<'_> {
         true
     }
 
+    /// The same for a text that may end as the `next` one does. It must then be found once more than that explains.
+    fn finds_beside(&mut self, text: &str, next: &str) -> bool {
+        let stretch = telling_stretch(text);
+        stretch.is_empty() || (0..=memmem::find_iter(next.as_bytes(), stretch).count()).all(|_| self.finds(text))
+    }
+
     /// Even an empty text is not found in a turn for which nothing was written.
     fn finds_in_turn(&mut self, text: &str) -> bool {
         !self.rest.is_empty() && self.finds(text)
     }
+}
+
+fn quotes(text: &str, stretch: &str) -> bool {
+    !stretch.is_empty() && text.contains(stretch)
 }
 
 /// An answer's inline reasoning, and what follows it.
@@ -173,6 +195,12 @@ fn split_reasoning(message: &Message) -> (Option<&str>, &str) {
         return (Some(&content[..at]), &content[at + CLOSER.len()..]);
     }
     (None, content)
+}
+
+/// What an answer has before each `<think>` of its reasoning. Many templates keep only what follows the last.
+fn before_reasoning(message: &Message) -> impl Iterator<Item = &str> {
+    let before_last = split_reasoning(message).0.and_then(|reasoning| reasoning.rsplit_once(OPENER));
+    before_last.into_iter().flat_map(|(before, _)| before.split(OPENER))
 }
 
 /// What an answer has from its first `</think>` to its last. Many templates keep only what follows the last.

@@ -33,13 +33,19 @@ impl TurnFrame {
             prompt.insert_str(0, &self.bos);
         }
         for response in &mut chat.responses {
-            let answer = &response[0].content[header.len()..];
-            let mut closers =
-                [self.closer.trim_end(), self.closer.trim()].into_iter().filter(|closer| !closer.is_empty());
-            let unclosed = closers.find_map(|closer| answer.trim_end().strip_suffix(closer));
-            response[0].content = unclosed.unwrap_or(answer).into();
+            response[0].content = self.unclosed(&response[0].content[header.len()..]).into();
         }
         chat.prompt_form = PromptForm::Templated;
+    }
+
+    /// An answer without what ends it, which is written anew. That may be the end of any turn, and may have EOS after it.
+    fn unclosed<'a>(&self, answer: &'a str) -> &'a str {
+        let closers = [self.closer.trim_end(), self.closer.trim(), &self.earlier_closer];
+        let without_closer = |text: &'a str| {
+            closers.iter().filter(|closer| !closer.is_empty()).find_map(|closer| text.trim_end().strip_suffix(closer))
+        };
+        let before_eos = answer.trim_end().strip_suffix(&self.eos).unwrap_or(answer);
+        without_closer(answer).or_else(|| without_closer(before_eos)).unwrap_or(answer)
     }
 
     /// The start of the response that is still the answer's header. `None` where the two have no header.

@@ -31,6 +31,14 @@ impl<'a> Writer<'a> {
         }
     }
 
+    pub fn may_write_tools(self) -> bool {
+        match self {
+            Self::Template(template) => template.mentions("tools"),
+            Self::TurnFrame(_) => true,
+            Self::Joined => false,
+        }
+    }
+
     pub fn write(self, messages: &[&Message], chat: &Chat, generation_prompt: bool) -> Result<Rendered, Fault> {
         match self {
             Self::Template(template) => template.render(messages, chat, generation_prompt),

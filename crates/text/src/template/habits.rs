@@ -129,7 +129,8 @@ fn probed_tool() -> Value {
 pub(crate) struct TurnFrame {
     /// The BOS that it writes, or nothing.
     pub bos: String,
-    /// The first tag after that, with a system prompt and without.
+    pub eos: String,
+    /// The first tag after the BOS, with a system prompt and without.
     pub openings: Vec<String>,
     /// What stands between a user's message and its answer, without the whitespace after it.
     pub answer_header: String,
@@ -139,7 +140,9 @@ pub(crate) struct TurnFrame {
     pub question_header: String,
     /// What follows the last answer.
     pub closer: String,
-    /// The same, where another answer is to follow.
+    /// The tag that ends an earlier answer, or nothing.
+    pub earlier_closer: String,
+    /// What follows the last answer where another is to follow.
     pub closer_and_generation_prompt: String,
 }
 
@@ -170,9 +173,15 @@ impl TurnFrame {
         let asked_again = render(&[&question, &answer], true).unwrap_or_else(|| answered.clone());
         let (_, closer_and_generation_prompt) = asked_again.split_once(&answer.content)?;
 
-        let bos = template.environment.globals().find(|&(name, _)| name == "bos_token").map(|(_, bos)| bos);
-        let bos = bos.as_ref().and_then(|bos| bos.as_str());
-        let bos = bos.filter(|bos| template.mentions("bos_token") && asked.starts_with(bos)).unwrap_or_default();
+        let token = |name: &str| {
+            let (_, value) = template.environment.globals().find(|&(own, _)| own == name)?;
+            Some(value.as_str()?.to_owned())
+        };
+        let bos = token("bos_token").filter(|bos| template.mentions("bos_token") && asked.starts_with(bos));
+        let bos = &bos.unwrap_or_default();
+        // Where answers have no closer, that tag opens the next turn.
+        let next_tag = question_header.trim().split_inclusive('>').next();
+        let earlier_closer = next_tag.filter(|tag| tag.starts_with('<') && !closer.trim().is_empty());
         let opening = |text: &str| {
             let text = text.strip_prefix(bos).unwrap_or(text).trim_start();
             let tag = text.split_inclusive(['>', ']', ':']).next()?;
@@ -182,11 +191,13 @@ impl TurnFrame {
         let openings = texts.iter().flatten().filter_map(|text| opening(text)).collect();
         (!answer_header.trim().is_empty()).then(|| Self {
             bos: bos.into(),
+            eos: token("eos_token").unwrap_or_default(),
             openings,
             header_space: header[answer_header.len()..].into(),
             answer_header,
             question_header: question_header.trim().into(),
             closer: closer.into(),
+            earlier_closer: earlier_closer.unwrap_or_default().into(),
             closer_and_generation_prompt: closer_and_generation_prompt.into(),
         })
     }

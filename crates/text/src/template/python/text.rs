@@ -1,17 +1,37 @@
-//! Values as Python's `str` writes them. minijinja differs only in floats that are very large or small.
+//! Values as Python's `str` writes them. minijinja differs in floats that are very large or small, and in the
+//! characters that it escapes within a list or a dict.
+
+use std::sync::LazyLock;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use regex::{Captures, Regex};
 
 const MAX_DEPTH: usize = 128;
+
+/// What `str.isprintable` refuses.
+static UNPRINTABLE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[[\p{C}\p{Z}]--[ ]]").expect("it is a sound pattern"));
 
 pub(super) fn of(value: &Value) -> String {
     unlike_minijinjas(value).unwrap_or_else(|| value.to_string())
 }
 
-/// Python's text of a value, where minijinja's would be another.
+/// Python's text of a value, where minijinja's may be another.
 pub(super) fn unlike_minijinjas(value: &Value) -> Option<String> {
-    has_odd_float(value, 0).then(|| repr(value))
+    let odd_text = has_odd_float(value, 0).then(|| repr(value));
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map) {
+        return odd_text;
+    }
+    Some(UNPRINTABLE.replace_all(&odd_text.unwrap_or_else(|| value.to_string()), escape).into_owned())
+}
+
+fn escape(found: &Captures) -> String {
+    match found[0].chars().next().map_or(0, u32::from) {
+        code @ ..=0xff => format!("\\x{code:02x}"),
+        code @ ..=0xffff => format!("\\u{code:04x}"),
+        code => format!("\\U{code:08x}"),
+    }
 }
 
 /// Rust and Python switch to an exponent at the same sizes, but Python signs it and gives it two digits.
