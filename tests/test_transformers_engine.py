@@ -24,7 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tokenmill
 from tokenmill._transformers.mask import tree_mask
-from tokenmill._transformers.packing import shared_rows
+from tokenmill._transformers.packing import SharingLimits, shared_rows
 
 ROWS = random_pairs(4, 90, 30)
 TOKENS = {"vocab_size": checkpoints.VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
@@ -99,6 +99,13 @@ def test_a_decoders_head_of_another_name_is_read_where_it_is_asked(tokenizer):
         tokenmill.score(data, loaded, layers="all")
     network.config.pad_token_id = 0
     assert_close(found["last"], {"scores": network(ids).logits})
+
+
+def test_sparse_attention_that_a_trial_would_turn_off_is_refused(tokenizer):
+    network = transformers.BigBirdModel(transformers.BigBirdConfig(**TOKENS | checkpoints.SMALL))
+    with pytest.raises(tokenmill.Error, match="block_sparse"):
+        tokenmill.embed(ROWS, tokenmill.Model(network, tokenizer=tokenizer))
+    assert network.attention_type == "block_sparse"
 
 
 def test_inner_states_with_another_axis_are_refused(tokenizer):
@@ -232,7 +239,7 @@ def test_attention_in_strips_is_attention_under_the_whole_mask(seed):
     random = Random(seed)
     prompt = random.choices(range(9), k=random.randint(1, 150))
     texts = [prompt[: random.randint(1, len(prompt))] + random.choices(range(9), k=130) for _ in range(3)]
-    (row,) = shared_rows(texts, sys.maxsize, sys.maxsize)
+    (row,) = shared_rows(texts, SharingLimits(), sys.maxsize)
     mask = tree_mask(torch.tensor([row.ends]), torch.float32)
     query, key, value = torch.randn(3, 1, 2, len(row.tokens), 8, generator=torch.Generator().manual_seed(seed))
     found = scaled_dot_product_attention(query, key, value, attn_mask=mask)

@@ -43,8 +43,8 @@ def preference_dataset(
     """The pairs of `data` in TRL's layout, each with its reference values and the very ids that were scored.
 
     `logprobs` is the result of that job, in memory or as a Parquet file. `data` is read and tokenized as it was then.
-    `tokenizer` and `chat_template` say where those are, if they have moved. `tokenizer` may also be one that is loaded.
-    `keywords` go to `convert`.
+    `tokenizer` and `chat_template` say where those are, if they have moved. If `logprobs` had a loaded tokenizer,
+    `tokenizer` may be that one. `keywords` go to `convert`.
     """
     if hasattr(tokenizer, "save_pretrained"):
         with tempfile.TemporaryDirectory() as folder:

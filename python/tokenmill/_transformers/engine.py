@@ -127,15 +127,14 @@ class Engine:
     def run(self, sequences_json: str) -> tuple[list[list[bytes]], int]:
         sequences = json.loads(sequences_json)
         network = self.network
-        # A head that is not `score` is reached only through the model's own forward, which reads whole texts.
-        needs_whole_model = sequences[0]["reads"][0]["reduction"] == "head" and not hasattr(self.model, "score")
+        needs_whole_model = sequences[0]["reads"][0]["reduction"] == "head" and not network.has_score_head
         is_alone = network.runs_texts_alone or (needs_whole_model and not network.is_encoder)
         if network.is_encoder or is_alone:
             rows = separate_rows([sequence["tokens"] for sequence in sequences])
         else:
             read_ends = [max(read["positions"]["end"] for read in sequence["reads"]) for sequence in sequences]
             texts = [sequence["tokens"][:end] for sequence, end in zip(sequences, read_ends, strict=True)]
-            rows = shared_rows(texts, network.longest_branched_row, network.hidden, network.skips_masked)
+            rows = shared_rows(texts, network.sharing, network.hidden, network.skips_masked)
         most_tokens = 0 if is_alone else BATCH_TOKENS.get(self.model.device.type, ACCELERATOR_BATCH_TOKENS)
 
         readings: dict[int, list[Any]] = {}
@@ -153,7 +152,7 @@ class Engine:
         reads = [read for _, index, _ in texts for read in sequences[index]["reads"]]
         token_types = [sequences[index]["token_types"] for _, index, _ in texts] if network.is_encoder else None
         own_logits = output = None
-        by_own_forward = [read["reduction"] == "head" and not hasattr(self.model, "score") for read in reads]
+        by_own_forward = [read["reduction"] == "head" and not network.has_score_head for read in reads]
         if any(by_own_forward):
             own_logits = self.own_logits(batch, token_types, list(compress(reads, by_own_forward)))
         if not all(by_own_forward):

@@ -2,20 +2,25 @@
 
 import inspect
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from tokenmill._transformers.mask import StripedMask, tree_mask
-from tokenmill._transformers.packing import Row, separate_rows, shared_rows
+from tokenmill._transformers.packing import Row, SharingLimits, separate_rows, shared_rows
 
 FINAL_NORMS = ("norm", "final_layer_norm", "ln_f", "final_layernorm", "norm_f", "final_norm")
-WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+WINDOWS = ("sliding_window", "attention_chunk_size")
 # With these, the frequencies depend on the longest text of a batch.
 ROPES_BY_LENGTH = ("longrope", "dynamic")
 # Some configs refuse `None` for a token.
 NO_TOKEN = -1
+
+
+def least_limit(settings: Iterable[Any]) -> int:
+    return min((size for size in settings if isinstance(size, int) and size > 0), default=sys.maxsize)
 
 
 class Network:
@@ -24,6 +29,8 @@ class Network:
     def __init__(self, model: Any) -> None:
         if model.config.is_encoder_decoder:
             raise ValueError("an encoder-decoder model is not supported")
+        if getattr(model.config, "attention_type", None) == "block_sparse":
+            raise ValueError("`attention_type` is `block_sparse`, which any short text would turn off for good")
         self.model = model
         # Llama 4's language model names a base that it does not have.
         is_its_own_base = model.base_model is model and hasattr(model, "lm_head")
@@ -35,6 +42,9 @@ class Network:
         self.runs_texts_alone = any(kind in rope for kind in ROPES_BY_LENGTH)
         self.has_dynamic_rope = "dynamic" in rope
         self.is_classifier = "SequenceClassification" in type(model).__name__
+        # Any other head is reached only through the model's own forward pass, which reads whole texts.
+        self.has_score_head = hasattr(model, "score")
+        self.no_cache = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
         self.is_encoder = False
         self.skips_masked = False
 
@@ -47,12 +57,13 @@ class Network:
         self.is_encoder = self.sees_later_tokens(states[0, :6], states[1, :6])
         if self.is_encoder and self.sees_padding():
             self.runs_texts_alone = True
-        self.longest_branched_row = 0
+        self.sharing = SharingLimits(depth=0)
         if not self.is_encoder and not self.runs_texts_alone and self.takes_a_mask(states):
-            # A mask of ours takes the place of a window's. And GPT-Neo counts both limits along the row.
-            limits = [self.hard_limit(), *(getattr(self.config, key, None) for key in WINDOWS)]
-            self.longest_branched_row = min(
-                (size for size in limits if isinstance(size, int) and size > 0), default=sys.maxsize
+            self.sharing = SharingLimits(
+                # A mask of ours takes the place of the window's.
+                depth=least_limit(getattr(self.config, key, None) for key in WINDOWS),
+                # GPT-Neo counts these along the row, whatever the positions.
+                length=least_limit([self.hard_limit(), getattr(self.config, "window_size", None)]),
             )
         self.has_plain_logits = False
 
@@ -81,7 +92,7 @@ class Network:
 
     def takes_a_mask(self, expected: Any) -> bool:
         """Whether two texts in one row give the states that they have apart."""
-        (row,) = shared_rows(self.trial, sys.maxsize, sys.maxsize)
+        (row,) = shared_rows(self.trial, SharingLimits(), sys.maxsize)
         inputs = self.inputs([row])
         try:
             states = self.run_body(inputs).last_hidden_state[0]
@@ -113,8 +124,7 @@ class Network:
         return self.run_body(self.inputs(rows, token_types), with_layers)
 
     def run_body(self, inputs: dict[str, Any], with_layers: bool = False) -> Any:
-        no_cache = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
-        return self.body(**inputs, **no_cache, output_hidden_states=with_layers)
+        return self.body(**inputs, **self.no_cache, output_hidden_states=with_layers)
 
     def reset_rope(self) -> None:
         """Dynamic scaling keeps the frequencies of the longest text so far, until it meets a short one."""
@@ -123,10 +133,10 @@ class Network:
 
     def run_model(self, **inputs: Any) -> Any:
         """The class's own forward pass. A trainer may have wrapped the model's in autocast, but not the body's."""
-        return type(self.model).forward(self.model, **inputs)
+        return type(self.model).forward(self.model, **inputs, **({} if self.is_encoder else self.no_cache))
 
     def logits_at_the_end(self, **inputs: Any) -> Any:
-        """A decoder's classifier reads its one text's last token, unless it knows that for padding."""
+        """Hides the pad token from a decoder's classifier, which then reads its text's very last token."""
         pad_token = self.config.pad_token_id
         self.config.pad_token_id = NO_TOKEN
         try:

@@ -1,5 +1,6 @@
 """Arranging texts into the rows of batches, so that little is computed twice and little is padded."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import commonprefix
@@ -8,6 +9,14 @@ from os.path import commonprefix
 MOST_PADDING = 0.1
 # The mask of a row with branches is a square, which grows too large beyond this.
 LONGEST_BRANCHED_ROW = 8192
+
+
+@dataclass
+class SharingLimits:
+    """The most tokens that a row with branches has in one text, and in all."""
+
+    depth: int = sys.maxsize
+    length: int = sys.maxsize
 
 
 @dataclass
@@ -42,8 +51,8 @@ def separate_rows(texts: list[list[int]]) -> list[Row]:
     return rows
 
 
-def shared_rows(texts: list[list[int]], longest_row: int, hidden: int, skips_masked: bool = False) -> list[Row]:
-    """Texts join a row wherever that saves more than its mask costs. One with branches has at most `longest_row`."""
+def shared_rows(texts: list[list[int]], limits: SharingLimits, hidden: int, skips_masked: bool = False) -> list[Row]:
+    """Texts join a row wherever that saves more than its mask costs."""
 
     def cost(length: int, has_branches: bool) -> float:
         scored_keys = length if has_branches and not skips_masked else length / 2
@@ -60,7 +69,8 @@ def shared_rows(texts: list[list[int]], longest_row: int, hidden: int, skips_mas
             row = rows[-1]
             length = len(row.tokens) + len(tokens) - shared
             has_branches = row.has_branches or shared < len(previous)
-            fits = not has_branches or length <= min(longest_row, LONGEST_BRANCHED_ROW)
+            depth = max(max(row.positions) + 1, len(tokens))
+            fits = not has_branches or (depth <= limits.depth and length <= min(limits.length, LONGEST_BRANCHED_ROW))
             apart = cost(len(row.tokens), row.has_branches) + cost(len(tokens), False)
             joins = fits and cost(length, has_branches) < apart
         if not joins:
