@@ -195,16 +195,23 @@ def test_ids_that_select_takes_from_scores_keep_their_tokenizer_and_their_order(
 @pytest.mark.parametrize("responses", ["pair", "best"])
 def test_kept_ids_are_not_packed_as_the_best_once_select_has_reordered_their_responses(model, responses):
     tokens = tokenmill.tokenize([{"prompt": "q", "chosen": "a", "rejected": "b", "r": [0.1, 0.9]}], model, keep="all")
-    swapped = tokenmill.select(tokens, by="r", responses=responses, keep="all")
-    assert "`input_ids`" in next(note for note in swapped.summary["notes"] if "order of responses" in note)
-    with pytest.raises(tokenmill.UsageError, match="which response is the best"):
-        tokenmill.pack(swapped, model, LENGTH)
+    for data in (tokens, tokens.table.to_pylist()):
+        swapped = tokenmill.select(data, by="r", responses=responses, keep="all")
+        assert "`input_ids`" in next(note for note in swapped.summary["notes"] if "order of responses" in note)
+        with pytest.raises(tokenmill.UsageError, match="which response is the best"):
+            tokenmill.pack(swapped, model, LENGTH)
+        assert rows(tokenmill.pack(swapped, model, LENGTH, responses="all"))
+    in_order = tokenmill.select(tokens, by="-r", responses=responses, keep="all")
+    assert rows(tokenmill.pack(in_order, model, LENGTH)) == rows(tokenmill.pack(tokens, model, LENGTH))
 
 
-def test_another_tools_metadata_does_not_stop_a_job_that_needs_no_ids(model):
+def test_another_tools_metadata_does_not_stop_a_job_that_needs_no_ids(model, llama2):
     Path("rows.jsonl").write_text('{"text": "Hello there", "input_ids": [1, 2]}')
     Path("rows.jsonl.meta.json").write_text('{"source": "mine"}')
     assert rows(tokenmill.tokenize("rows.jsonl", model)) == rows(tokenmill.tokenize([{"text": "Hello there"}], model))
+    tokenmill.tokenize(documents(2), model, out="own.jsonl")
+    with pytest.raises(tokenmill.Error, match="it was tokenized for"):
+        tokenmill.pack(tokenmill.select(["own.jsonl", "rows.jsonl"], if_="true"), llama2, LENGTH)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -72,6 +72,9 @@ def test_a_class_is_compared_by_its_name(condition):
         "meta.label < 'toxic'",
         "meta['label'] == 'safe'",
         "p.label != 'toxic'",
+        "labels|last != 'toxic'",
+        "'toxic' not in labels[1:]",
+        "meta.get('label') != 'toxic'",
     ],
 )
 def test_so_is_a_class_in_a_list_a_struct_or_a_result(model, condition):
@@ -104,12 +107,15 @@ def test_a_time_is_compared_as_pandas_does(zone, time):
 
 
 def test_times_in_text_are_compared_as_moments_and_a_misspelled_one_is_refused():
-    times = ["2024-11-03T01:30:00-04:00", "2024-11-03 01:00-05:00", "2024-11-03T06:30:00Z"]
+    times = ["2024-11-03T01:30:00-04:00", "2024-11-03 01:00-05:00", "2024-11-03 06:30:00 UTC"]
     data = [{"text": "t", "meta": {"at": time}} for time in times]
     expected = [row for row, time in enumerate(times) if pd.Timestamp(time) >= pd.Timestamp("2024-11-03T06:00Z")]
     assert picked(tokenmill.select(data, if_="meta.at >= '2024-11-03T06:00Z'")) == expected == [1, 2]
-    with pytest.raises(tokenmill.Error, match="a time is compared with '03/01/2025'"):
-        tokenmill.select(data, if_="meta.at >= '03/01/2025'")
+    spans = {"text": ["a", "b"], "start": times[:2], "end": times[1::-1]}
+    assert picked(tokenmill.select(spans, if_="start < end")) == [0]
+    for text in ("03/01/2025", "March 2024"):
+        with pytest.raises(tokenmill.Error, match=f"a time is compared with '{text}'"):
+            tokenmill.select(data, if_=f"meta.at >= '{text}'")
 
 
 def test_each_link_of_a_chain_is_a_comparison_of_its_own():

@@ -97,7 +97,7 @@ impl Plan {
             has_mixed_digests: false,
             unsharded_rows: input.dataset.selection.unsharded_rows,
             kept_columns: Vec::new(),
-            token_origin: TokenOrigins::passed_on([input]),
+            token_origin: TokenOrigins::passed_on([input])?,
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,
@@ -127,7 +127,7 @@ impl Plan {
         Some(TokenOrigin {
             layout: if were_responses { Some(Layout::Chat) } else { self.layout },
             tokenizer: self.model.tokenizer.clone().unwrap_or_default(),
-            tokenizer_fingerprint,
+            tokenizer_fingerprint: Some(tokenizer_fingerprint),
         })
     }
 

@@ -17,11 +17,12 @@ const SEVERAL_TOKENIZERS: &str = "several tokenizers";
 /// In the column's metadata, which `datasets` keeps through `select` and `filter`, and not where `map` rewrites it.
 const METADATA_KEY: &str = "tokenmill.origin";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct TokenOrigin {
     pub layout: Option<Layout>,
     pub tokenizer: String,
-    pub tokenizer_fingerprint: u64,
+    /// `None` where only the layout is known.
+    pub tokenizer_fingerprint: Option<u64>,
 }
 
 /// Tables that are joined keep the first one's metadata, which its number of rows then gives away.
@@ -42,6 +43,10 @@ pub(crate) struct TokenOrigins {
 
 impl TokenOrigins {
     pub fn of(input: &Input) -> Result<Self> {
+        Self::read_by(input, Meta::read)
+    }
+
+    fn read_by(input: &Input, read_meta: fn(&Path) -> Result<Option<Meta>>) -> Result<Self> {
         if !input.dataset.sample[0].contains_key(IDS) {
             return Ok(Self::default());
         }
@@ -49,7 +54,7 @@ impl TokenOrigins {
         let mut recorded = Vec::new();
         let folders = input.options.data.iter().map(PathBuf::from).filter(|path| path.is_dir());
         for path in folders.chain(source.local_paths()) {
-            let origin = Meta::read(&path)?.and_then(|meta| meta.plan.origin_of_ids());
+            let origin = read_meta(&path)?.and_then(|meta| meta.plan.origin_of_ids());
             recorded.extend(origin.map(|origin| (path, origin)));
         }
         if recorded.is_empty()
@@ -66,10 +71,11 @@ impl TokenOrigins {
 
     /// The origin of the inputs' rows once they are in one result. A job that only carries ids along is not stopped by a
     /// record that cannot be read, which may be another tool's.
-    pub fn passed_on<'a>(inputs: impl IntoIterator<Item = &'a Input<'a>>) -> Option<TokenOrigin> {
-        let each = Vec::from_iter(inputs.into_iter().map(|input| Self::of(input).unwrap_or_default()));
+    pub fn passed_on<'a>(inputs: impl IntoIterator<Item = &'a Input<'a>>) -> Result<Option<TokenOrigin>> {
+        let read = |input| Self::read_by(input, |path| Ok(Meta::read(path).unwrap_or_default()));
+        let each: Vec<Self> = inputs.into_iter().map(read).collect::<Result<_>>()?;
         let cover_all_rows = each.iter().all(|origins| origins.cover_all_rows);
-        Self { recorded: each.into_iter().flat_map(|origins| origins.recorded).collect(), cover_all_rows }.joined()
+        Ok(Self { recorded: each.into_iter().flat_map(|origins| origins.recorded).collect(), cover_all_rows }.joined())
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = Option<Layout>> {
@@ -86,10 +92,12 @@ impl TokenOrigins {
     }
 
     fn joined(&self) -> Option<TokenOrigin> {
-        let (_, first) = self.recorded.first()?;
         let layout = self.layout();
-        if self.recorded.iter().any(|(_, origin)| origin.tokenizer_fingerprint != first.tokenizer_fingerprint) {
-            return Some(TokenOrigin { layout, tokenizer: SEVERAL_TOKENIZERS.into(), tokenizer_fingerprint: 0 });
+        let origins = || self.recorded.iter().map(|(_, origin)| origin);
+        let mut known = origins().filter(|origin| origin.tokenizer_fingerprint.is_some());
+        let first = known.next().or(origins().next())?;
+        if known.any(|origin| origin.tokenizer_fingerprint != first.tokenizer_fingerprint) {
+            return Some(TokenOrigin { layout, tokenizer: SEVERAL_TOKENIZERS.into(), tokenizer_fingerprint: Some(0) });
         }
         Some(TokenOrigin { layout, ..first.clone() })
     }

@@ -3,18 +3,19 @@
 //! minijinja puts any two values in an order, so a null would be below every number and a list above. Here, as in Python,
 //! that is an error. And a row with one response has a list of one score, which stands for that score.
 
+use std::cmp::Ordering;
 use std::sync::LazyLock;
 
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, Expression, Value, context};
 
 use super::MISSING_VALUE_WORDS;
-use super::times::{Time, is_misspelled};
+use super::times::{Time, is_year_or_month};
 use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
 pub(super) const IS_IN: &str = "__tokenmill_is_in";
-pub(super) const NUMBER: &str = "__tokenmill_number";
+pub(super) const ORDER: &str = "__tokenmill_order";
 pub(super) const TEXT_ORDER: &str = "__tokenmill_text_order";
 pub(super) const EQUALS: &str = "__tokenmill_equals";
 pub(super) const TRUTH: &str = "__tokenmill_truth";
@@ -33,7 +34,7 @@ static OPERATIONS: LazyLock<Vec<(&str, Expression<'static, 'static>)>> = LazyLoc
 pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter(SCALAR, scalar);
     environment.add_filter(IS_IN, is_in);
-    environment.add_filter(NUMBER, number);
+    environment.add_filter(ORDER, order);
     environment.add_filter(TEXT_ORDER, text_order);
     environment.add_filter(EQUALS, equals);
     environment.add_filter(TRUTH, truth);
@@ -56,6 +57,18 @@ fn scalar(value: Value) -> Value {
     value
 }
 
+/// -1, 0 or 1, for two numbers or two times.
+fn order(left: Value, right: Value) -> Result<i8, Error> {
+    match time_order(&left, &right) {
+        Some(order) => Ok(order as i8),
+        None => Ok(number(left)?.cmp(&number(right)?) as i8),
+    }
+}
+
+fn time_order(left: &Value, right: &Value) -> Option<Ordering> {
+    Some(Time::parse(left.as_str()?)?.compare(&Time::parse(right.as_str()?)?))
+}
+
 fn number(value: Value) -> Result<Value, Error> {
     if let Some(digits) = value.downcast_object_ref::<Digits>() {
         return Ok(digits.rounded().into());
@@ -69,13 +82,13 @@ fn number(value: Value) -> Result<Value, Error> {
     Err(invalid(format!("`<` and `>` need a number, and found {found}")))
 }
 
-/// -1, 0 or 1.
+/// [`order`], beside a quoted string.
 fn text_order(left: Value, right: Value) -> Result<i8, Error> {
     let (left, right) = (string(&left)?, string(&right)?);
     match (Time::parse(left), Time::parse(right)) {
         (Some(left), Some(right)) => Ok(left.compare(&right) as i8),
-        (Some(_), None) if is_misspelled(right) => Err(not_a_time(right)),
-        (None, Some(_)) if is_misspelled(left) => Err(not_a_time(left)),
+        (Some(_), None) if !is_year_or_month(right) => Err(not_a_time(right)),
+        (None, Some(_)) if !is_year_or_month(left) => Err(not_a_time(left)),
         _ => Ok(left.cmp(right) as i8),
     }
 }
@@ -111,13 +124,7 @@ fn equals(left: Value, right: Value) -> Result<bool, Error> {
             return Err(invalid(format!("the text {spelled:?} is compared with the number {other}. {remedy}")));
         }
     }
-    let time = |value: &Value| Time::parse(value.as_str()?);
-    if let Some(left) = time(&left)
-        && let Some(right) = time(&right)
-    {
-        return Ok(left.compare(&right).is_eq());
-    }
-    Ok(left == right)
+    Ok(left == right || time_order(&left, &right) == Some(Ordering::Equal))
 }
 
 fn is_in(item: Value, container: Value) -> Result<bool, Error> {

@@ -8,7 +8,10 @@ use minijinja::machinery::ast::{BinOpKind, CallArg, Compare, CompareOpKind, Expr
 use tokenmill_record::quoted;
 
 use super::ClassNames;
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NUMBER, SCALAR, TEXT_ORDER, TRUTH};
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, ORDER, SCALAR, TEXT_ORDER, TRUTH};
+
+/// The filters that give a value, or some of a list's items, as they are.
+const KEEP_ITEMS: [&str; 10] = ["first", "last", "min", "max", "default", "d", "list", "sort", "unique", "reverse"];
 
 pub(super) struct Rewriter<'a> {
     source: &'a str,
@@ -38,7 +41,7 @@ impl<'a> Rewriter<'a> {
     pub fn condition(&mut self, expr: &Expr) -> String {
         match expr {
             Expr::BinOp(link) if let sign @ ("and" | "or") = sign_of(&link.op) => {
-                format!("({})", self.chain(expr, sign, Self::condition))
+                format!("({})", self.joined_terms(expr, sign, Self::condition))
             }
             other => format!("{}|{TRUTH}", self.code(other)),
         }
@@ -113,16 +116,18 @@ impl<'a> Rewriter<'a> {
         match sign {
             _ if self.goes_by_item => format!("({}|{BY_ITEM}('{sign}', {}))", self.code(left), self.code(right)),
             "==" | "!=" | "in" | "<" | "<=" | ">" | ">=" => self.comparison(left, sign, right),
-            "+" | "~" | "and" | "or" => format!("({} {sign} {})", self.chain(left, sign, Self::code), self.code(right)),
+            "+" | "~" | "and" | "or" => {
+                format!("({} {sign} {})", self.joined_terms(left, sign, Self::code), self.code(right))
+            }
             _ => format!("({} {sign} {})", self.scalar(left), self.scalar(right)),
         }
     }
 
     /// Terms that `sign` joins, with no brackets for each, which could be more than the parser takes.
-    fn chain(&mut self, expr: &Expr, sign: &str, term: fn(&mut Self, &Expr) -> String) -> String {
+    fn joined_terms(&mut self, expr: &Expr, sign: &str, term: fn(&mut Self, &Expr) -> String) -> String {
         match expr {
             Expr::BinOp(link) if sign_of(&link.op) == sign => {
-                format!("{} {sign} {}", self.chain(&link.left, sign, term), term(self, &link.right))
+                format!("{} {sign} {}", self.joined_terms(&link.left, sign, term), term(self, &link.right))
             }
             first => term(self, first),
         }
@@ -131,10 +136,12 @@ impl<'a> Rewriter<'a> {
     /// As in Python, `a < b < c` is `a < b and b < c`.
     fn comparisons(&mut self, chain: &Compare) -> String {
         let was_in_chain = self.is_in_chain;
+        let is_chain = chain.ops.len() > 1;
         // An inner operand is written twice, so each level would double the code.
-        if chain.ops.len() > 1 && std::mem::replace(&mut self.is_in_chain, true) {
+        if is_chain && was_in_chain {
             return self.refuse("it has a chain of comparisons within another. Join them with `and`".into());
         }
+        self.is_in_chain |= is_chain;
         let mut left = &chain.expr;
         let mut links = Vec::new();
         for link in &chain.ops {
@@ -165,7 +172,7 @@ impl<'a> Rewriter<'a> {
             "==" => format!("({left}|{EQUALS}({right}))"),
             "!=" => format!("(not {left}|{EQUALS}({right}))"),
             _ if orders_text => format!("({left}|{TEXT_ORDER}({right}) {sign} 0)"),
-            _ => format!("({left}|{NUMBER} {sign} {right}|{NUMBER})"),
+            _ => format!("({left}|{ORDER}({right}) {sign} 0)"),
         }
     }
 
@@ -234,6 +241,14 @@ fn path_through_lists(expr: &Expr) -> Option<String> {
         Expr::GetItem(item) => match string(&item.subscript_expr) {
             Some(key) => Some(format!("{}.{key}", path_through_lists(&item.expr)?)),
             None => path_through_lists(&item.expr),
+        },
+        Expr::Slice(slice) => path_through_lists(&slice.expr),
+        Expr::Filter(filter) if KEEP_ITEMS.contains(&filter.name) => path_through_lists(filter.expr.as_ref()?),
+        Expr::Call(call) => match (&call.expr, call.args.first()?) {
+            (Expr::GetAttr(method), CallArg::Pos(key)) if method.name == "get" => {
+                Some(format!("{}.{}", path_through_lists(&method.expr)?, string(key)?))
+            }
+            _ => None,
         },
         _ => None,
     }

@@ -22,7 +22,8 @@ impl Time {
         if let Ok(date) = NaiveDate::parse_from_str(text, "%F") {
             return Some(Self::Local(date.and_time(NaiveTime::MIN)));
         }
-        let text = if text.contains('T') { text.into() } else { text.replacen(' ', "T", 1) };
+        let text = text.replace(" UTC", "Z");
+        let text = if text.contains('T') { text } else { text.replacen(' ', "T", 1) };
         FORMATS.into_iter().find_map(|(local, zoned)| {
             let local = NaiveDateTime::parse_from_str(&text, local).map(Self::Local);
             local.or_else(|_| DateTime::parse_from_str(&text, zoned).map(Self::Zoned)).ok()
@@ -45,9 +46,9 @@ impl Time {
     }
 }
 
-/// Whether text that is no [`Time`] seems to be meant as one. A year or a month in ISO 8601 sorts rightly as text.
-pub(super) fn is_misspelled(text: &str) -> bool {
+/// Whether it is a year or a month in ISO 8601, which sorts rightly among times as text.
+pub(super) fn is_year_or_month(text: &str) -> bool {
     let is_number = |part: &str, digits: usize| part.len() == digits && part.bytes().all(|byte| byte.is_ascii_digit());
     let (year, month) = text.split_once('-').unwrap_or((text, "01"));
-    text.starts_with(|first: char| first.is_ascii_digit()) && !(is_number(year, 4) && is_number(month, 2))
+    is_number(year, 4) && is_number(month, 2)
 }

@@ -249,7 +249,7 @@ impl Mix {
             input: None,
             input_commit: None,
             layout: Some(form.written_layout()),
-            token_origin: TokenOrigins::passed_on(sources.iter().map(|(input, _)| input)),
+            token_origin: TokenOrigins::passed_on(sources.iter().map(|(input, _)| input))?,
             notes,
             details,
             reads,

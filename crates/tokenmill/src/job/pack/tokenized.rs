@@ -44,7 +44,7 @@ impl Tokenized {
     pub fn open(input: &mut Input, encoding: &Encoding, train_on: TrainOn, responses: Responses) -> Result<Self> {
         let origins = TokenOrigins::of(input)?;
         for (path, origin) in &origins.recorded {
-            if origin.tokenizer_fingerprint != encoding.tokenizer.fingerprint() {
+            if origin.tokenizer_fingerprint.is_some_and(|theirs| theirs != encoding.tokenizer.fingerprint()) {
                 return Err(Error::at(path, origin.mismatch()));
             }
         }

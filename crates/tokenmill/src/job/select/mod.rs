@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::trl_rows::warn_of_weights;
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::{Destination, Output, Plan, ResultTable};
+use crate::output::{Destination, IDS, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows that scores or a condition pick, in the source's order.
@@ -78,8 +78,7 @@ impl Select {
         if swaps_sides {
             input.notes.extend(kept_sides.note_on_sides());
         }
-        let reorders = reader.is_some() && verdicts.reorders(choice.responses);
-        if reorders {
+        if reader.is_some() && verdicts.reorders(choice.responses) {
             let most = verdicts.picked().map(|(_, scored)| scored.count).max().unwrap_or_default();
             input.notes.extend(kept_sides.note_on_lists(&input.dataset.sample, most));
         }
@@ -87,11 +86,9 @@ impl Select {
         let mut plan = self.plan(&input, &join, &picked, lists_all)?;
         if let Some(file) = own.result_with_ids() {
             plan.token_origin = origin::of_ids(file, reader.is_some().then_some(choice.responses));
-        } else if let Some(origin) = &mut plan.token_origin
-            && reorders
-        {
-            // The source's ids stay in its order, so the first may no longer be the best.
-            origin.layout = Some(Layout::Ranked);
+        } else if table.keeps(IDS) && verdicts.picked().any(|(_, scored)| scored.best > 0) {
+            // The source's ids stay in its order. So, as in ranked rows, the first need not be the best.
+            plan.token_origin.get_or_insert_default().layout = Some(Layout::Ranked);
         }
         let listed = if lists_all { verdicts.rows().collect() } else { picked.clone() };
         let own_rows = self.own_rows(listed, &picked);
