@@ -31,7 +31,7 @@ pub(super) struct ColumnBalances {
 }
 
 impl Balance {
-    /// `values` ends with one more than the row has, which does not count.
+    /// `values` has a spare one at its end, so that each vector can be loaded again from one place further on.
     #[inline(always)]
     pub fn of_row<S: Isa>(isa: S, values: &[f32]) -> Self {
         let mut squares = isa.splat(0.0);

@@ -38,6 +38,7 @@ pub(crate) fn multiply_in_pairs<S: Isa>(
         let [w0, w1, w2, w3] = columns.each_ref().map(|weights| isa.load(weights));
         for (row, sum) in rows.iter().zip(&mut *sums) {
             let [x0, x1, x2, x3] = row.map(|value| isa.splat(value));
+            // A product with the sign is exact, so each factor is rounded as a sum or a difference is.
             *sum = isa.mul_add(isa.mul_add(sign, w1, x0), isa.mul_add(sign, x1, w0), *sum);
             *sum = isa.mul_add(x2, w2, *sum);
             *sum = isa.mul_add(x3, w3, *sum);
