@@ -140,7 +140,7 @@ def test_an_adapter_on_narrow_weights(small, architecture, settings):
     narrow, wide = mxfp4(base) if architecture == "gpt_oss" else fp8(base, "channel")
     network = trained(causal(wide), target_modules=["q_proj"], **settings)
     edit_config(base_model_name_or_path=narrow)
-    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, wide, ROWS))
+    assert_close(tokenmill.logprobs(ROWS, "adapter", dtype="f32"), whole_forward(network, wide, ROWS))
 
 
 def test_a_value_head_in_a_file_of_its_own(model):

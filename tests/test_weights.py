@@ -136,7 +136,7 @@ def test_compressed_tensors_in_their_naive_format(small):
         return altered(narrow, lambda config: config | {"quantization_config": settings})
 
     narrow, wide = fp8(small("qwen3"), "tensor")
-    assert rows(tokenmill.logprobs(ROWS, naive("float"))) == rows(tokenmill.logprobs(ROWS, wide))
+    assert rows(tokenmill.logprobs(ROWS, naive("float"), dtype="f32")) == rows(tokenmill.logprobs(ROWS, wide))
     with pytest.raises(tokenmill.Error, match="weights are not FP8"):
         tokenmill.logprobs(ROWS, naive("int"))
 
