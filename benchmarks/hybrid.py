@@ -49,11 +49,13 @@ def main():
         config = transformers.Qwen3_5TextConfig(**SHAPE)
         model = checkpoints.save(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), "model")
         source = binary.write_rows("rows.jsonl", random_pairs(options.pairs, 60, 110))
-        held = measure("held whole", model, source, peaks)
+        # A short job holds its weights only if it is told to.
+        whole = ["--weight-memory", "1TB"]
+        held = measure("held whole", model, source, peaks, *whole)
         layers = stored_bytes(model) - 2 * config.vocab_size * config.hidden_size
         streamed = measure("a third held", model, source, peaks, "--weight-memory", layers // 3)
         print(f"  {held / streamed:.0%} as fast as held whole")
-        measure("FP8", narrow.fp8(model, [128, 128])[0], source, peaks)
+        measure("FP8", narrow.fp8(model, [128, 128])[0], source, peaks, *whole)
 
 
 if __name__ == "__main__":

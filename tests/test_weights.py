@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import binary
 import checkpoints
 import peft
 import pytest
@@ -156,4 +157,15 @@ def test_streamed_weights_give_the_same_bits(small, architecture, cap):
         streamed = job(data, small(architecture), weight_memory=cap)
         assert "read again for each batch" in streamed.summary["notes"][0]
         assert ("over `--weight-memory`" in streamed.summary["notes"][0]) == (cap == 1)
-        assert rows(streamed) == rows(job(data, small(architecture)))
+        assert rows(streamed) == rows(job(data, tokenmill.Model(small(architecture))))
+
+
+def test_a_short_job_holds_one_layer_at_a_time(small):
+    model = small("llama", hidden_size=384, intermediate_size=2048, num_hidden_layers=16)
+    weight_bytes = Path(model, "model.safetensors").stat().st_size
+    words = ["logprobs", binary.write_rows("rows.jsonl", ROWS), "--model", model, "--device", "cpu", "--threads", 2]
+    summary, short = binary.call_with_memory(*words, "--out", "short.jsonl")
+    _, held = binary.call_with_memory(*words, "--out", "held.jsonl", "--weight-memory", "1GB")
+    assert held - short > weight_bytes / 2
+    assert Path("short.jsonl").read_text() == Path("held.jsonl").read_text()
+    assert not summary["notes"]

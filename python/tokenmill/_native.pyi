@@ -6,6 +6,8 @@ VERSION: str
 
 class Session:
     def __init__(self, model: object = None) -> None: ...
+    @staticmethod
+    def for_one_job() -> Session: ...
     def run(
         self,
         command: str,

@@ -59,7 +59,7 @@ def point_to_wheels() -> None:
 
 
 def run(command: str, data: Data | None, model: options.Path | Model | None, keywords: Mapping[str, Any]) -> Result:
-    session = _native.Session()
+    session = _native.Session.for_one_job()
     arguments = {"model": model, **keywords}
     if isinstance(model, Model):
         inherited = {k: v for k, v in model.settings.items() if command in MODEL_JOBS or k not in ENGINE_OPTIONS}

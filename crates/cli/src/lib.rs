@@ -75,7 +75,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>, loaded: Loaded) -> u8 {
             return error.exit_code() as u8;
         }
     };
-    arguments.running.loaded = loaded.into();
+    arguments.running.loaded = loaded.for_one_job().into();
     let error = match arguments.run() {
         Ok(()) => return 0,
         Err(error) => error,

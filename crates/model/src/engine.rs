@@ -8,8 +8,20 @@ use tokenmill_cuda::Cuda;
 use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
-use crate::memory::WeightBudget;
+use crate::memory::{Residency, WeightBudget};
 use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
+
+/// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
+/// ten times as much.
+const MOST_SWEEPS_OF_A_SHORT_JOB: usize = 2;
+
+/// What a job asks of an [`Engine`].
+pub struct Demand<'a> {
+    pub with_lm_head: bool,
+    pub added_tokens: &'a [u32],
+    /// All that the engine will be given, if no other job follows.
+    pub remaining_tokens: Option<u64>,
+}
 
 /// A copy of the model on each device.
 pub struct Engine {
@@ -86,9 +98,11 @@ impl Engine {
     /// Readies the engine for a job's reads and tokens. What is loaded already stays, as far as there is room.
     ///
     /// Returns what the user should hear of streaming and of rounding.
-    pub fn prepare(&mut self, with_lm_head: bool, added_tokens: &[u32], stop: &AtomicBool) -> Result<Vec<String>> {
+    pub fn prepare(&mut self, demand: &Demand, stop: &AtomicBool) -> Result<Vec<String>> {
+        let Demand { with_lm_head, added_tokens, .. } = *demand;
         let budget = WeightBudget::new(&self.checkpoint, &self.placement, with_lm_head, self.free_memory)?;
-        let residency = budget.residency();
+        let (residency, streaming_note) =
+            if self.is_short(demand) { (Residency::NOTHING, None) } else { (budget.residency(), budget.note()) };
         std::thread::scope(|scope| {
             let hold = |replica| {
                 scope.spawn(move || Replica::with(replica, |model| model.hold(residency, added_tokens, stop)))
@@ -104,7 +118,14 @@ impl Engine {
             self.comparison_note = self.compare_with_cpu(with_lm_head, stop)?;
             self.compared = needed;
         }
-        Ok(budget.note().into_iter().chain(self.comparison_note.clone()).collect())
+        Ok(streaming_note.into_iter().chain(self.comparison_note.clone()).collect())
+    }
+
+    /// Whether the job would use its weights too few times to gain from holding them. A user's own cap always decides.
+    fn is_short(&self, demand: &Demand) -> bool {
+        let most_tokens = (MOST_SWEEPS_OF_A_SHORT_JOB * self.limits.streaming_nodes) as u64;
+        let has_few_tokens = demand.remaining_tokens.is_some_and(|tokens| tokens <= most_tokens);
+        has_few_tokens && self.placement.gpus.is_empty() && self.placement.weight_memory.is_none()
     }
 
     pub fn replica_count(&self) -> usize {

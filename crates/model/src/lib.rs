@@ -31,7 +31,7 @@ mod weights;
 
 pub use batch::Batch;
 pub use checkpoint::{Checkpoint, encoder_length};
-pub use engine::Engine;
+pub use engine::{Demand, Engine};
 pub use error::{Error, Result};
 pub use external::{ExternalEngine, ExternalModel, ExternalRequest, ModelFacts};
 pub use forward::Pending;

@@ -22,6 +22,10 @@ pub(crate) struct Residency {
     pub is_streaming: bool,
 }
 
+impl Residency {
+    pub const NOTHING: Self = Self { layers: 0, lm_head: false, embedding: false, is_streaming: true };
+}
+
 /// The bytes that a device needs for a job's weights, and those that it has.
 pub(crate) struct WeightBudget {
     layers: Vec<u64>,
@@ -91,7 +95,7 @@ impl WeightBudget {
             room = left;
             layers += 1;
         }
-        Residency { layers, lm_head: false, embedding: false, is_streaming: true }
+        Residency { layers, ..Residency::NOTHING }
     }
 
     /// What the summary says of streaming.

@@ -10,7 +10,7 @@ use tokenmill_hub::Repo;
 use crate::config::Config;
 use crate::families::Architecture;
 use crate::modules::body_modules;
-use crate::{Checkpoint, DeviceChoice, Dtype, Engine, Placement, Profile, Read, Readings, Sequence, Work};
+use crate::{Checkpoint, Demand, DeviceChoice, Dtype, Engine, Placement, Profile, Read, Readings, Sequence, Work};
 
 const CONFIG: &str = r#"{"model_type": "llama", "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 3,
     "num_attention_heads": 2, "vocab_size": 50, "tie_word_embeddings": true}"#;
@@ -37,7 +37,8 @@ fn random_engine(folder: &Path) -> Engine {
     let checkpoint = Arc::new(Checkpoint::open(repo.clone(), &repo, None).unwrap());
     let placement = Placement::choose(&checkpoint, DeviceChoice::Cpu, Dtype::F32, None).unwrap();
     let mut engine = Engine::open(checkpoint, &placement, 2).unwrap();
-    engine.prepare(true, &[], &AtomicBool::new(false)).unwrap();
+    let demand = Demand { with_lm_head: true, added_tokens: &[], remaining_tokens: None };
+    engine.prepare(&demand, &AtomicBool::new(false)).unwrap();
     engine
 }
 

@@ -54,6 +54,12 @@ impl Session {
         Self { loaded: transformers::loaded(model, caller.clone()).into(), caller }
     }
 
+    #[staticmethod]
+    fn for_one_job() -> Self {
+        let caller = Arc::<Caller>::default();
+        Self { loaded: transformers::loaded(None, caller.clone()).for_one_job().into(), caller }
+    }
+
     /// Returns the result, and after it the held-out part of a mix.
     #[expect(clippy::too_many_arguments)]
     fn run(

@@ -24,6 +24,7 @@ pub struct Loaded {
     engine: Memo<EngineKey, Mutex<Engine>>,
     transformers: Option<Box<dyn ExternalEngine>>,
     external: Memo<(ExternalRequest, Vec<Version>), Box<dyn ExternalModel>>,
+    pub(crate) is_for_one_job: bool,
 }
 
 /// By name and revision.
@@ -47,6 +48,11 @@ impl Loaded {
     #[doc(hidden)]
     pub fn with_transformers(engine: Box<dyn ExternalEngine>) -> Self {
         Self { transformers: Some(engine), ..Self::default() }
+    }
+
+    /// Says that no later job will use the model. A short job then holds one layer at a time.
+    pub fn for_one_job(self) -> Self {
+        Self { is_for_one_job: true, ..self }
     }
 
     pub(crate) fn external(&self, request: ExternalRequest) -> Result<Arc<Box<dyn ExternalModel>>> {

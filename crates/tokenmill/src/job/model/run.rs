@@ -2,7 +2,7 @@
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use tokenmill_model::{Engine, Head, Profile, Readings, Sequence};
+use tokenmill_model::{Demand, Engine, Head, Profile, Readings, Sequence};
 
 use super::batches::{Batcher, Row};
 use super::columns::{Cell, Column};
@@ -69,7 +69,9 @@ pub(super) fn run(
             let engine = context.loaded.engine(checkpoint, placement, context.threads(), open)?;
             let engine = &mut *engine.lock().expect("no job has panicked");
             let with_lm_head = read_outs.each.iter().any(|read_out| matches!(read_out.head(), Head::Language));
-            plan.notes.extend(engine.prepare(with_lm_head, &added_tokens, &context.stop)?);
+            let remaining_tokens = context.loaded.is_for_one_job.then_some(totals.tokens);
+            let demand = Demand { with_lm_head, added_tokens: &added_tokens, remaining_tokens };
+            plan.notes.extend(engine.prepare(&demand, &context.stop)?);
             if has_file {
                 plan.settings.model = Some(pool.install(|| checkpoint.fingerprint())?);
                 plan.reads.extend(checkpoint.paths()?);
