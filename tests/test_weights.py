@@ -160,12 +160,15 @@ def test_streamed_weights_give_the_same_bits(small, architecture, cap):
         assert rows(streamed) == rows(job(data, tokenmill.Model(small(architecture))))
 
 
-def test_a_short_job_holds_one_layer_at_a_time(small):
+@pytest.mark.parametrize(("batches", "is_streamed"), [(1, True), (3, True), (5, False)])
+def test_a_short_job_holds_one_layer_at_a_time_unless_it_takes_many_batches(small, batches, is_streamed):
     model = small("llama", hidden_size=384, intermediate_size=2048, num_hidden_layers=16)
     weight_bytes = Path(model, "model.safetensors").stat().st_size
-    words = ["logprobs", binary.write_rows("rows.jsonl", ROWS), "--model", model, "--device", "cpu", "--threads", 2]
+    # A batch ends after 4,096 rows, even if they are dropped.
+    source = binary.write_rows("rows.jsonl", ROWS + ([{"prompt": "alone"}] * 4096 + ROWS) * (batches - 1))
+    words = ["logprobs", source, "--skip-bad-rows", "--model", model, "--device", "cpu", "--threads", 2]
     summary, short = binary.call_with_memory(*words, "--out", "short.jsonl")
     _, held = binary.call_with_memory(*words, "--out", "held.jsonl", "--weight-memory", "1GB")
-    assert held - short > weight_bytes / 2
+    assert (held - short > weight_bytes / 2) == is_streamed
     assert Path("short.jsonl").read_text() == Path("held.jsonl").read_text()
-    assert not summary["notes"]
+    assert not any("read again" in note for note in summary["notes"])

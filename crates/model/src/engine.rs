@@ -8,7 +8,7 @@ use tokenmill_cuda::Cuda;
 use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
-use crate::memory::{Residency, WeightBudget};
+use crate::memory::WeightBudget;
 use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
 
 /// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
@@ -101,8 +101,12 @@ impl Engine {
     pub fn prepare(&mut self, demand: &Demand, stop: &AtomicBool) -> Result<Vec<String>> {
         let Demand { with_lm_head, added_tokens, .. } = *demand;
         let budget = WeightBudget::new(&self.checkpoint, &self.placement, with_lm_head, self.free_memory)?;
-        let (residency, streaming_note) =
-            if self.is_short(demand) { (Residency::NOTHING, None) } else { (budget.residency(), budget.note()) };
+        let mut residency = budget.residency();
+        if self.is_short(demand) {
+            // Whole rows can take one sweep more than their tokens fill. Dropped rows or large columns can take many.
+            residency.after_sweeps = MOST_SWEEPS_OF_A_SHORT_JOB + 1;
+            residency.is_streaming = true;
+        }
         std::thread::scope(|scope| {
             let hold = |replica| {
                 scope.spawn(move || Replica::with(replica, |model| model.hold(residency, added_tokens, stop)))
@@ -118,7 +122,7 @@ impl Engine {
             self.comparison_note = self.compare_with_cpu(with_lm_head, stop)?;
             self.compared = needed;
         }
-        Ok(streaming_note.into_iter().chain(self.comparison_note.clone()).collect())
+        Ok(budget.note().into_iter().chain(self.comparison_note.clone()).collect())
     }
 
     /// Whether the job would use its weights too few times to gain from holding them. A user's own cap always decides.

@@ -20,10 +20,12 @@ pub(crate) struct Residency {
     pub lm_head: bool,
     pub embedding: bool,
     pub is_streaming: bool,
+    /// The layers and the LM head are streamed for this many sweeps, and held only if there are more.
+    pub after_sweeps: usize,
 }
 
 impl Residency {
-    pub const NOTHING: Self = Self { layers: 0, lm_head: false, embedding: false, is_streaming: true };
+    pub const NOTHING: Self = Self { layers: 0, lm_head: false, embedding: false, is_streaming: true, after_sweeps: 0 };
 }
 
 /// The bytes that a device needs for a job's weights, and those that it has.
@@ -86,8 +88,13 @@ impl WeightBudget {
         let cap = self.cap.unwrap_or(u64::MAX);
         // An eighth of the memory is left for the batches, and half of it for the larger ones of streaming.
         if let Some(spare) = cap.min(self.free / 8 * 7).checked_sub(self.layers.iter().sum::<u64>() + self.lm_head) {
-            let embedding = self.embedding <= spare;
-            return Residency { layers: self.layers.len(), lm_head: self.lm_head > 0, embedding, is_streaming: false };
+            return Residency {
+                layers: self.layers.len(),
+                lm_head: self.lm_head > 0,
+                embedding: self.embedding <= spare,
+                is_streaming: false,
+                after_sweeps: 0,
+            };
         }
         let mut room = cap.min(self.free / 2).saturating_sub(self.largest());
         let mut layers = 0;

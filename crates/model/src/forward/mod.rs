@@ -29,7 +29,7 @@ pub type Pending = Box<dyn FnOnce() -> Result<(Readings, Profile)> + Send>;
 
 /// A [`Model`] with its device's type erased.
 pub(crate) trait AnyModel: Send {
-    /// Loads and frees weights until the device holds these.
+    /// Loads and frees weights until the device holds these, as far as they are due.
     fn hold(&mut self, residency: Residency, added_tokens: &[u32], stop: &AtomicBool) -> Result<()>;
 
     fn batch_limits(&self) -> BatchLimits;
@@ -41,6 +41,9 @@ pub(crate) trait AnyModel: Send {
 pub(crate) struct Model<D: Device> {
     checkpoint: Arc<Checkpoint>,
     device: D,
+    residency: Residency,
+    /// Since the residency was set.
+    sweeps: usize,
     /// The first layers. The others are loaded for each sweep.
     held_layers: Vec<Layer<D>>,
     held_lm_head: Option<D::Matrix>,
@@ -66,12 +69,29 @@ impl<D: Device> Model<D> {
             embedding: Embedding::load(&mut device, &checkpoint, &[], false)?,
             checkpoint,
             device,
+            residency: Residency::NOTHING,
+            sweeps: 0,
             held_layers: Vec::new(),
             held_lm_head: None,
             embedding_norm,
             final_norm,
             rope_tables: RopeTables::default(),
         })
+    }
+
+    /// Loads those that are due, and are not there yet.
+    fn load_held_weights(&mut self, stop: &AtomicBool) -> Result<()> {
+        if self.sweeps < self.residency.after_sweeps {
+            return Ok(());
+        }
+        for index in self.held_layers.len()..self.residency.layers {
+            check_stop(stop)?;
+            self.held_layers.push(Layer::load(&mut self.device, &self.checkpoint, index)?);
+        }
+        if self.residency.lm_head && self.held_lm_head.is_none() {
+            self.held_lm_head = Some(self.load_lm_head()?);
+        }
+        Ok(())
     }
 
     fn load_lm_head(&mut self) -> Result<D::Matrix> {
@@ -166,14 +186,9 @@ impl<D: Device> AnyModel for Model<D> {
             self.embedding = Embedding::load(&mut self.device, &self.checkpoint, &[], false)?;
             self.embedding = Embedding::load(&mut self.device, &self.checkpoint, added_tokens, residency.embedding)?;
         }
-        for index in self.held_layers.len()..residency.layers {
-            check_stop(stop)?;
-            self.held_layers.push(Layer::load(&mut self.device, &self.checkpoint, index)?);
-        }
-        if residency.lm_head && self.held_lm_head.is_none() {
-            self.held_lm_head = Some(self.load_lm_head()?);
-        }
-        Ok(())
+        self.residency = residency;
+        self.sweeps = 0;
+        self.load_held_weights(stop)
     }
 
     fn batch_limits(&self) -> BatchLimits {
@@ -184,7 +199,9 @@ impl<D: Device> AnyModel for Model<D> {
         let mut timeline = Timeline::new(self.device.clock(), batch.token_count(), batch.node_count());
         let mut started = Vec::new();
         for parts in &batch.sweeps {
+            self.load_held_weights(stop)?;
             started.extend(self.start_sweep(batch, parts, layers, &mut timeline, stop)?);
+            self.sweeps += 1;
         }
         // Embeddings and streamed layers have just been read from the checkpoint's files.
         self.checkpoint.weights.check_unchanged()?;
