@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import checkpoints
 import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -101,6 +102,18 @@ def test_a_model_is_cached_where_python_finds_it_and_then_works_offline(cli, mod
     cached = huggingface_hub.try_to_load_from_cache("me/model", "model.safetensors", cache_dir=hub.env["HF_HUB_CACHE"])
     assert Path(cached).read_bytes() == files_of(model)["model.safetensors"]
     assert "cannot be reached" in cli("modules", "me/other", code=1, env=hub.env).stderr
+
+
+def test_layers_that_load_side_by_side_fetch_their_file_once(cli):
+    model = checkpoints.small("llama", num_hidden_layers=16)
+    files = files_of(checkpoints.save(model, "model", max_shard_size=model.get_memory_footprint() // 4))
+    job = ["similarity", PAIRS, "--limit", 2, "--weight-memory", "1GB", "--threads", 8]
+    with serve({"me/model": files}) as hub:
+        cli(*job, "--model", "me/model", "--out", "fetched.jsonl", env=hub.env)
+    look_ups = [request for request in hub.requests if request.startswith("HEAD") and ".safetensors " in request]
+    assert len(look_ups) == len(set(look_ups)) >= 4
+    cli(*job, "--model", "model", "--out", "local.jsonl")
+    assert read_rows("fetched.jsonl") == read_rows("local.jsonl")
 
 
 def test_a_gated_model_needs_a_token(cli, model):

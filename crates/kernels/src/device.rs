@@ -35,9 +35,18 @@ pub trait Device: Send + Sized + 'static {
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix>;
 
-    /// Loads several, side by side where that is faster.
+    /// Loads several, such as a layer's experts.
     fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Self::Matrix>> {
-        weights.iter().map(|weights| self.load_matrix(weights)).collect()
+        self.load_each(0..weights.len(), |device, index| device.load_matrix(&weights[index]))
+    }
+
+    /// Calls `load` for each index, side by side where that is faster. An error is that of the first index with one.
+    fn load_each<T: Send, E: Send>(
+        &mut self,
+        indices: Range<usize>,
+        load: impl Fn(&mut Self, usize) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        indices.map(|index| load(self, index)).collect()
     }
 
     /// For a matrix that a device may not round below its precision: an LM head, or a router.

@@ -1,9 +1,12 @@
 //! A layer's weights on a device.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokenmill_kernels::{Activation, Attention, DeltaRule, Device, HeadSteps, Input, Nodes, Routing, Trie, Weights};
 
+use crate::error::check_stop;
 use crate::rope::Rope;
 use crate::spec::{
     self, AttentionSpec, DeltaNetSpec, ExpertsSpec, KeySource, LayerInputSpec, LinearSpec, MlpSpec, NormSpec,
@@ -11,7 +14,7 @@ use crate::spec::{
 };
 use crate::{Checkpoint, Result};
 
-/// Of one projection of several experts. It is bounded, since pickled and transposed weights are first copied whole.
+/// Of several layers, or of one projection of several experts. Pickled and transposed weights are first copied whole.
 const VALUES_LOADED_AT_ONCE: usize = 1 << 25;
 
 /// A [`spec::LayerSpec`] with its weights. Dropping it frees them.
@@ -102,6 +105,28 @@ pub(crate) struct Loader<'a, D> {
 }
 
 impl<D: Device> Layer<D> {
+    /// Small layers are loaded several at a time.
+    pub fn load_all(
+        device: &mut D,
+        checkpoint: &Checkpoint,
+        indices: Range<usize>,
+        stop: &AtomicBool,
+    ) -> Result<Vec<Self>> {
+        let mut layers = Vec::new();
+        if indices.is_empty() {
+            return Ok(layers);
+        }
+        let sizes = checkpoint.layer_matrices().map(|(_, spec)| spec.weight_shape().iter().product::<usize>());
+        let values: usize = sizes.sum();
+        let at_once = (VALUES_LOADED_AT_ONCE * checkpoint.spec().layer_count()).div_ceil(values.max(1));
+        for first in indices.clone().step_by(at_once) {
+            check_stop(stop)?;
+            let together = first..indices.end.min(first + at_once);
+            layers.extend(device.load_each(together, |device, index| Self::load(device, checkpoint, index))?);
+        }
+        Ok(layers)
+    }
+
     pub fn load(device: &mut D, checkpoint: &Checkpoint, index: usize) -> Result<Self> {
         let spec = &checkpoint.spec().layers[index];
         let mut loader = Loader { device, checkpoint, prefix: &checkpoint.layer_prefix(index) };

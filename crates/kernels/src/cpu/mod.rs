@@ -23,6 +23,8 @@ mod vocabulary;
 mod winograd;
 mod workers;
 
+use std::ops::Range;
+
 use attention::PlannedNodes;
 use balance::ColumnBalances;
 use buffer::Buffer;
@@ -64,19 +66,11 @@ impl Cpu {
             operations: Box::new(Workers::<S, A>::new(isa)),
         }
     }
-}
 
-fn pack(weights: &Weights<'_>, precision: Precision, uses_winograd: bool) -> Result<Matrix> {
-    if let Weights::Heads { head_dim, .. } = *weights
-        && head_dim > MAX_HEAD
-    {
-        return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
+    /// The same device with working memory of its own. Each can use what the other has made.
+    fn twin(&self) -> Self {
+        Self { memory: Pool::default(), operations: self.operations.twin(), ..*self }
     }
-    let mut matrix = Matrix::pack(weights, weights.shape(precision)?)?;
-    if uses_winograd {
-        matrix.balances = Some(ColumnBalances::of(&matrix));
-    }
-    Ok(matrix)
 }
 
 impl<'a> From<Input<'a, Cpu>> for Operand<'a> {
@@ -110,13 +104,27 @@ impl Device for Cpu {
     }
 
     fn load_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
-        pack(weights, self.precision, self.uses_winograd)
+        if let Weights::Heads { head_dim, .. } = *weights
+            && head_dim > MAX_HEAD
+        {
+            return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
+        }
+        let mut matrix = Matrix::pack(weights, weights.shape(self.precision)?)?;
+        if self.uses_winograd {
+            matrix.balances = Some(ColumnBalances::of(&matrix));
+        }
+        Ok(matrix)
     }
 
     /// A small matrix lies in one huge page, and all its threads would wait while the system clears that.
-    fn load_matrices(&mut self, weights: &[Weights<'_>]) -> Result<Vec<Matrix>> {
-        let Self { precision, uses_winograd, .. } = *self;
-        weights.par_iter().map(|weights| pack(weights, precision, uses_winograd)).collect()
+    fn load_each<T: Send, E: Send>(
+        &mut self,
+        indices: Range<usize>,
+        load: impl Fn(&mut Self, usize) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        let loaders = Vec::from_iter(indices.map(|index| (self.twin(), index)));
+        let loaded: Vec<_> = loaders.into_par_iter().map(|(mut twin, index)| load(&mut twin, index)).collect();
+        loaded.into_iter().collect()
     }
 
     /// The page cache holds the rows that are in use.

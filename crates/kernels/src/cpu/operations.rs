@@ -23,6 +23,8 @@ use crate::isa::{Element, Isa};
 use crate::{Activation, Attention, DeltaInputs, Logits, Pick, Pool, Precision, Router, ScoreTerms, TensorShape, Trie};
 
 pub(super) trait Operations: Send {
+    fn twin(&self) -> Box<dyn Operations>;
+
     fn norm(&mut self, input: Operand<'_>, output: &mut Tensor);
 
     fn add_norm(&mut self, tensor: &Tensor, norm: &PaddedNorm, scale: f32, residual: &mut Tensor);
@@ -105,6 +107,10 @@ pub(super) trait Operations: Send {
 }
 
 impl<S: Isa, A: Element> Operations for Workers<S, A> {
+    fn twin(&self) -> Box<dyn Operations> {
+        Box::new(Self::new(self.isa))
+    }
+
     fn norm(&mut self, input: Operand<'_>, output: &mut Tensor) {
         match output.as_ref().precision {
             Precision::F32 => norm::norm_rows::<S, A, f32>(self, input, output),

@@ -84,10 +84,8 @@ impl<D: Device> Model<D> {
         if self.sweeps < self.residency.after_sweeps {
             return Ok(());
         }
-        for index in self.held_layers.len()..self.residency.layers {
-            check_stop(stop)?;
-            self.held_layers.push(Layer::load(&mut self.device, &self.checkpoint, index)?);
-        }
+        let missing = self.held_layers.len()..self.residency.layers;
+        self.held_layers.extend(Layer::load_all(&mut self.device, &self.checkpoint, missing, stop)?);
         if self.residency.lm_head && self.held_lm_head.is_none() {
             self.held_lm_head = Some(self.load_lm_head()?);
         }

@@ -16,14 +16,15 @@ pub(super) struct LastRead(Mutex<Option<(String, Arc<[f32]>)>>);
 impl LastRead {
     fn read(&self, source: &WeightSource, name: &str, shape: &[usize]) -> Result<Arc<[f32]>> {
         source.check(name, shape)?;
-        let mut last = self.0.lock().expect("no reader has panicked");
-        if let Some((last_name, values)) = &*last
+        // It is not locked during a read, in which this thread may take up another layer's load.
+        let last = || self.0.lock().expect("no reader has panicked");
+        if let Some((last_name, values)) = &*last()
             && last_name == name
         {
             return Ok(values.clone());
         }
         let values: Arc<[f32]> = source.values(name, shape)?.into();
-        *last = Some((name.into(), values.clone()));
+        *last() = Some((name.into(), values.clone()));
         Ok(values)
     }
 }
