@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -104,16 +105,43 @@ def test_a_model_is_cached_where_python_finds_it_and_then_works_offline(cli, mod
     assert "cannot be reached" in cli("modules", "me/other", code=1, env=hub.env).stderr
 
 
-def test_layers_that_load_side_by_side_fetch_their_file_once(cli):
+def sharded_model():
     model = checkpoints.small("llama", num_hidden_layers=16)
-    files = files_of(checkpoints.save(model, "model", max_shard_size=model.get_memory_footprint() // 4))
+    return files_of(checkpoints.save(model, "model", max_shard_size=model.get_memory_footprint() // 6))
+
+
+def shard_look_ups(hub):
+    return [request for request in hub.requests if request.startswith("HEAD") and ".safetensors " in request]
+
+
+def test_layers_that_load_side_by_side_ask_for_their_file_once(cli):
     job = ["similarity", PAIRS, "--limit", 2, "--weight-memory", "1GB", "--threads", 8]
-    with serve({"me/model": files}) as hub:
+    with serve({"me/model": sharded_model()}) as hub:
+        plain, hub.interfere = hub.interfere, failing(400, method="HEAD", path="model-00003")
+        cli(*job, "--model", "me/model", "--out", "fetched.jsonl", env=hub.env, code=1)
+        assert sum("model-00003" in request for request in shard_look_ups(hub)) == 1
+        hub.interfere, hub.requests[:] = plain, []
         cli(*job, "--model", "me/model", "--out", "fetched.jsonl", env=hub.env)
-    look_ups = [request for request in hub.requests if request.startswith("HEAD") and ".safetensors " in request]
-    assert len(look_ups) == len(set(look_ups)) >= 4
+    assert len(shard_look_ups(hub)) == len(set(shard_look_ups(hub))) >= 4
     cli(*job, "--model", "model", "--out", "local.jsonl")
     assert read_rows("fetched.jsonl") == read_rows("local.jsonl")
+
+
+@pytest.mark.parametrize("flags", [[], ["--weight-memory", "1GB"]])
+def test_ctrl_c_does_not_wait_for_the_remaining_shards(flags):
+    job = ["similarity", PAIRS, "--limit", "2", "--model", "me/model", "--out", "out.jsonl", *flags]
+    with serve({"me/model": sharded_model()}) as hub:
+
+        def interrupt(handler):
+            if handler.command == "HEAD" and "model-00002" in handler.path:
+                process.send_signal(signal.SIGINT)
+                # A shard this small could arrive before the signal does.
+                time.sleep(0.5)
+
+        hub.interfere = interrupt
+        process = subprocess.Popen([BINARY, *job], env=os.environ | hub.env)
+        assert process.wait() == 1
+    assert "model-00002" in shard_look_ups(hub)[-1]
 
 
 def test_a_gated_model_needs_a_token(cli, model):

@@ -1,6 +1,7 @@
 """The forms in which a checkpoint's weights come, and streaming them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import binary
@@ -172,3 +173,18 @@ def test_a_short_job_holds_one_layer_at_a_time_unless_it_takes_many_batches(smal
     assert (held - short > weight_bytes / 2) == is_streamed
     assert Path("short.jsonl").read_text() == Path("held.jsonl").read_text()
     assert not any("read again" in note for note in summary["notes"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--weight-memory", 1], ["--weight-memory", "1GB"]])
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.mlp.up_proj.weight", "model.layers.1.input_layernorm.weight", "lm_head.weight"]
+)
+def test_whole_numbers_as_weights_are_refused_before_the_output_begins(cli, small, name, flags):
+    folder = shutil.copytree(small("llama", tie_word_embeddings=False), "model")
+    tensors = load_file("model/model.safetensors")
+    save_file(tensors | {name: tensors[name].int()}, "model/model.safetensors")
+    source = binary.write_rows("rows.jsonl", ROWS)
+    refusal = cli("logprobs", source, "--model", folder, "--out", "out.jsonl", *flags, code=1)
+    assert f"`{name}`: it is I32" in refusal.stderr
+    assert not list(Path().glob("*out.jsonl*"))
+    assert name.removesuffix(".weight") in cli("modules", folder).stdout

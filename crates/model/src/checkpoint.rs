@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use tokenmill_hub::Repo;
@@ -145,6 +146,24 @@ impl Checkpoint {
         let base = self.weights.repo();
         let has_two = has_adapter(base) && self.weights.adapter_repo()?.name() != base.name();
         has_two.then(|| format!("the base {} has an adapter of its own, which was not applied", base.name()))
+    }
+
+    /// Checks the types of the weights that a job uses, and downloads them. A streamed layer is first read only when
+    /// the job's output has begun.
+    pub(crate) fn fetch(&self, with_lm_head: bool, stop: &AtomicBool) -> Result<()> {
+        let lm_head = with_lm_head.then(|| self.lm_head()).transpose()?.map(Module::linear);
+        let mut names = Vec::from_iter(self.weights.update_names().map(String::from));
+        let mut coded = HashSet::new();
+        for module in self.body.iter().chain(&lm_head) {
+            names.extend(module.check(&self.weights)?);
+            if let Stored::Linear(spec) = &module.stored {
+                coded.extend(self.weights.coded_tensors(spec)?);
+            }
+        }
+        for name in names.iter().filter(|&name| !coded.contains(name)) {
+            self.weights.check_float(name)?;
+        }
+        self.weights.fetch(&names, stop)
     }
 
     /// Where the weights lie, once they have been fetched.

@@ -101,8 +101,10 @@ impl Engine {
     pub fn prepare(&mut self, demand: &Demand, stop: &AtomicBool) -> Result<Vec<String>> {
         let Demand { with_lm_head, added_tokens, .. } = *demand;
         let budget = WeightBudget::new(&self.checkpoint, &self.placement, with_lm_head, self.free_memory)?;
+        self.checkpoint.fetch(with_lm_head, stop)?;
         let mut residency = budget.residency();
-        if self.is_short(demand) {
+        let is_short = self.is_short(demand);
+        if is_short {
             // Whole rows can take one sweep more than their tokens fill. Dropped rows or large columns can take many.
             residency.after_sweeps = MOST_SWEEPS_OF_A_SHORT_JOB + 1;
             residency.is_streaming = true;
@@ -122,7 +124,9 @@ impl Engine {
             self.comparison_note = self.compare_with_cpu(with_lm_head, stop)?;
             self.compared = needed;
         }
-        Ok(budget.note().into_iter().chain(self.comparison_note.clone()).collect())
+        // More memory would not have made a short job faster.
+        let streaming_note = budget.note().filter(|_| !is_short);
+        Ok(streaming_note.into_iter().chain(self.comparison_note.clone()).collect())
     }
 
     /// Whether the job would use its weights too few times to gain from holding them. A user's own cap always decides.

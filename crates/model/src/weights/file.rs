@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use tokenmill_hub::{Repo, Stamp, refuse_lfs_pointer};
 use tokenmill_kernels::Float;
@@ -54,8 +54,6 @@ impl Entry {
 pub(super) struct WeightFile {
     repo: Arc<Repo>,
     name: String,
-    /// Layers that load side by side may all ask for it.
-    fetching: Mutex<()>,
     opened: OnceLock<OpenFile>,
 }
 
@@ -71,7 +69,7 @@ impl WeightFile {
         }
         let start = repo.read_range(&name, 0..32)?;
         refuse_lfs_pointer(&Path::new(repo.name()).join(&name), &start)?;
-        let file = Self { repo, name, fetching: Mutex::default(), opened: OnceLock::new() };
+        let file = Self { repo, name, opened: OnceLock::new() };
         let entries = if file.name.ends_with(".safetensors") {
             file.safetensors_entries(&start)?
         } else {
@@ -114,7 +112,6 @@ impl WeightFile {
     /// Fetches it if need be. It then stays open, so another file that takes its name is never mixed in.
     pub fn open(&self) -> Result<&OpenFile> {
         if self.opened.get().is_none() {
-            let _alone = self.fetching.lock().expect("no download has panicked");
             let path = self.repo.fetch(&self.name)?;
             let file = File::open(&path).map_err(|error| self.fault(error))?;
             self.opened.get_or_init(|| OpenFile { file: Arc::new(file), path });

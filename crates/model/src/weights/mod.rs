@@ -15,6 +15,7 @@ mod token_rows;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use adapter::Adapter;
 pub use adapter_config::{AdapterBase, adapter_base, has_adapter};
@@ -27,6 +28,7 @@ use tokenmill_hub::Repo;
 use tokenmill_kernels::{Float, Linear, Norm, StoredRows};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::error::check_stop;
 use crate::spec::{LinearSpec, NormKind, NormSpec, Storage};
 use crate::{Error, Result};
 
@@ -126,6 +128,11 @@ impl WeightSource {
     /// The names of all tensors, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str).filter(|name| !self.is_update(name))
+    }
+
+    /// The names of the tensors with which an adapter updates others.
+    pub fn update_names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str).filter(|name| self.is_update(name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -249,10 +256,23 @@ impl WeightSource {
 
     /// The tensor's shape has been checked.
     fn matrix(&self, name: &str, share: Share, rows: usize, columns: usize) -> Result<StoredTensor> {
+        let float = self.check_float(name)?;
+        Ok(StoredTensor::new(self.bytes(name, share)?, float, rows, columns))
+    }
+
+    pub fn check_float(&self, name: &str) -> Result<Float> {
         let (file, entry) = &self.tensors[name];
         let not_float = || self.files[*file].fault(format!("`{name}`: it is {}, not bf16, f16 or f32", entry.dtype));
-        let float = entry.float().ok_or_else(not_float)?;
-        Ok(StoredTensor::new(self.bytes(name, share)?, float, rows, columns))
+        entry.float().ok_or_else(not_float)
+    }
+
+    /// Downloads the files that hold these tensors, one after the other.
+    pub fn fetch(&self, names: &[String], stop: &AtomicBool) -> Result<()> {
+        for file in BTreeSet::from_iter(names.iter().map(|name| self.tensors[name].0)) {
+            check_stop(stop)?;
+            self.files[file].open()?;
+        }
+        Ok(())
     }
 
     fn bytes(&self, name: &str, share: Share) -> Result<Bytes> {

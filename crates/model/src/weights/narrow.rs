@@ -130,6 +130,12 @@ impl WeightSource {
         }
     }
 
+    /// The tensors of a narrow matrix that are read as bytes, not as floats.
+    pub fn coded_tensors(&self, spec: &LinearSpec) -> Result<Vec<String>> {
+        let Some(NarrowTensors { codes, scales, .. }) = self.narrow_tensors(spec)? else { return Ok(Vec::new()) };
+        Ok(if self.holds_exponents(&scales) { vec![codes, scales] } else { vec![codes] })
+    }
+
     fn holds_exponents(&self, name: &str) -> bool {
         self.dtype(name).is_some_and(|dtype| EXPONENTS.contains(&dtype))
     }
