@@ -315,6 +315,40 @@ def test_the_token_goes_only_to_the_hub(cli):
     assert tokens == {hub: {f"Bearer {TOKEN}"}, storage: {None}} and cached(hub).resolve().name == "abc"
 
 
+@pytest.mark.parametrize("path", ["/api/", "/resolve/"])
+def test_a_get_that_is_redirected_to_another_port_leaves_the_token_behind(cli, path):
+    with serve(DATASET) as hub, serve(DATASET) as other:
+        tokens = set()
+        other.history = hub.history
+        other.interfere = lambda handler: tokens.add(handler.headers.get("Authorization"))
+
+        def redirect(handler):
+            return failing(307, {"Location": other.env["HF_ENDPOINT"] + handler.path}, path=path)(handler)
+
+        hub.interfere = redirect
+        cli(*CONVERT, env=hub.env | {"HF_TOKEN": TOKEN})
+    assert tokens == {None} and cached(hub).read_bytes() == DOCUMENTS
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+@pytest.mark.parametrize("target", ["http://{host}{path}?moved", "//{host}{path}?moved", "{path}?moved", "?moved"])
+def test_the_token_follows_a_redirect_within_the_hub(cli, model, method, target):
+    def redirect(handler):
+        location = target.format(host=handler.headers["Host"], path=handler.path)
+        return "moved" not in handler.path and failing(307, {"Location": location}, method=method)(handler)
+
+    with serve({"me/gated": files_of(model)}) as hub:
+        hub.interfere = redirect
+        assert "embed_tokens" in cli("modules", "me/gated", env=hub.env | {"HF_TOKEN": TOKEN}).stdout
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_redirects_that_go_in_a_circle_are_refused(cli, method):
+    with serve(DATASET) as hub:
+        hub.interfere = lambda handler: failing(302, {"Location": handler.path}, method=method)(handler)
+        assert "redirected without end" in cli(*CONVERT, env=hub.env, code=1, timeout=60).stderr
+
+
 def test_the_environment_is_read_as_huggingface_hub_reads_it(cli, model):
     with serve({"me/gated": files_of(model)}) as hub:
         env = hub.env | {"HOME": os.getcwd(), "HF_HOME": "~/$PLACE", "PLACE": "hf", "HF_HUB_CACHE": ""}

@@ -4,11 +4,11 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::time::Duration;
 
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use crate::redirects::{self, MAX_REDIRECTS};
 use crate::{Error, OnDownload, Result, environment};
 
 pub(crate) type Response = ureq::http::Response<Body>;
@@ -75,7 +75,8 @@ impl Client {
             .tls_config(tls.build())
             .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // It would send the token on to another port of the same host.
+            .max_redirects(0)
             .max_idle_connections_per_host(crate::download::CONNECTIONS)
             .input_buffer_size(BUFFER_BYTES);
         let endpoint = environment::endpoint();
@@ -89,7 +90,7 @@ impl Client {
     }
 
     pub fn is_on_hub(&self, url: &str) -> bool {
-        url.strip_prefix(&self.endpoint).is_some_and(|path| path.starts_with('/'))
+        redirects::is_on_server(url, &self.endpoint)
     }
 
     /// The headers of a reply, which may be a redirect.
@@ -105,7 +106,7 @@ impl Client {
         retries: u32,
     ) -> Result<(T, Option<String>)> {
         self.retrying(what, retries, |_| {
-            let mut response = self.send(Method::GET, url, None, what)?;
+            let mut response = self.get(url, None, what)?;
             let next = header(&response, "link").and_then(next_page);
             let body = response.body_mut().with_config().limit(1 << 30).read_to_vec()?;
             // A proxy or a captive portal may answer in the Hub's place.
@@ -129,7 +130,7 @@ impl Client {
             if range.is_empty() {
                 return Ok(());
             }
-            let response = self.send(Method::GET, url, Some(&range), what)?;
+            let response = self.get(url, Some(&range), what)?;
             if is_another_page(&response, size) {
                 return Err(Failure::passing("its reply is not the file"));
             }
@@ -198,9 +199,22 @@ impl Client {
         }
     }
 
+    fn get(&self, url: &str, range: Option<&Range<u64>>, what: &str) -> Result<Response, Failure> {
+        let mut url = url.to_owned();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut response = self.send(Method::GET, &url, range, what)?;
+            if !response.status().is_redirection() {
+                return Ok(response);
+            }
+            url = redirects::target(&response, &url).map_err(|cause| Failure::NoConnection(cause.into()))?;
+            // Only a connection whose end has been read is used again.
+            _ = response.body_mut().read_to_vec();
+        }
+        Err(Failure::NoConnection(redirects::ENDLESS.into()))
+    }
+
     fn send(&self, method: Method, url: &str, range: Option<&Range<u64>>, what: &str) -> Result<Response, Failure> {
         let lasting = |cause: String| Failure::Lasting(Error::Hub { what: what.into(), source: cause.into() });
-        let is_head = method == Method::HEAD;
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
         if let Some(token) = &self.token
             && self.is_on_hub(url)
@@ -214,14 +228,11 @@ impl Client {
             request.body(()).map_err(|error| lasting(format!("HF_TOKEN or HF_ENDPOINT is invalid: {error}")))?;
         let timeout =
             Some(if range.is_some() { environment::download_timeout() } else { environment::look_up_timeout() });
-        let mut config = self.agent.configure_request(request).timeout_connect(timeout).timeout_per_read(timeout);
-        if is_head {
-            config = config.max_redirects(0);
-        }
+        let config = self.agent.configure_request(request).timeout_connect(timeout).timeout_per_read(timeout);
         let response = self.agent.run(config.build())?;
 
         match response.status() {
-            status if status.is_success() || is_head && status.is_redirection() => Ok(response),
+            status if status.is_success() || status.is_redirection() => Ok(response),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Failure::Lasting(Error::Denied(self.page.clone()))),
             StatusCode::NOT_FOUND => Err(Failure::Lasting(Error::NotFound(what.into()))),
             status if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => {

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::client::{Client, header};
+use crate::redirects::{self, MAX_REDIRECTS};
 use crate::{Error, Result};
 
 /// One connection seldom fills a fast line, so a large file comes in pieces, this many at once.
 pub(crate) const CONNECTIONS: usize = 8;
 const PIECE_BYTES: u64 = 16 << 20;
-const MAX_REDIRECTS: usize = 10;
 const LOCK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) struct Download<'a> {
@@ -58,8 +58,7 @@ impl Download<'_> {
             let response = self.client.head(&location, self.what)?;
             let is_redirect = response.status().is_redirection();
             if is_redirect {
-                let target = header(&response, "location").ok_or_else(|| unsound("a redirect leads nowhere"))?;
-                location = absolute(target, &location);
+                location = redirects::target(&response, &location).map_err(unsound)?;
                 // A renamed repository, or the Hub's own cache of small files.
                 if self.client.is_on_hub(&location) && header(&response, "x-linked-size").is_none() {
                     continue;
@@ -84,7 +83,7 @@ impl Download<'_> {
                 takes_ranges: header(&response, "accept-ranges") == Some("bytes"),
             });
         }
-        Err(unsound("it is redirected without end"))
+        Err(unsound(redirects::ENDLESS))
     }
 
     /// Waits for as long as another process fetches the blob. `None` where the file system has no locks.
@@ -174,13 +173,4 @@ impl Download<'_> {
 /// A process id is not enough, since the machines of a cluster share one cache.
 pub(crate) fn unique_number() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
-}
-
-/// A redirect's target, which may be only a path.
-fn absolute(target: &str, from: &str) -> String {
-    if !target.starts_with('/') {
-        return target.into();
-    }
-    let origin: Vec<&str> = from.splitn(4, '/').take(3).collect();
-    origin.join("/") + target
 }

@@ -5,6 +5,7 @@ mod client;
 mod download;
 mod environment;
 mod error;
+mod redirects;
 mod remote;
 mod stamp;
 
