@@ -143,6 +143,20 @@ def test_an_adapter_on_narrow_weights(small, architecture, settings):
     assert_close(tokenmill.logprobs(ROWS, "adapter", dtype="f32"), whole_forward(network, wide, ROWS))
 
 
+def test_an_adapters_own_experts_in_fp8(small):
+    base = small("qwen3_moe")
+    network = trained(causal(base), target_modules=["q_proj"], modules_to_save=["experts"])
+    tensors = load_file("adapter/adapter_model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale"] = torch.ones(len(tensors[name]))
+    save_file(tensors, "adapter/adapter_model.safetensors")
+    for name, weight in network.named_parameters():
+        if ".experts." in name:
+            weight.data = weight.data.to(torch.float8_e4m3fn).float()
+    assert_close(tokenmill.logprobs(ROWS, "adapter", dtype="f32"), whole_forward(network, base, ROWS))
+
+
 def test_a_value_head_in_a_file_of_its_own(model):
     network = trained(causal(model), target_modules=["q_proj"])
     head = torch.nn.Linear(network.config.hidden_size, 1)

@@ -143,7 +143,7 @@ impl WeightSource {
             let name = unwrapped(&stored_name);
             let name = base_names.find(&name).unwrap_or(name);
             base_names.known.insert(name.clone());
-            self.remove_narrow_parts(&name);
+            self.remove_narrow_parts(&name, adapter.file);
             self.tensors.insert(name, (adapter.file, entry));
         }
         for (stored_name, entry) in updates {

@@ -73,10 +73,13 @@ pub(super) struct NarrowTensors {
 }
 
 impl WeightSource {
-    /// For a weight that an adapter replaces.
-    pub(super) fn remove_narrow_parts(&mut self, weight: &str) {
+    /// For a weight that an adapter replaces. Those in the adapter's own file stay.
+    pub(super) fn remove_narrow_parts(&mut self, weight: &str, adapter_file: usize) {
         for suffix in SCALE_SUFFIXES.iter().chain(&MXFP4_SUFFIXES) {
-            self.tensors.remove(&format!("{weight}{suffix}"));
+            let name = format!("{weight}{suffix}");
+            if self.tensors.get(&name).is_some_and(|(file, _)| *file != adapter_file) {
+                self.tensors.remove(&name);
+            }
         }
     }
 
@@ -130,10 +133,17 @@ impl WeightSource {
         }
     }
 
-    /// The tensors of a narrow matrix that are read as bytes, not as floats.
+    /// The tensors of a narrow matrix, and of an adapter's copy of it, that are read as bytes and not as floats.
     pub fn coded_tensors(&self, spec: &LinearSpec) -> Result<Vec<String>> {
-        let Some(NarrowTensors { codes, scales, .. }) = self.narrow_tensors(spec)? else { return Ok(Vec::new()) };
-        Ok(if self.holds_exponents(&scales) { vec![codes, scales] } else { vec![codes] })
+        let mut names = Vec::new();
+        for matrix in [spec].into_iter().chain(self.replacement(spec)) {
+            let Some(NarrowTensors { codes, scales, .. }) = self.narrow_tensors(matrix)? else { continue };
+            names.push(codes);
+            if self.holds_exponents(&scales) {
+                names.push(scales);
+            }
+        }
+        Ok(names)
     }
 
     fn holds_exponents(&self, name: &str) -> bool {
