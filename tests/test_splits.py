@@ -68,6 +68,13 @@ def test_a_glob_that_ends_in_two_stars_takes_every_file_below():
     assert ours("repo/**") == theirs("json", data_files="repo/**")
 
 
+@pytest.mark.parametrize("other", ["en-US", "en.clean", "en_web", "de"])
+def test_a_glob_says_where_datasets_has_another_order(other):
+    folder_of(["en/a.jsonl", f"{other}/a.jsonl"])
+    is_noted = "`row` is not its index" in str(tokenmill.convert("repo/*/*.jsonl"))
+    assert is_noted == (ours("repo/*/*.jsonl") != theirs("json", data_files="repo/*/*.jsonl"))
+
+
 def test_another_programs_state_does_not_make_a_saved_dataset():
     folder = folder_of(["a.jsonl"])
     Path(folder, "state.json").write_text('{"cursor": 5}')

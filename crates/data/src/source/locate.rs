@@ -99,7 +99,17 @@ fn matches(pattern: &str, notes: &mut Vec<String>) -> Result<Vec<Part>> {
         }
     }
     notes.extend(note_on_archives(others.iter()));
+    notes.extend(note_on_order(&parts));
     if parts.is_empty() { Err(Error::input(pattern, "no data file matches")) } else { Ok(parts) }
+}
+
+/// A glob sorts the names in each folder, and `datasets` sorts whole paths. Stored results count their rows in this order.
+fn note_on_order(parts: &[Part]) -> Option<String> {
+    let [first, second] = parts.array_windows().find(|[first, second]| first.name > second.name)?;
+    Some(format!(
+        "`{}` was read before `{}`. `datasets` reads them the other way round, so `row` is not its index",
+        first.name, second.name
+    ))
 }
 
 fn spool(name: &str, mut stream: impl Read) -> Result<Part> {
