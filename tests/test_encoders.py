@@ -103,6 +103,16 @@ def test_token_types_are_given_only_where_the_tokenizer_gives_them(bert, setting
     assert_close(tokenmill.score([chat("Why?", "So it is.")], bert, engine=engine), {"scores": expected[None]})
 
 
+def test_shards_with_and_without_token_types_do_not_merge(bert):
+    pairs = [chat("Why?", "So it is."), chat("How?", "Like this.")]
+    tokenmill.score(pairs, bert, shard="1/2", out="out.jsonl")
+    path = Path(bert, "tokenizer_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_input_names": ["input_ids"]}))
+    tokenmill.score(pairs, bert, shard="2/2", out="out.jsonl")
+    with pytest.raises(tokenmill.Error, match="tokenizer"):
+        tokenmill.merge(sorted(Path().glob("out-*.jsonl")), out="all.jsonl")
+
+
 def test_distances_that_would_divide_by_zero_are_refused(word_piece):
     network = checkpoints.small_encoder("deberta-v2", position_buckets=8, max_relative_positions=5)
     with pytest.raises(tokenmill.Error, match="`position_buckets` is too many"):

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use tokenmill_hub::Repo;
 use tokenmill_record::json;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::class_defaults;
 use crate::{Error, Result};
@@ -71,6 +72,11 @@ impl Settings {
             pads_left,
             cuts_left,
         })
+    }
+
+    /// Of those that change a result, and that the tokenizer's own fingerprint leaves out.
+    pub fn fingerprint(&self) -> u64 {
+        xxh3_64(&[self.gives_token_types, self.pads_left, self.cuts_left].map(u8::from))
     }
 
     pub fn token(&self, name: &str) -> Option<&str> {

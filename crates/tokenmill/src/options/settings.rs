@@ -42,6 +42,9 @@ pub(crate) struct Settings {
     pub rows_in_memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<u64>,
+    /// Of what its config says about token types and sides. It too is compared only where both sides have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokenizer_config: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -248,6 +251,7 @@ impl Settings {
             dtype: None,
             rows_in_memory: None,
             tokenizer: None,
+            tokenizer_config: None,
             chat_template: None,
             model: None,
             scores: None,
@@ -260,6 +264,7 @@ impl Settings {
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let [ours, theirs] = [self, other].map(|settings| Self {
             rows_in_memory: None,
+            tokenizer_config: None,
             input: settings.input.unpinned(),
             ..settings.clone()
         });
@@ -269,8 +274,14 @@ impl Settings {
                 [ours, theirs].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
             names = differing_keys(&ours, &theirs);
         }
-        if self.rows_in_memory.zip(other.rows_in_memory).is_some_and(|(ours, theirs)| ours != theirs) {
-            names.push("data".into());
+        let later_fingerprints = [
+            ("data", self.rows_in_memory.zip(other.rows_in_memory)),
+            ("tokenizer", self.tokenizer_config.zip(other.tokenizer_config)),
+        ];
+        for (name, both) in later_fingerprints {
+            if both.is_some_and(|(ours, theirs)| ours != theirs) && !names.iter().any(|listed| listed == name) {
+                names.push(name.into());
+            }
         }
         names
     }
