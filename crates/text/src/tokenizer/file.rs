@@ -95,7 +95,7 @@ impl File<'_> {
     pub fn only_cuts_texts(&self) -> bool {
         let only_cuts = |step: &Value| match step["type"].as_str() {
             Some("ByteLevel") => step["add_prefix_space"] == false,
-            Some("Split" | "Digits") => true,
+            Some("Split" | "Digits" | "Punctuation") => true,
             _ => false,
         };
         let additions = ["unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix"];

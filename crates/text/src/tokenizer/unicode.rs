@@ -17,6 +17,8 @@ const LAST_COMPOSABLE: char = '\u{2fa1d}';
 static RECENT: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[[\P{Age=8.0}--\p{Emoji}]\u{166D}\u{111C9}]"));
 /// A look-up is faster than [`char::is_numeric`], which may know numerals that are unassigned to `regex_syntax`.
 static MAY_BE_NUMERAL: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[\p{N}\p{Unassigned}]"));
+/// That of Unicode 8, which 0.23 has, and ASCII's symbols.
+static PUNCTUATION: LazyLock<Vec<bool>> = LazyLock::new(|| table(r"[[\p{P}&&\p{Age=8.0}]\u{166D}\u{111C9}[:punct:]]"));
 
 /// The characters that NFC may change, move, or compose with an earlier one, by the tables of `tokenizers` 0.23.
 static COMPOSABLE: LazyLock<Vec<bool>> = LazyLock::new(|| {
@@ -48,6 +50,10 @@ pub(super) fn has_recent_character(text: &str) -> bool {
 
 pub(super) fn is_numeral(character: char) -> bool {
     MAY_BE_NUMERAL[character as usize] && character.is_numeric()
+}
+
+pub(super) fn is_punctuation(character: char) -> bool {
+    PUNCTUATION[character as usize]
 }
 
 /// Calls `visit` with each character that NFC may not leave as it is, and its offset.

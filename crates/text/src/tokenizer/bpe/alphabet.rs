@@ -44,18 +44,18 @@ impl Alphabet {
 
     /// Appends the word's symbols. It is `None` if the word needs the unknown token.
     pub fn spell(&self, word: &str, symbols: &mut Vec<u32>) -> Option<()> {
-        let Some(characters) = &self.characters else { return self.spell_bytes(word, symbols) };
+        let Some(characters) = &self.characters else { return self.spell_bytes(word.as_bytes(), symbols) };
         for character in word.chars() {
             match characters.get(&character) {
                 Some(&id) => symbols.push(id),
-                None => self.spell_bytes(character.encode_utf8(&mut [0; 4]), symbols)?,
+                None => self.spell_bytes(character.encode_utf8(&mut [0; 4]).as_bytes(), symbols)?,
             }
         }
         Some(())
     }
 
-    fn spell_bytes(&self, text: &str, symbols: &mut Vec<u32>) -> Option<()> {
-        for byte in text.bytes() {
+    pub fn spell_bytes(&self, bytes: &[u8], symbols: &mut Vec<u32>) -> Option<()> {
+        for &byte in bytes {
             match self.bytes[usize::from(byte)] {
                 Some(id) => symbols.push(id),
                 None if self.skips_unknown_bytes => {}

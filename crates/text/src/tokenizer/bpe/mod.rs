@@ -7,11 +7,13 @@
 mod added;
 mod alphabet;
 mod cache;
+mod delimiters;
 mod joins;
 mod merges;
 mod model;
 mod numerals;
 mod patterns;
+mod spelled;
 mod steps;
 mod tournament;
 
@@ -20,7 +22,7 @@ use std::cell::RefCell;
 use added::{AddedTokens, Piece};
 use cache::WordCache;
 use model::{Model, Workspace};
-use patterns::Words;
+use patterns::{Splitter, Words};
 use steps::{Normalizer, Steps};
 use thread_local::ThreadLocal;
 
@@ -35,11 +37,16 @@ pub(super) struct Bpe {
 }
 
 /// What a thread keeps from one text to the next.
-#[derive(Default)]
 struct Scratch {
+    stages: Vec<Stage>,
+    merging: Workspace,
+}
+
+/// Each splitter has a cache of its own, so the later ones see only the words that are new.
+#[derive(Default)]
+struct Stage {
     words: Words,
     cache: WordCache,
-    merging: Workspace,
 }
 
 impl Bpe {
@@ -65,7 +72,7 @@ impl Bpe {
 
     /// `None` for a text that needs the unknown token, and for a few that 0.23 reads oddly.
     pub fn encode(&self, text: &str) -> Option<Vec<u32>> {
-        let scratch = &mut *self.scratch.get_or_default().borrow_mut();
+        let scratch = &mut *self.scratch.get_or(|| self.new_scratch().into()).borrow_mut();
         let mut ids = Vec::with_capacity(text.len() / 3 + 8);
         self.raw_tokens.split(text, |piece| match piece {
             Piece::Token(id) => {
@@ -77,6 +84,11 @@ impl Bpe {
         Some(ids)
     }
 
+    fn new_scratch(&self) -> Scratch {
+        let stages = self.steps.splitters.iter().map(|_| Stage::default()).collect();
+        Scratch { stages, merging: Workspace::default() }
+    }
+
     fn encode_raw(&self, raw: &str, is_raw_first: bool, scratch: &mut Scratch, ids: &mut Vec<u32>) -> Option<()> {
         self.normalized_tokens.split(&self.steps.normalizer.apply(raw), |piece| match piece {
             Piece::Token(id) => {
@@ -84,18 +96,35 @@ impl Bpe {
                 Some(())
             }
             Piece::Text { text, is_first } => {
-                self.encode_words(&self.steps.spacing.apply(text, is_raw_first && is_first), scratch, ids)
+                let text = self.steps.spacing.apply(text, is_raw_first && is_first);
+                self.encode_split(&text, &self.steps.splitters, &mut scratch.stages, &mut scratch.merging, ids)
             }
         })
     }
 
-    fn encode_words(&self, text: &str, scratch: &mut Scratch, ids: &mut Vec<u32>) -> Option<()> {
-        let Scratch { words, cache, merging } = scratch;
-        let splitter = &self.steps.splitter;
-        splitter.split(text, words, |part, spans| {
-            cache.encode(part, spans, ids, |word, ids| {
-                splitter.subwords(word).try_for_each(|word| self.model.encode(word, merging, ids))
+    fn encode_split(
+        &self,
+        text: &str,
+        splitters: &[Splitter],
+        stages: &mut [Stage],
+        merging: &mut Workspace,
+        ids: &mut Vec<u32>,
+    ) -> Option<()> {
+        let ([splitter, later_splitters @ ..], [stage, later_stages @ ..]) = (splitters, stages) else {
+            return self.encode_word(text, merging, ids);
+        };
+        splitter.split(text, &mut stage.words, |part, spans| {
+            stage.cache.encode(part, spans, ids, |word, ids| {
+                let encode = |word| self.encode_split(word, later_splitters, later_stages, merging, ids);
+                splitter.subwords(word).try_for_each(encode)
             })
         })
+    }
+
+    fn encode_word(&self, word: &str, merging: &mut Workspace, ids: &mut Vec<u32>) -> Option<()> {
+        match &self.steps.spelled {
+            Some(steps) => steps.split(word, |piece| self.model.encode_bytes(piece, merging, ids)),
+            None => self.model.encode(word, merging, ids),
+        }
     }
 }

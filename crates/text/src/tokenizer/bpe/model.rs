@@ -97,11 +97,30 @@ impl Model {
         self.merge(word, pairs, ids)
     }
 
+    /// The same under a byte-level vocabulary, for a word that may start or end within a character.
+    pub fn encode_bytes(&self, word: &[u8], workspace: &mut Workspace, ids: &mut Vec<u32>) -> Option<()> {
+        if let Ok(word) = str::from_utf8(word) {
+            return self.encode(word, workspace, ids);
+        }
+        if let Some(&id) = self.whole_words.get(word) {
+            ids.push(id);
+            return Some(());
+        }
+        let start = ids.len();
+        self.alphabet.spell_bytes(word, ids)?;
+        self.merge_from(start, &mut workspace.pairs, ids);
+        Some(())
+    }
+
     fn merge(&self, word: &str, pairs: &mut Pairs, ids: &mut Vec<u32>) -> Option<()> {
         let start = ids.len();
         self.alphabet.spell(word, ids)?;
+        self.merge_from(start, pairs, ids);
+        Some(())
+    }
+
+    fn merge_from(&self, start: usize, pairs: &mut Pairs, ids: &mut Vec<u32>) {
         let count = self.merges.apply(&mut ids[start..], pairs);
         ids.truncate(start + count);
-        Some(())
     }
 }

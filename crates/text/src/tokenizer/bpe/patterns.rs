@@ -6,6 +6,7 @@ use bitcannon::{Span, regexes};
 use regex::Regex;
 use serde_json::Value;
 
+use super::delimiters::Delimiters;
 use super::joins::Joins;
 use super::numerals;
 
@@ -22,6 +23,7 @@ pub(super) enum Splitter {
     NumeralsThenGpt2,
     /// Llama 2's and Gemma's tokenizers merge a text whole. That gives the same ids as words that no token spans.
     Gaps(Joins),
+    Delimiters(Delimiters),
 }
 
 /// The regular expressions that `bitcannon` runs with vector instructions.
@@ -45,7 +47,19 @@ pub(super) struct Words {
     spans: Vec<Span>,
 }
 
+impl Words {
+    fn with_room_for(&mut self, text: &str) -> &mut Self {
+        self.spans.resize(text.len().max(self.spans.len()), Span::default());
+        self
+    }
+}
+
 impl Splitter {
+    pub fn of_step(step: &Value) -> Option<Self> {
+        let pattern = Pattern::of_splits(std::slice::from_ref(step));
+        pattern.map(Self::Pattern).or_else(|| Delimiters::of(step).map(Self::Delimiters))
+    }
+
     /// Calls `visit` with each part of the text and its words, until that fails.
     pub fn split(
         &self,
@@ -62,25 +76,32 @@ impl Splitter {
         while !rest.is_empty() {
             let (part, later) = rest.split_at(self.part_length(rest));
             rest = later;
-            words.spans.resize(part.len().max(words.spans.len()), Span::default());
             let count = match self {
-                Self::Pattern(pattern) => pattern.split(part, words, 0),
-                Self::NumeralsThenGpt2 => split_around_numerals(part, words),
-                Self::Gaps(joins) => joins.split(part, &mut words.spans),
+                Self::Pattern(pattern) => pattern.split(part, words.with_room_for(part), 0),
+                Self::NumeralsThenGpt2 => split_around_numerals(part, words.with_room_for(part)),
+                Self::Gaps(joins) => joins.split(part, &mut words.with_room_for(part).spans),
+                Self::Delimiters(delimiters) => {
+                    delimiters.split(part, &mut words.spans);
+                    words.spans.len()
+                }
             };
             visit(part, &words.spans[..count])?;
         }
         Some(())
     }
 
-    /// A part ends where a word surely does. Under every pattern, that is so at a space after a visible ASCII character.
+    /// A part ends where a word surely does. Under each [`Pattern`], that is so at a space after a visible ASCII character.
     fn part_length(&self, text: &str) -> usize {
         let bytes = text.as_bytes();
-        let starts_word = |&at: &usize| match self {
-            Self::Gaps(joins) => text.is_char_boundary(at) && joins.has_gap_at(text, at),
-            _ => bytes[at] == b' ' && bytes[at - 1].is_ascii_graphic(),
+        let mut places = PART_BYTES..bytes.len();
+        let end = match self {
+            Self::Pattern(_) | Self::NumeralsThenGpt2 => {
+                places.find(|&at| bytes[at] == b' ' && bytes[at - 1].is_ascii_graphic())
+            }
+            Self::Gaps(joins) => places.find(|&at| text.is_char_boundary(at) && joins.has_gap_at(text, at)),
+            Self::Delimiters(_) => None,
         };
-        (PART_BYTES..bytes.len()).find(starts_word).unwrap_or(bytes.len())
+        end.unwrap_or(bytes.len())
     }
 
     /// What is still to be split off a word of [`Splitter::split`]. That is done only for a word that is not cached.

@@ -8,14 +8,20 @@ use serde_json::Value;
 
 use super::joins::Joins;
 use super::patterns::{Pattern, Splitter};
+use super::spelled::SpelledSteps;
 use crate::tokenizer::bytes::SPACE;
 use crate::tokenizer::composed::in_nfc;
 use crate::tokenizer::file::File;
 
+/// Each has a cache on every thread, and a frame on the stack.
+const MOST_SPLITTERS: usize = 16;
+
 pub(super) struct Steps {
     pub normalizer: Normalizer,
     pub spacing: Spacing,
-    pub splitter: Splitter,
+    /// Each splits the words of the one before it.
+    pub splitters: Vec<Splitter>,
+    pub spelled: Option<SpelledSteps>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,20 +60,20 @@ impl Steps {
             [step] if step["type"] == "NFC" => Normalizer::Nfc,
             _ => return None,
         };
-        let (bytes, earlier) = file.splitting_steps().split_last()?;
+        let steps = file.splitting_steps();
+        let (earlier, rest) = steps.split_at(steps.iter().position(|step| step["type"] == "ByteLevel")?);
+        let (bytes, later) = rest.split_first()?;
         let adds_prefix_space = bytes["add_prefix_space"].as_bool()?;
-        if bytes["type"] != "ByteLevel" || adds_prefix_space && !earlier.is_empty() {
+        if adds_prefix_space && !earlier.is_empty() {
             return None;
         }
-        let isolates_numerals = |step: &Value| step["type"] == "Digits" && step["individual_digits"] == true;
-        let splitter = match earlier {
-            _ if bytes["use_regex"] == false => Splitter::Pattern(Pattern::of_splits(earlier)?),
-            [] => Splitter::Pattern(Pattern::Gpt2),
-            [step] if isolates_numerals(step) => Splitter::NumeralsThenGpt2,
-            _ => return None,
-        };
         let prefixed = if adds_prefix_space { Prefixed::All } else { Prefixed::None };
-        Some(Self { normalizer, spacing: Spacing { unifies_spaces: false, prefixed }, splitter })
+        Some(Self {
+            normalizer,
+            spacing: Spacing { unifies_spaces: false, prefixed },
+            splitters: splitters(earlier, bytes["use_regex"] != false)?,
+            spelled: if later.is_empty() { None } else { Some(SpelledSteps::of(later)?) },
+        })
     }
 
     fn of_sentence_piece(file: &File) -> Option<Self> {
@@ -90,8 +96,26 @@ impl Steps {
         for (token, _) in file.vocabulary() {
             joins.add_token(with_plain_spaces(token).as_bytes());
         }
-        Some(Self { normalizer, spacing, splitter: Splitter::Gaps(joins) })
+        Some(Self { normalizer, spacing, splitters: vec![Splitter::Gaps(joins)], spelled: None })
     }
+}
+
+/// Those of the steps before `ByteLevel`, which may apply GPT-2's pattern itself.
+fn splitters(steps: &[Value], ends_with_gpt2: bool) -> Option<Vec<Splitter>> {
+    let isolates_numerals = |step: &Value| step["type"] == "Digits" && step["individual_digits"] == true;
+    let (steps, last) = match steps {
+        [earlier @ .., step] if ends_with_gpt2 && isolates_numerals(step) => {
+            (earlier, Some(Splitter::NumeralsThenGpt2))
+        }
+        _ if ends_with_gpt2 => (steps, Some(Splitter::Pattern(Pattern::Gpt2))),
+        _ => (steps, None),
+    };
+    let mut splitters = match Pattern::of_splits(steps) {
+        Some(pattern) => vec![Splitter::Pattern(pattern)],
+        None => steps.iter().map(Splitter::of_step).collect::<Option<_>>()?,
+    };
+    splitters.extend(last);
+    (1..=MOST_SPLITTERS).contains(&splitters.len()).then_some(splitters)
 }
 
 impl Normalizer {

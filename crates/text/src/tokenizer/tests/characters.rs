@@ -2,12 +2,15 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use tokenizers_exact::pre_tokenizers::digits::Digits;
+use tokenizers_exact::pre_tokenizers::punctuation::Punctuation;
+use tokenizers_exact::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 use unicode_normalization_alignments::UnicodeNormalization;
 
 use super::{LLAMA_3, byte_level, isolating, load_both, text};
 use crate::tokenizer::bytes::byte_characters;
 use crate::tokenizer::composed::in_nfc;
-use crate::tokenizer::unicode::has_recent_character;
+use crate::tokenizer::unicode::{has_recent_character, is_numeral, is_punctuation};
 
 /// Its ids show every byte of a text, and where each word ends.
 fn revealing(normalizer: Value, splitter: Value) -> Value {
@@ -76,4 +79,17 @@ fn normalizing_about_some_characters_gives_the_nfc_of_the_whole() {
     for _ in 0..20_000 {
         assert_same(&text(&mut random, &pieces));
     }
+}
+
+#[test]
+fn digits_and_punctuation_are_those_of_the_exact_library() {
+    let text = String::from_iter((char::MIN..='\u{2ffff}').flat_map(|character| ['a', character]));
+    let cut_off = |step: &dyn PreTokenizer| {
+        let mut words = PreTokenizedString::from(text.as_str());
+        step.pre_tokenize(&mut words).unwrap();
+        let words = words.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        String::from_iter(words.into_iter().skip(1).step_by(2).map(|(word, ..)| word))
+    };
+    assert_eq!(cut_off(&Digits::new(true)), String::from_iter(text.matches(is_numeral)));
+    assert_eq!(cut_off(&Punctuation::default()), String::from_iter(text.matches(is_punctuation)));
 }

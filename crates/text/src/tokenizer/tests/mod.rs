@@ -38,20 +38,35 @@ fn isolating(pattern: &str) -> Value {
     json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
 }
 
+fn sequence(steps: impl IntoIterator<Item = Value>) -> Value {
+    json!({"type": "Sequence", "pretokenizers": Value::from_iter(steps)})
+}
+
 /// Each family's normalizer and pre-tokenizer, and whether its vocabulary has every byte.
 fn families() -> Vec<(Value, Value, bool)> {
-    let after = |first: Value, regex| json!({"type": "Sequence", "pretokenizers": [first, byte_level(false, regex)]});
+    let after = |first: Value, regex| sequence([first, byte_level(false, regex)]);
+    let digits = json!({"type": "Digits", "individual_digits": true});
     let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
+    let falcon = sequence([
+        json!({"type": "Punctuation", "behavior": "Contiguous"}),
+        byte_level(false, true),
+        json!({"type": "Digits", "individual_digits": false}),
+        isolating("[0-9][0-9][0-9]"),
+    ]);
+    let [lines, letters, punctuation] = [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"].map(isolating);
+    let deep_seek_coder = sequence([lines, letters, punctuation, digits.clone(), byte_level(false, false)]);
     vec![
         (json!({"type": "NFC"}), byte_level(false, true), true),
         (Value::Null, byte_level(true, true), true),
-        (Value::Null, after(json!({"type": "Digits", "individual_digits": true}), true), false),
+        (Value::Null, after(digits, true), false),
         (Value::Null, after(isolating(LLAMA_3), false), true),
         (json!({"type": "NFC"}), after(isolating(&LLAMA_3.replace("{1,3}", "")), false), true),
         (json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}), Value::Null, true),
         (Value::Null, metaspace, true),
         (spaces, Value::Null, true),
+        (Value::Null, falcon, true),
+        (Value::Null, deep_seek_coder, true),
     ]
 }
 
@@ -158,7 +173,8 @@ fn long_texts_and_full_caches_change_no_id() {
 #[test]
 fn a_file_in_the_format_of_version_1_keeps_its_wrapping() {
     let mut random = Rng::with_seed(12);
-    for family in families() {
+    // 1.x cannot run the steps of the last two.
+    for family in families().into_iter().rev().skip(2) {
         let mut json = train(&mut random, family, false);
         let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
         let text = |name| json!({"Sequence": {"id": name, "type_id": 0}});

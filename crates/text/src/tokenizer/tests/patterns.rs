@@ -1,4 +1,4 @@
-//! `bitcannon` runs each well-known pattern as a machine of its own, where 0.23 runs the regular expression.
+//! Words against those of 0.23, which runs each step over the whole text and each pattern as a regular expression.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,9 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tokenizers_exact::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
 
-use super::{LLAMA_3, byte_characters, byte_level, isolating, load_both, own_ids, text};
+use super::{
+    LLAMA_3, assert_same_ids_and_offsets, byte_characters, byte_level, isolating, load_both, own_ids, sequence, text,
+};
 
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 /// Something of each class that the patterns tell apart.
@@ -67,8 +69,7 @@ fn each_pattern_splits_as_its_regular_expression_does() {
         let mut texts = Vec::from_iter((0..500).map(|_| long_text()));
         texts.push(texts.concat());
         let unassigned = String::from("あ\u{3097}あ あ\u{3040}ー");
-        let splitter =
-            json!({"type": "Sequence", "pretokenizers": ([&steps[..], std::slice::from_ref(&bytes)].concat())});
+        let splitter = sequence(steps.into_iter().chain([bytes.clone()]));
         let model = model_of_whole_words(&splitter, &[&texts[..], std::slice::from_ref(&unassigned)].concat());
         let (ours, exact) =
             load_both(&json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "model": model}));
@@ -76,6 +77,42 @@ fn each_pattern_splits_as_its_regular_expression_does() {
         for text in &texts {
             let expected = exact.encode_fast(text.as_str(), false).unwrap();
             assert_eq!(own_ids(&ours, text).as_deref(), Some(expected.get_ids()), "{text:?} under {splitter}");
+        }
+    }
+}
+
+fn random_step(random: &mut Rng) -> Value {
+    let behaviors = ["Isolated", "Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext"];
+    let behavior = random.choice(behaviors);
+    // Some match the empty text, and some look at the ends of the piece that they are given.
+    let expressions =
+        [LLAMA_3, r"\s?\p{L}+", r"[\r\n]", r"\s+$", r"^.", r"\p{N}{1,3}", r"(?=(\d{3})+(?!\d))", r"s*", r"\b"];
+    let pattern = match random.usize(..6) {
+        0 => return json!({"type": "Digits", "individual_digits": random.bool()}),
+        1 => return json!({"type": "Punctuation", "behavior": behavior}),
+        2 => json!({"String": random.choice([" ", ".", "ll"])}),
+        _ => json!({"Regex": random.choice(expressions)}),
+    };
+    json!({"type": "Split", "pattern": pattern, "behavior": behavior, "invert": random.usize(..4) == 0})
+}
+
+#[test]
+fn any_steps_around_the_bytes_split_as_they_do_in_the_exact_library() {
+    let mut random = Rng::with_seed(14);
+    for _ in 0..400 {
+        let mut steps = Vec::from_iter((0..random.usize(..4)).map(|_| random_step(&mut random)));
+        steps.push(byte_level(steps.is_empty() && random.bool(), steps.is_empty() || random.bool()));
+        let later_steps = random.choice([0, 0, 1, 2]).unwrap();
+        steps.extend((0..later_steps).map(|_| random_step(&mut random)));
+        let splitter = sequence(steps);
+        let mut texts = Vec::from_iter((0..40).map(|_| text(&mut random, &PIECES)));
+        texts.push(texts.concat());
+        let model = model_of_whole_words(&splitter, &texts);
+        let (ours, exact) =
+            load_both(&json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "model": model}));
+        for text in &texts {
+            assert!(own_ids(&ours, text).is_some(), "{text:?} under {splitter}");
+            assert_same_ids_and_offsets(&ours, &exact, text, &splitter.to_string());
         }
     }
 }
