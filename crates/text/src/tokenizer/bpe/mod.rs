@@ -13,6 +13,7 @@ mod merges;
 mod model;
 mod numerals;
 mod patterns;
+mod recent;
 mod spelled;
 mod steps;
 mod tournament;
@@ -23,6 +24,7 @@ use added::{AddedTokens, Piece};
 use cache::WordCache;
 use model::{Model, Workspace};
 use patterns::{Splitter, Words};
+use recent::RecentPieces;
 use steps::{Normalizer, Steps};
 use thread_local::ThreadLocal;
 
@@ -33,6 +35,7 @@ pub(super) struct Bpe {
     raw_tokens: AddedTokens,
     normalized_tokens: AddedTokens,
     model: Model,
+    recent: ThreadLocal<RefCell<RecentPieces>>,
     scratch: ThreadLocal<RefCell<Scratch>>,
 }
 
@@ -66,6 +69,7 @@ impl Bpe {
             normalized_tokens: AddedTokens::new(&normalized, steps.normalizer)?,
             model: Model::new(file, &token_ids)?,
             steps,
+            recent: ThreadLocal::new(),
             scratch: ThreadLocal::new(),
         })
     }
@@ -73,13 +77,16 @@ impl Bpe {
     /// `None` for a text that needs the unknown token, and for a few that 0.23 reads oddly.
     pub fn encode(&self, text: &str) -> Option<Vec<u32>> {
         let scratch = &mut *self.scratch.get_or(|| self.new_scratch().into()).borrow_mut();
+        let mut recent = self.recent.get_or(|| RecentPieces::none().into()).borrow_mut();
         let mut ids = Vec::with_capacity(text.len() / 3 + 8);
         self.raw_tokens.split(text, |piece| match piece {
             Piece::Token(id) => {
                 ids.push(id);
                 Some(())
             }
-            Piece::Text { text, is_first } => self.encode_raw(text, is_first, scratch, &mut ids),
+            // The first may be spaced otherwise than the rest, and is mostly a whole document.
+            Piece::Text { text, is_first: true } => self.encode_raw(text, true, scratch, &mut ids),
+            Piece::Text { text, .. } => recent.encode(text, &mut ids, |ids| self.encode_raw(text, false, scratch, ids)),
         })?;
         Some(ids)
     }
