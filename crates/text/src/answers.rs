@@ -225,7 +225,7 @@ impl Conversation<'_> {
     }
 
     fn has_generation_prompt(&self, index: usize) -> bool {
-        index > 0 && self.template.mentions("add_generation_prompt")
+        index > 0 && self.template.has_generation_prompt
     }
 
     fn render(&self, count: usize, generation_prompt: bool) -> Result<String, Fault> {

@@ -8,9 +8,14 @@ pub(crate) fn holds_near_end(text: &str, part: &str) -> bool {
     memchr::memrchr_iter(first, end).any(|at| end[at..].starts_with(part.as_bytes())) || text.contains(part)
 }
 
-/// What follows `part`, which has been trimmed and is likely to open the text.
+/// What follows `part`, which has been trimmed and is likely to open the text, or to follow a few tags.
 pub(crate) fn after_first<'a>(text: &'a str, part: &str) -> Option<&'a str> {
-    text.trim_start().strip_prefix(part).or_else(|| Some(text.split_once(part)?.1))
+    const HEAD: usize = 16;
+    if let Some(rest) = text.trim_start().strip_prefix(part) {
+        return Some(rest);
+    }
+    let from_head = &text[text.find(&part[..part.ceil_char_boundary(HEAD)])?..];
+    from_head.strip_prefix(part).or_else(|| Some(from_head.split_once(part)?.1))
 }
 
 /// The bytes of the whole characters that both texts open with.
@@ -41,4 +46,21 @@ pub(crate) fn telling_stretch(text: &str) -> &str {
     let stretches = end.split(|c: char| c.is_ascii_control() || matches!(c, '"' | '\\' | '/' | '<' | '>'));
     let longest = stretches.map(str::trim).filter(|stretch| *stretch != "think").max_by_key(|stretch| stretch.len());
     longest.filter(|stretch| !stretch.is_empty()).unwrap_or(if text.ends_with("think>") { "" } else { end.trim() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::after_first;
+
+    #[test]
+    fn a_part_is_found_where_a_general_search_finds_it() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut text =
+            |most| String::from_iter((0..random.usize(1..most)).map(|_| random.choice(['語', '語', 'a']).unwrap()));
+        for _ in 0..5000 {
+            let whole = text(200);
+            let part = text(12);
+            assert_eq!(after_first(&whole, &part), whole.split_once(&part).map(|(_, rest)| rest), "{part} in {whole}");
+        }
+    }
 }

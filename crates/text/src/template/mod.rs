@@ -63,6 +63,7 @@ pub struct Template {
     pub(crate) is_bare: bool,
     /// Whether it leaves EOS to be added as to a document.
     pub is_open_ended: bool,
+    pub(crate) has_generation_prompt: bool,
     knows_developer: bool,
     wants_parts: OnceLock<bool>,
     wants_wrapped_tools: OnceLock<bool>,
@@ -154,6 +155,7 @@ impl Template {
             environment,
             is_bare: sources.values().any(|source| [TRANSCRIPT, PROMPTER].contains(&source.as_str())),
             is_open_ended: sources.values().any(|source| source == TRANSCRIPT),
+            has_generation_prompt: sources.values().any(|source| source.contains("add_generation_prompt")),
             knows_developer: sources.values().any(names_developer),
             sources,
             marks,
