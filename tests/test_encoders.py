@@ -109,7 +109,7 @@ def test_shards_with_and_without_token_types_do_not_merge(bert):
     path = Path(bert, "tokenizer_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"model_input_names": ["input_ids"]}))
     tokenmill.score(pairs, bert, shard="2/2", out="out.jsonl")
-    with pytest.raises(tokenmill.Error, match="tokenizer"):
+    with pytest.raises(tokenmill.Error, match="token types"):
         tokenmill.merge(sorted(Path().glob("out-*.jsonl")), out="all.jsonl")
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -124,6 +125,17 @@ def test_shards_of_other_rows_in_memory_do_not_merge(pairs, held_as):
         tokenmill.convert(held_as(other), shard="2/2", out="out.jsonl", overwrite=True)
         with pytest.raises(tokenmill.Error, match="in `data`"):
             tokenmill.merge("out.jsonl", out="out.jsonl")
+
+
+def test_a_shard_that_has_no_fingerprint_hides_no_difference_between_the_others(pairs):
+    for shard, rows in [("1/3", pairs), ("2/3", pairs), ("3/3", pairs[::-1])]:
+        tokenmill.convert(rows, shard=shard, out="out.jsonl")
+    meta = Path("out-00001-of-00003.jsonl.meta.json")
+    as_first_released, count = re.subn(r',\s*"rows_in_memory": \d+', "", meta.read_text())
+    meta.write_text(as_first_released)
+    assert count == 1
+    with pytest.raises(tokenmill.Error, match="in `data`"):
+        tokenmill.merge("out.jsonl", out="out.jsonl")
 
 
 def test_shards_of_one_table_merge_however_it_is_cut_into_batches():

@@ -135,6 +135,24 @@ def test_a_change_is_noticed_and_never_mixed_in(small, cli):
     assert job.take() == restarted
 
 
+@pytest.mark.parametrize("later_side", ["right", "left"])
+def test_huginns_rows_are_all_padded_on_one_side(model, cli, later_side):
+    def fill_early():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+
+    datasets.Dataset.from_dict({"q": ["Why?"] * 5000, "a": ["So."] * 5000}).save_to_disk("chats")
+    config = Path(shutil.copytree(model, "tiny"), "tokenizer_config.json")
+    words = ["compat", "huginn", "--tokenizer_name", "tiny", "--dataset_location", "chats", "--save_path", "out"]
+    words += ["--q_col", "q", "--a_col", "a", "--max_length", 511, "--batch_size", 100]
+    words += ["--pack", False, "--wrapped_packing", False]
+    cli(*words, code=1, env=EAGER, preexec_fn=fill_early)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"padding_side": later_side}))
+    assert ("resumed after" in cli(*words).stderr) == (later_side == "right")
+    [folder] = Path("out").glob("*/tiny/del/dataset")
+    assert {mask[0] for mask in datasets.load_from_disk(folder)["attention_mask"]} == {int(later_side == "right")}
+
+
 def test_a_later_row_that_changes_a_columns_type_is_noticed(cli):
     """The file is too large to be hashed whole, and keeps its size."""
     job = Job("convert", None)

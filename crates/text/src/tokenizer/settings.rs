@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use tokenmill_hub::Repo;
 use tokenmill_record::json;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::class_defaults;
 use crate::{Error, Result};
@@ -28,7 +27,7 @@ pub struct Settings {
     /// Where transformers cuts a text, if it is asked to.
     pub model_max_length: Option<u64>,
     /// Whether a model is told which text of a pair each token is of.
-    pub(super) gives_token_types: bool,
+    pub gives_token_types: bool,
     pub pads_left: bool,
     pub cuts_left: bool,
 }
@@ -72,11 +71,6 @@ impl Settings {
             pads_left,
             cuts_left,
         })
-    }
-
-    /// Of those that change a result, and that the tokenizer's own fingerprint leaves out.
-    pub fn fingerprint(&self) -> u64 {
-        xxh3_64(&[self.gives_token_types, self.pads_left, self.cuts_left].map(u8::from))
     }
 
     pub fn token(&self, name: &str) -> Option<&str> {

@@ -97,6 +97,10 @@ impl Huginn {
         let mut plan = Plan::new(self.settings(), &input)?;
         plan.settings.seq_len = Some(self.length());
         encoding.describe(&mut plan);
+        if self.is_chat() {
+            let settings = &encoding.tokenizer.settings;
+            plan.settings.later.left_sides = Some([settings.pads_left, settings.cuts_left]);
+        }
         let total = input.dataset.source.count()?.min(self.max_samples.unwrap_or(u64::MAX));
         let count = self.num_proc.get().min(total);
         let part_ends: Vec<u64> = (1..=count).map(|index| Shard { index, count }.of(total).end).collect();

@@ -121,7 +121,6 @@ impl<'a> Encoding<'a> {
         let template = self.template.as_ref();
         plan.settings.text = Some(self.options.into());
         plan.settings.tokenizer = Some(self.tokenizer.fingerprint());
-        plan.settings.tokenizer_config = Some(self.tokenizer.settings.fingerprint());
         plan.settings.chat_template = template.map(Template::fingerprint);
         plan.model.tokenizer = Some(self.repo.name().into());
         plan.model.tokenizer_revision = self.repo.commit().map(String::from);

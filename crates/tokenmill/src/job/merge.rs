@@ -10,7 +10,7 @@ use tokenmill_record::quoted;
 
 use super::pack::with_seq_lengths_for;
 use crate::account::Ledger;
-use crate::options::OutputOptions;
+use crate::options::{LaterSettings, OutputOptions};
 use crate::output::arrays::with_labels;
 use crate::output::{
     DROPPED, Destination, META, Meta, Output, Part, RESUMED_NOTE, read_dropped, read_measures, shard_path,
@@ -82,12 +82,17 @@ impl Merge {
         let mut files: Vec<ShardFile> = self.paths()?.into_iter().map(ShardFile::open).collect::<Result<_>>()?;
         files.sort_by_key(|file| file.shard.index);
         let first = files.first().ok_or_else(|| Error::Usage("name the shards to merge".into()))?;
-        for (previous, file) in files.iter().zip(&files[1..]) {
-            let differences = first.differences(file);
+        // A shard of the first release would let any later settings pass.
+        let has_later_settings = |file: &&ShardFile| file.meta.plan.settings.later != LaterSettings::default();
+        let reference = files.iter().find(has_later_settings).unwrap_or(first);
+        for file in &files {
+            let differences = reference.differences(file);
             if !differences.is_empty() {
-                let cause = format!("it differs from {} in {}", first.path.display(), quoted(differences));
+                let cause = format!("it differs from {} in {}", reference.path.display(), quoted(differences));
                 return Err(Error::at(&file.path, cause));
             }
+        }
+        for [previous, file] in files.array_windows() {
             if file.shard == previous.shard {
                 let cause = format!("shard {} is given twice, also as {}", file.shard, previous.path.display());
                 return Err(Error::at(&file.path, cause));

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 pub use model::{EngineChoice, EngineOptions, LayerSet, Layers, ModelJob, Pool, ReadAt};
 use serde::{Deserialize, Serialize};
-pub(crate) use settings::{ChoiceSettings, HuginnSettings, JobSettings, PackSettings, Settings};
+pub(crate) use settings::{ChoiceSettings, HuginnSettings, JobSettings, LaterSettings, PackSettings, Settings};
 
 /// Where the result goes. By default it is handed back in memory, as [`crate::Finished::batches`].
 #[derive(Clone, Debug, Default)]

@@ -37,14 +37,8 @@ pub(crate) struct Settings {
     pub dtype: Option<Dtype>,
 
     // The fingerprints of what it reads beside the input's files.
-    /// The first release did not store it, so it is compared only where both sides have it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rows_in_memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<u64>,
-    /// Of what its config says about token types and sides. It too is compared only where both sides have it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tokenizer_config: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,9 +49,40 @@ pub(crate) struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub merged: Option<Vec<(NaiveDateTime, u64)>>,
 
+    #[serde(flatten)]
+    pub later: LaterSettings,
+
     /// Only unfinished work has it here, so that the shards of one job have equal settings.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
+}
+
+/// The first release did not store these, so each is compared only where both sides have it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LaterSettings {
+    /// Their fingerprint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows_in_memory: Option<u64>,
+    /// Whether the tokenizer gives an encoder its token types.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_types: Option<bool>,
+    /// Whether the tokenizer pads on the left, and whether it cuts there, for a job that follows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_sides: Option<[bool; 2]>,
+}
+
+impl LaterSettings {
+    fn differences(&self, other: &Self) -> Vec<String> {
+        fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
+            ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
+        }
+        let comparisons = [
+            ("data", differ(self.rows_in_memory, other.rows_in_memory)),
+            ("token types", differ(self.token_types, other.token_types)),
+            ("the tokenizer's sides", differ(self.left_sides, other.left_sides)),
+        ];
+        comparisons.into_iter().filter(|&(_, differs)| differs).map(|(name, _)| name.into()).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -249,13 +274,12 @@ impl Settings {
             seq_len: None,
             strategy: None,
             dtype: None,
-            rows_in_memory: None,
             tokenizer: None,
-            tokenizer_config: None,
             chat_template: None,
             model: None,
             scores: None,
             merged: None,
+            later: LaterSettings::default(),
             shard: None,
         }
     }
@@ -263,8 +287,7 @@ impl Settings {
     /// The names of the settings that differ, spelled as their flags are.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let [ours, theirs] = [self, other].map(|settings| Self {
-            rows_in_memory: None,
-            tokenizer_config: None,
+            later: LaterSettings::default(),
             input: settings.input.unpinned(),
             ..settings.clone()
         });
@@ -274,15 +297,7 @@ impl Settings {
                 [ours, theirs].map(|settings| json!(settings).as_object().cloned().unwrap_or_default());
             names = differing_keys(&ours, &theirs);
         }
-        let later_fingerprints = [
-            ("data", self.rows_in_memory.zip(other.rows_in_memory)),
-            ("tokenizer", self.tokenizer_config.zip(other.tokenizer_config)),
-        ];
-        for (name, both) in later_fingerprints {
-            if both.is_some_and(|(ours, theirs)| ours != theirs) && !names.iter().any(|listed| listed == name) {
-                names.push(name.into());
-            }
-        }
+        names.extend(self.later.differences(&other.later));
         names
     }
 }

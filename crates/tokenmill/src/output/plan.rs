@@ -10,7 +10,7 @@ use tokenmill_text::OVER_THE_LIMIT;
 use super::token_origin::{IDS, TokenOrigin, TokenOrigins};
 use crate::account::Tally;
 use crate::input::Input;
-use crate::options::{JobSettings, Settings};
+use crate::options::{JobSettings, LaterSettings, Settings};
 use crate::{Count, Result, Summary};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -101,7 +101,10 @@ impl Plan {
             model: ModelNames::default(),
             settings: Settings {
                 layout: input.new_layout,
-                rows_in_memory: source.memory_fingerprint(&input.unread()),
+                later: LaterSettings {
+                    rows_in_memory: source.memory_fingerprint(&input.unread()),
+                    ..Default::default()
+                },
                 ..Settings::new(job, input.settings()?)
             },
             text_layout: input.text_layout(),

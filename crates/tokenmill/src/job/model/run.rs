@@ -86,6 +86,9 @@ fn describe(setup: &Setup, read_outs: &ReadOuts, plan: &mut Plan) {
     plan.settings.dtype = Some(setup.facts.dtype);
     plan.settings.engine = setup.options.engine;
     plan.settings.also = setup.options.also.clone();
+    if setup.facts.is_encoder {
+        plan.settings.later.token_types = Some(setup.encoding.tokenizer.settings.gives_token_types);
+    }
     plan.model.name = Some(setup.name.into());
     plan.model.revision = setup.facts.revision.clone();
     if let Model::Native { checkpoint, .. } = &setup.model {
