@@ -10,6 +10,7 @@ pub(crate) fn holds_near_end(text: &str, part: &str) -> bool {
 
 /// What follows `part`, which has been trimmed and is likely to open the text, or to follow a few tags.
 pub(crate) fn after_first<'a>(text: &'a str, part: &str) -> Option<&'a str> {
+    // Setting up a search takes time for each byte of what is sought.
     const HEAD: usize = 16;
     if let Some(rest) = text.trim_start().strip_prefix(part) {
         return Some(rest);

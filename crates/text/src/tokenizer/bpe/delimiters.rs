@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use bitcannon::Span;
+use memchr::memmem;
 use serde::Deserialize;
 use serde_json::Value;
+use tokenizers_exact::pre_tokenizers::split::SplitPattern;
 use tokenizers_exact::utils::SysRegex;
 use tokenizers_exact::{PreTokenizerWrapper, SplitDelimiterBehavior as Behavior};
 
@@ -20,6 +22,7 @@ pub(super) struct Delimiters {
 enum Finder {
     /// The engine is that of 0.23, since engines differ in their syntax and their Unicode tables.
     Regex(SysRegex),
+    Literal(Box<memmem::Finder<'static>>),
     Class(fn(char) -> bool),
 }
 
@@ -28,7 +31,13 @@ impl Delimiters {
         let of_class = |class, behavior| Self { finder: Finder::Class(class), behavior, is_inverted: false };
         Some(match PreTokenizerWrapper::deserialize(step).ok()? {
             PreTokenizerWrapper::Split(split) => {
-                Self { finder: Finder::Regex(split.regex), behavior: split.behavior, is_inverted: split.invert }
+                let finder = match &split.pattern {
+                    SplitPattern::String(literal) if !literal.is_empty() => {
+                        Finder::Literal(memmem::Finder::new(literal).into_owned().into())
+                    }
+                    _ => Finder::Regex(split.regex),
+                };
+                Self { finder, behavior: split.behavior, is_inverted: split.invert }
             }
             PreTokenizerWrapper::Digits(digits) if digits.individual_digits => of_class(is_numeral, Behavior::Isolated),
             PreTokenizerWrapper::Digits(_) => of_class(is_numeral, Behavior::Contiguous),
@@ -72,6 +81,10 @@ impl Delimiters {
         };
         match &self.finder {
             Finder::Regex(regex) => regex.find_iter(text).for_each(visit_match),
+            Finder::Literal(finder) => {
+                let length = finder.needle().len();
+                finder.find_iter(text.as_bytes()).map(|start| (start, start + length)).for_each(visit_match);
+            }
             Finder::Class(class) => {
                 text.match_indices(class).map(|(start, found)| (start, start + found.len())).for_each(visit_match);
             }

@@ -45,11 +45,11 @@ struct Scratch {
     merging: Workspace,
 }
 
-/// Each splitter has a cache of its own, so the later ones see only the words that are new.
-#[derive(Default)]
+/// The working memory of one splitter.
 struct Stage {
     words: Words,
-    cache: WordCache,
+    /// The splitters after the one that makes words have none, since they see only the words that are new.
+    cache: Option<WordCache>,
 }
 
 impl Bpe {
@@ -92,8 +92,10 @@ impl Bpe {
     }
 
     fn new_scratch(&self) -> Scratch {
-        let stages = self.steps.splitters.iter().map(|_| Stage::default()).collect();
-        Scratch { stages, merging: Workspace::default() }
+        let splitters = &self.steps.splitters;
+        let last_cached = splitters.iter().position(Splitter::cuts_between_words).unwrap_or(splitters.len());
+        let stage = |index| Stage { words: Words::default(), cache: (index <= last_cached).then(WordCache::default) };
+        Scratch { stages: (0..splitters.len()).map(stage).collect(), merging: Workspace::default() }
     }
 
     fn encode_raw(&self, raw: &str, is_raw_first: bool, scratch: &mut Scratch, ids: &mut Vec<u32>) -> Option<()> {
@@ -109,6 +111,7 @@ impl Bpe {
         })
     }
 
+    /// Splits the text by the first splitter, and each piece by the rest. What no splitter is left for is merged.
     fn encode_split(
         &self,
         text: &str,
@@ -120,11 +123,13 @@ impl Bpe {
         let ([splitter, later_splitters @ ..], [stage, later_stages @ ..]) = (splitters, stages) else {
             return self.encode_word(text, merging, ids);
         };
-        splitter.split(text, &mut stage.words, |part, spans| {
-            stage.cache.encode(part, spans, ids, |word, ids| {
-                let encode = |word| self.encode_split(word, later_splitters, later_stages, merging, ids);
-                splitter.subwords(word).try_for_each(encode)
-            })
+        let mut encode_piece = |piece: &str, ids: &mut Vec<u32>| {
+            let encode = |word| self.encode_split(word, later_splitters, later_stages, merging, ids);
+            splitter.subwords(piece).try_for_each(encode)
+        };
+        splitter.split(text, &mut stage.words, |part, spans| match &mut stage.cache {
+            Some(cache) => cache.encode(part, spans, ids, &mut encode_piece),
+            None => spans.iter().try_for_each(|span| encode_piece(&part[span.range()], ids)),
         })
     }
 

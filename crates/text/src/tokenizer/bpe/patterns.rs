@@ -60,6 +60,14 @@ impl Splitter {
         pattern.map(Self::Pattern).or_else(|| Delimiters::of(step).map(Self::Delimiters))
     }
 
+    /// Some steps cut only at lines, numbers or punctuation.
+    pub fn cuts_between_words(&self) -> bool {
+        let Self::Delimiters(delimiters) = self else { return true };
+        let mut words = Vec::new();
+        delimiters.split("two words", &mut words);
+        words.len() > 1
+    }
+
     /// Calls `visit` with each part of the text and its words, until that fails.
     pub fn split(
         &self,

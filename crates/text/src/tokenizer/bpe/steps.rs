@@ -13,7 +13,7 @@ use crate::tokenizer::bytes::SPACE;
 use crate::tokenizer::composed::in_nfc;
 use crate::tokenizer::file::File;
 
-/// Each has a cache on every thread, and a frame on the stack.
+/// Each takes a frame of the stack.
 const MOST_SPLITTERS: usize = 16;
 
 pub(super) struct Steps {
@@ -100,7 +100,8 @@ impl Steps {
     }
 }
 
-/// Those of the steps before `ByteLevel`, which may apply GPT-2's pattern itself.
+/// The splitters for the steps before `ByteLevel`, and for that step's own use of GPT-2's pattern. With none, no word
+/// could be cached, so the library is as good.
 fn splitters(steps: &[Value], ends_with_gpt2: bool) -> Option<Vec<Splitter>> {
     let isolates_numerals = |step: &Value| step["type"] == "Digits" && step["individual_digits"] == true;
     let (steps, last) = match steps {

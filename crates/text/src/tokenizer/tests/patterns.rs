@@ -90,7 +90,7 @@ fn random_step(random: &mut Rng) -> Value {
     let pattern = match random.usize(..6) {
         0 => return json!({"type": "Digits", "individual_digits": random.bool()}),
         1 => return json!({"type": "Punctuation", "behavior": behavior}),
-        2 => json!({"String": random.choice([" ", ".", "ll"])}),
+        2 => json!({"String": random.choice([" ", ".", "ll", "語", ""])}),
         _ => json!({"Regex": random.choice(expressions)}),
     };
     json!({"type": "Split", "pattern": pattern, "behavior": behavior, "invert": random.usize(..4) == 0})
