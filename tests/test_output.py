@@ -128,8 +128,8 @@ def test_shards_of_other_rows_in_memory_do_not_merge(pairs, held_as):
 
 
 def test_a_shard_that_has_no_fingerprint_hides_no_difference_between_the_others(pairs):
-    for shard, rows in [("1/3", pairs), ("2/3", pairs), ("3/3", pairs[::-1])]:
-        tokenmill.convert(rows, shard=shard, out="out.jsonl")
+    for shard, source in [("1/3", pairs), ("2/3", pairs), ("3/3", pairs[::-1])]:
+        tokenmill.convert(source, shard=shard, out="out.jsonl")
     meta = Path("out-00001-of-00003.jsonl.meta.json")
     as_first_released, count = re.subn(r',\s*"rows_in_memory": \d+', "", meta.read_text())
     meta.write_text(as_first_released)
