@@ -139,13 +139,16 @@ impl WeightSource {
 
         let mut base_names = BaseNames::new(self, spec, prefix);
         let (updates, whole): (Vec<_>, Vec<_>) = entries.into_iter().partition(|(name, _)| names_an_update(name));
+        let mut replacements = Vec::new();
         for (stored_name, entry) in whole {
             let name = unwrapped(&stored_name);
             let name = base_names.find(&name).unwrap_or(name);
             base_names.known.insert(name.clone());
-            self.remove_narrow_parts(&name, adapter.file);
-            self.tensors.insert(name, (adapter.file, entry));
+            self.remove_narrow_parts(&name);
+            replacements.push((name, (adapter.file, entry)));
         }
+        // Only now, so that the adapter's own scales are not removed with the base's.
+        self.tensors.extend(replacements);
         for (stored_name, entry) in updates {
             let added = adapter.add_update(&stored_name, &base_names);
             added.map_err(|cause| Error::file(&adapter.repo, file_name, cause))?;

@@ -73,13 +73,10 @@ pub(super) struct NarrowTensors {
 }
 
 impl WeightSource {
-    /// For a weight that an adapter replaces. Those in the adapter's own file stay.
-    pub(super) fn remove_narrow_parts(&mut self, weight: &str, adapter_file: usize) {
+    /// For a weight that an adapter replaces.
+    pub(super) fn remove_narrow_parts(&mut self, weight: &str) {
         for suffix in SCALE_SUFFIXES.iter().chain(&MXFP4_SUFFIXES) {
-            let name = format!("{weight}{suffix}");
-            if self.tensors.get(&name).is_some_and(|(file, _)| *file != adapter_file) {
-                self.tensors.remove(&name);
-            }
+            self.tensors.remove(&format!("{weight}{suffix}"));
         }
     }
 
