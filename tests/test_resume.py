@@ -93,13 +93,17 @@ def test_a_signal_stops_cleanly_and_the_same_command_carries_on(model, cli, name
     assert "resumed after" in cli(*job.words).stderr and job.take() == expected
 
 
-@pytest.mark.parametrize("name", ["embed", "wrapped"])
-def test_a_full_disk_loses_no_work(model, cli, name):
-    def fill_at():
+def disk_that_fills_at(limit):
+    def set_limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    job, limit = Job(name, model), 50_000 if name == "embed" else 4_000_000
+    return set_limit
+
+
+@pytest.mark.parametrize("name", ["embed", "wrapped"])
+def test_a_full_disk_loses_no_work(model, cli, name):
+    job, fill_at = Job(name, model), disk_that_fills_at(50_000 if name == "embed" else 4_000_000)
     cli(*job.words)
     expected = job.take()
     assert "File too large" in cli(*job.words, code=1, env=EAGER, preexec_fn=fill_at).stderr and not job.out.exists()
@@ -137,16 +141,12 @@ def test_a_change_is_noticed_and_never_mixed_in(small, cli):
 
 @pytest.mark.parametrize("later_side", ["right", "left"])
 def test_huginns_rows_are_all_padded_on_one_side(model, cli, later_side):
-    def fill_early():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-
     datasets.Dataset.from_dict({"q": ["Why?"] * 5000, "a": ["So."] * 5000}).save_to_disk("chats")
     config = Path(shutil.copytree(model, "tiny"), "tokenizer_config.json")
     words = ["compat", "huginn", "--tokenizer_name", "tiny", "--dataset_location", "chats", "--save_path", "out"]
     words += ["--q_col", "q", "--a_col", "a", "--max_length", 511, "--batch_size", 100]
     words += ["--pack", False, "--wrapped_packing", False]
-    cli(*words, code=1, env=EAGER, preexec_fn=fill_early)
+    cli(*words, code=1, env=EAGER, preexec_fn=disk_that_fills_at(500_000))
     config.write_text(json.dumps(json.loads(config.read_text()) | {"padding_side": later_side}))
     assert ("resumed after" in cli(*words).stderr) == (later_side == "right")
     [folder] = Path("out").glob("*/tiny/del/dataset")
