@@ -19,6 +19,6 @@ mod writer;
 pub use encoder::{Encoder, Text};
 pub use error::{Error, Result};
 pub use options::{Bos, LabelOptions, Overflow, TextOptions, TextSettings, TrainOn};
-pub use template::{Expression, MISSING_VALUE_WORDS, PROMPTER_TOKENS, Purpose, Template, jinja_value, strip};
+pub use template::{Expression, MISSING_VALUE_WORDS, PROMPTER_TOKENS, Purpose, Template};
 pub use tokenizer::{Frame, Offsets, Settings, Tokenizer};
 pub use tokens::{IGNORE, OVER_THE_LIMIT, Tokens};

@@ -1,25 +1,26 @@
 //! Most templates end with a generation prompt that no conversation changes. Knowing it saves a rendering for each row.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
-use minijinja::{Environment, context};
+use tokenmill_jinja::Section;
 use tokenmill_record::{Chat, Message, USER};
 
 use super::Template;
-use super::rewrite::statements;
 
+/// What a conversation gives, and what makes the values that it could change.
+const VARYING: [&str; 5] = ["messages", "tools", "namespace", "cycler", "joiner"];
 const FLAG: &str = "add_generation_prompt";
 
 pub(super) struct FixedPrompt {
     text: String,
     /// The options that it may read, such as `enable_thinking`.
-    options: HashSet<String>,
+    options: BTreeSet<String>,
 }
 
 impl FixedPrompt {
     pub fn of(template: &Template) -> Option<Self> {
-        let [source] = Vec::from_iter(template.sources.values())[..] else { return None };
-        let options = options_of_ending(&template.environment, source)?;
+        let [compiled] = Vec::from_iter(template.compiled.values())[..] else { return None };
+        let options = options_of_ending(&compiled.sections)?;
         let question = Message::new(USER, "Well?");
         let render = |generation_prompt| template.render(&[&question], &Chat::default(), generation_prompt).ok();
         let text = render(true)?.text.strip_prefix(&render(false)?.text)?.to_owned();
@@ -33,40 +34,37 @@ impl FixedPrompt {
     }
 }
 
-/// `None` unless all that the flag does is add an ending, which reads nothing but options.
-fn options_of_ending(environment: &Environment, source: &str) -> Option<HashSet<String>> {
-    let opening = statements(source).find(|statement| statement.keyword == "if" && statement.rest.trim() == FLAG)?;
-    let (body, ending) = source.split_at(opening.start);
-    // An ending that lies within another statement does not compile by itself.
-    let without_flag = environment.render_str(ending, context! { add_generation_prompt => false }).ok()?;
-    if !without_flag.is_empty() || body.contains(FLAG) {
+/// `None` unless all that the flag does is add an ending, which depends on nothing but options.
+fn options_of_ending(sections: &[Section]) -> Option<BTreeSet<String>> {
+    let (ending, body) = sections.split_last()?;
+    if ending.guard.as_deref() != Some(FLAG) || body.iter().any(|section| section.reads.contains(FLAG)) {
         return None;
     }
-    // Any word counts as a variable, since minijinja's own list of them has gaps.
-    let options = HashSet::from_iter(words(ending).map(String::from));
-    let assignments = statements(body).filter(|statement| ["set", "macro"].contains(&statement.keyword));
-    let assigned = assignments.flat_map(|assignment| assignment.rest.split('=').take(1).flat_map(words));
-    let may_vary = assigned.chain(["messages", "tools"]).any(|name| options.contains(name));
-    (!may_vary).then_some(options)
-}
-
-fn words(code: &str) -> impl Iterator<Item = &str> {
-    code.split(|character: char| !character.is_alphanumeric() && character != '_').filter(|word| !word.is_empty())
+    // Whatever sets one of its variables passes on those that it reads itself.
+    let mut options = BTreeSet::new();
+    let mut pending = Vec::from_iter(&ending.reads);
+    while let Some(name) = pending.pop() {
+        if options.insert(name.clone()) {
+            pending
+                .extend(body.iter().filter(|section| section.sets.contains(name)).flat_map(|section| &section.reads));
+        }
+    }
+    (!VARYING.iter().any(|&name| options.contains(name))).then_some(options)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::template::python::environment;
 
-    const BODY: &str = "{% set role, ns = messages[-1].role, namespace() %}{% macro last() %}{{ tools }}{% endmacro %}";
+    const BODY: &str = "{% set role, ns = messages[-1].role, namespace() %}{% macro last() %}{{ tools }}{% endmacro %}\
+        {% set think = think | default(true) %}{% set later = role %}{% if tools %}{% set mode = 1 %}{% endif %}";
 
     fn template(prompt: &str) -> String {
         format!("{BODY}{{%- if add_generation_prompt %}}{prompt}{{%- endif %}}\n")
     }
 
     fn is_fixed(source: &str) -> bool {
-        options_of_ending(&environment(), source).is_some()
+        options_of_ending(&tokenmill_jinja::Template::new(source).unwrap().sections).is_some()
     }
 
     #[test]
@@ -86,6 +84,8 @@ mod tests {
         let prompts = [
             "{{ role }}",
             "{{ ns.x }}",
+            "{{ later }}",
+            "{{ mode }}",
             "{{ last() }}",
             "{{ messages[:1] }}",
             "{{ tools }}",

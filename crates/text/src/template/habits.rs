@@ -103,12 +103,6 @@ pub(super) fn wants_wrapped_tools(template: &Template, style: Style) -> bool {
     !renders(false) && renders(true)
 }
 
-/// Gives a bare function, such as ShareGPT's, the form of OpenAI's chat API. Any other tool stays as it is.
-pub(super) fn wrapped(tool: &Value) -> Value {
-    let is_bare = tool.get("name").is_some() && tool.get("function").is_none();
-    if is_bare { function_tool(tool.clone()) } else { tool.clone() }
-}
-
 pub(super) fn probed_call() -> Message {
     let function = json!({"name": "probed_name", "arguments": {"key": "probed_value"}});
     let mut call = Message::new(ASSISTANT, "");
@@ -117,12 +111,15 @@ pub(super) fn probed_call() -> Message {
 }
 
 pub(super) fn probed_chat(has_tools: bool) -> Chat {
-    Chat { tools: Vec::from_iter(has_tools.then(|| wrapped(&probed_tool()))), ..Chat::default() }
+    Chat { tools: Vec::from_iter(has_tools.then(|| function_tool(probed_tool()))), ..Chat::default() }
 }
 
 fn probed_tool() -> Value {
     json!({"name": "tool", "description": "A tool", "parameters": {"type": "object", "properties": {}}})
 }
+
+/// Those that a [`TurnFrame`] has, even where the template does not write them.
+pub(super) const FRAME_TOKENS: [&str; 2] = ["bos_token", "eos_token"];
 
 /// What a template writes around its turns, by which a text that has been through it is known.
 #[derive(Debug)]
@@ -173,11 +170,8 @@ impl TurnFrame {
         let asked_again = render(&[&question, &answer], true).unwrap_or_else(|| answered.clone());
         let (_, closer_and_generation_prompt) = asked_again.split_once(&answer.content)?;
 
-        let token = |name: &str| {
-            let (_, value) = template.environment.globals().find(|&(own, _)| own == name)?;
-            Some(value.as_str()?.to_owned())
-        };
-        let bos = token("bos_token").filter(|bos| template.mentions("bos_token") && asked.starts_with(bos));
+        let [bos, eos] = FRAME_TOKENS.map(|name| template.defaults.get(name).and_then(Value::as_str).map(String::from));
+        let bos = bos.filter(|bos| template.mentions("bos_token") && asked.starts_with(bos));
         let bos = &bos.unwrap_or_default();
         // Where answers have no closer, that tag opens the next turn.
         let next_tag = question_header.trim().split_inclusive('>').next();
@@ -191,7 +185,7 @@ impl TurnFrame {
         let openings = texts.iter().flatten().filter_map(|text| opening(text)).collect();
         (!answer_header.trim().is_empty()).then(|| Self {
             bos: bos.into(),
-            eos: token("eos_token").unwrap_or_default(),
+            eos: eos.unwrap_or_default(),
             openings,
             header_space: header[answer_header.len()..].into(),
             answer_header,

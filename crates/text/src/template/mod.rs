@@ -5,28 +5,24 @@ mod generation_prompt;
 mod habits;
 mod marks;
 mod parts;
-mod python;
-mod rewrite;
+mod variables;
 
 use std::collections::BTreeMap;
+use std::fmt::Write;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use chrono::NaiveDateTime;
 pub use expression::{Expression, MISSING_VALUE_WORDS, Purpose};
 use generation_prompt::FixedPrompt;
 pub(crate) use habits::TurnFrame;
-use habits::{CallStyle, Style};
+use habits::{CallStyle, FRAME_TOKENS, Style};
+use marks::Recorder;
 pub(crate) use marks::Rendered;
-use marks::{Recorder, Turn};
-use minijinja::{Environment, ErrorKind, Value};
 use parts::Places;
-pub use python::{jinja_value, strip};
-use rewrite::Marks;
-use serde_json::{Map, Value as Json, json};
-use tokenmill_record::{
-    Chat, ContentForm, DEVELOPER, Fault, Message, REASONING_KEYS, SYSTEM, TOOL_CALLS, json, quoted,
-};
+use serde_json::{Map, Value as Json};
+use tokenmill_jinja::{self as jinja, Cause, Function, GenerationBlocks, MAX_STEPS};
+use tokenmill_record::{Chat, ContentForm, Fault, Message, json, quoted};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tokenizer::templates_in;
@@ -49,16 +45,17 @@ const VARIANTS: [&str; 2] = ["default", "tool_use"];
 /// What opens the name of a template that an option has chosen.
 const CHOSEN: &str = "the template ";
 
-const MAX_STEPS: u64 = 20_000_000;
 /// A rendering may be this long, and this many times as long again as the messages.
 const MAX_OUTPUT: (usize, usize) = (16 << 20, 8);
 
 pub struct Template {
     pub name: String,
-    environment: Environment<'static>,
     /// `default`, and `tool_use` where the model has one for conversations with tools.
     sources: BTreeMap<&'static str, String>,
-    marks: BTreeMap<&'static str, Marks>,
+    compiled: BTreeMap<&'static str, jinja::Template>,
+    /// The special tokens and the options' arguments. A row's own arguments take their place.
+    defaults: Map<String, Json>,
+    strftime_now: Option<Box<Function>>,
     /// Whether it leaves BOS to the tokenizer.
     pub(crate) is_bare: bool,
     /// Whether it leaves EOS to be added as to a document.
@@ -127,38 +124,30 @@ impl Template {
         tokenizer: &Tokenizer,
         options: &TextOptions,
     ) -> Result<Self> {
-        let mut environment = python::environment();
-        environment.set_fuel(Some(MAX_STEPS));
-        environment.add_filter(rewrite::GENERATION, Recorder::generation);
-        environment.add_filter(rewrite::CAPTURED_GENERATION, Recorder::generation);
-        let mut marks = BTreeMap::new();
+        let mut compiled = BTreeMap::new();
         for (&variant, source) in &sources {
-            let instrumented = rewrite::instrument(source);
-            marks.insert(variant, Marks::of(&instrumented));
-            environment
-                .add_template_owned(variant, instrumented)
-                .map_err(|error| Error::file(&name, explain(&error)))?;
+            compiled
+                .insert(variant, jinja::Template::new(source).map_err(|error| Error::file(&name, explain(&error)))?);
         }
-        let tokens = tokenizer.settings.tokens.iter().map(|(name, token)| (name.clone(), Value::from(token.as_str())));
+        let absent = ["documents", "tools"].map(|name| (name.to_owned(), Json::Null));
+        let tokens = tokenizer.settings.tokens.iter().map(|(name, token)| (name.clone(), token.as_str().into()));
         let arguments = options.template_arg.iter().map(|(name, text)| {
             let spelled = if ["True", "False"].contains(&text.as_str()) { text.to_lowercase() } else { text.clone() };
-            (name.clone(), json::parse(&spelled).map_or_else(|_| text.as_str().into(), |value| jinja_value(&value)))
+            (name.clone(), json::parse(&spelled).unwrap_or_else(|_| text.as_str().into()))
         });
-        // A row's own arguments take the place of these.
-        let defaults = ["documents", "tools"].map(|name| (name.to_owned(), Value::from(())));
-        for (name, value) in defaults.into_iter().chain(tokens).chain(arguments) {
-            environment.add_global(name, value);
-        }
+        let is_used = |name: &str| FRAME_TOKENS.contains(&name) || compiled.values().any(|own| own.has_variable(name));
+        let defaults = absent.into_iter().chain(tokens).chain(arguments).filter(|(name, _)| is_used(name)).collect();
         let names_developer = |source: &String| source.contains("'developer'") || source.contains("\"developer\"");
         Ok(Self {
             name,
-            environment,
             is_bare: sources.values().any(|source| [TRANSCRIPT, PROMPTER].contains(&source.as_str())),
             is_open_ended: sources.values().any(|source| source == TRANSCRIPT),
             has_generation_prompt: sources.values().any(|source| source.contains("add_generation_prompt")),
             knows_developer: sources.values().any(names_developer),
             sources,
-            marks,
+            compiled,
+            defaults,
+            strftime_now: None,
             wants_parts: OnceLock::new(),
             wants_wrapped_tools: OnceLock::new(),
             has_no_closer: OnceLock::new(),
@@ -172,7 +161,13 @@ impl Template {
 
     /// Fixes what `strftime_now` takes for now.
     pub(crate) fn set_time(&mut self, now: NaiveDateTime) {
-        self.environment.add_function("strftime_now", move |format: &str| python::strftime(now, format));
+        self.strftime_now = Some(Box::new(move |arguments| {
+            let format = arguments.bind(["format"])?[0].to_str()?;
+            let mut text = String::new();
+            let refusal = |_| jinja::Error::invalid(format!("`{format}` is not a date format"));
+            write!(text, "{}", now.format(format)).map_err(refusal)?;
+            Ok(text.into())
+        }));
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -235,103 +230,42 @@ impl Template {
         chat: &Chat,
         generation_prompt: bool,
     ) -> Result<Rendered, Fault> {
-        let variant =
-            if !chat.tools.is_empty() && self.sources.contains_key("tool_use") { "tool_use" } else { "default" };
-        let template = self.environment.get_template(variant).expect("every variant is compiled");
-        let size = |message: &&Message| {
-            message.content.len() + message.extra.values().map(|value| value.to_string().len()).sum::<usize>()
+        let for_tools = if chat.tools.is_empty() { None } else { self.compiled.get("tool_use") };
+        let template = for_tools.unwrap_or_else(|| &self.compiled["default"]);
+        let record = |brackets_blocks| {
+            let variables = self.variables(style, messages, chat, generation_prompt)?;
+            let size: usize = variables.iter().map(|(_, value)| value.weight()).sum();
+            let output = String::with_capacity(size + 256);
+            let mut recorder = Recorder::new(messages.len(), brackets_blocks);
+            let text = template.render(variables, output, MAX_OUTPUT.0 + MAX_OUTPUT.1 * size, &mut recorder)?;
+            Ok((text, recorder))
         };
-        let size: usize = messages.iter().map(size).sum();
-
-        let turns = messages
-            .iter()
-            .enumerate()
-            .map(|(index, message)| Value::from_object(Turn { index, fields: self.fields(index, message, style) }));
-        let mut context = BTreeMap::new();
-        context.extend(present(&chat.template_args).map(|(name, value)| (name.as_str(), jinja_value(value))));
-        context.insert("messages", turns.collect::<Vec<_>>().into());
-        context.insert("add_generation_prompt", generation_prompt.into());
-        if style.wraps_tools {
-            context.insert("tools", chat.tools.iter().map(|tool| jinja_value(&habits::wrapped(tool))).collect());
-        } else if !chat.tools.is_empty() {
-            context.insert("tools", chat.tools.iter().map(jinja_value).collect());
+        let fault = |error| Fault::new(format!("{}: {}", self.name, explain(&error)));
+        let (text, recorder) = record(false).map_err(fault)?;
+        let rendered = recorder.finish(text, messages, template.generation_blocks == GenerationBlocks::Direct);
+        if template.generation_blocks != GenerationBlocks::Captured {
+            return Ok(rendered);
         }
-        let record = |mut context: BTreeMap<&str, Value>, brackets_blocks| {
-            let expected_bytes = size + 64 * messages.len();
-            let max_bytes = MAX_OUTPUT.0 + MAX_OUTPUT.1 * size;
-            let recorder = Arc::new(Recorder::new(messages.len(), expected_bytes, max_bytes, brackets_blocks));
-            context.insert(rewrite::RECORDER, Value::from_dyn_object(recorder.clone()));
-            match template.render_captured_to(Value::from(context), &*recorder) {
-                Ok(_) => Ok(recorder),
-                Err(error) => Err(Fault::new(format!("{}: {}", self.name, explain(&error)))),
-            }
-        };
-        let marks = self.marks[variant];
-        if marks != Marks::Captured {
-            return Ok(record(context, false)?.finish(messages, marks == Marks::Direct));
-        }
-        let rendered = record(context.clone(), false)?.finish(messages, false);
-        let marked = record(context, true)?.bracketed_blocks(&rendered.text).ok_or_else(|| {
+        let (bracketed, recorder) = record(true).map_err(fault)?;
+        let marked = recorder.bracketed_blocks(&bracketed, &rendered.text).ok_or_else(|| {
             Fault::new(format!("{} alters its `{{% generation %}}` blocks, so they cannot be found", self.name))
         })?;
         Ok(Rendered { marked: Some(marked), ..rendered })
     }
-
-    /// A message as transformers hands it over, in this template's terms.
-    fn fields(&self, index: usize, message: &Message, style: Style) -> Vec<(Value, Value)> {
-        let role = if message.role == DEVELOPER && !self.knows_developer { SYSTEM } else { &message.role };
-        let mut fields = vec![("role".into(), role.into()), ("content".into(), content(index, message, style))];
-        for (key, value) in present(&message.extra) {
-            let value = if key == TOOL_CALLS {
-                message.calls_with(style.calls.arguments).iter().map(jinja_value).collect()
-            } else {
-                jinja_value(value)
-            };
-            fields.push((key.as_str().into(), value));
-        }
-        // Templates look for reasoning under two names.
-        if let Some(reasoning) = message.reasoning() {
-            let missing = REASONING_KEYS[..2].iter().filter(|key| !message.extra.contains_key(**key));
-            fields.extend(missing.map(|&key| (key.into(), reasoning.into())));
-        }
-        fields
-    }
 }
 
-fn content(index: usize, message: &Message, style: Style) -> Value {
-    let parts = |texts: &[&str]| texts.iter().map(|text| jinja_value(&json!({"type": "text", "text": text}))).collect();
-    match message.form {
-        _ if style.calls.has_null_content && message.content.is_empty() && !message.calls().is_empty() => {
-            Value::from(())
-        }
-        ContentForm::Parts(_) if style.parted_places.has(index, message) => parts(&message.text_parts()),
-        ContentForm::Data
-            if style.keeps_data
-                && let Ok(data) = json::parse(&message.content) =>
-        {
-            jinja_value(&data)
-        }
-        _ if style.has_parts => parts(&[&message.content]),
-        _ => message.content.as_str().into(),
-    }
-}
-
-fn present(fields: &Map<String, Json>) -> impl Iterator<Item = (&String, &Json)> {
-    fields.iter().filter(|(_, value)| !value.is_null())
-}
-
-fn explain(error: &minijinja::Error) -> String {
+fn explain(error: &jinja::Error) -> String {
     let line = error.line().map(|line| format!(" (its line {line})")).unwrap_or_default();
-    match error.kind() {
-        ErrorKind::OutOfFuel => format!("it is over the limit of {MAX_STEPS} steps for one conversation"),
-        ErrorKind::WriteFailure => {
+    match error.cause() {
+        Cause::OutOfSteps => format!("it is over the limit of {MAX_STEPS} steps for one conversation"),
+        Cause::OutputTooLong => {
             format!(
                 "its output is over the limit of {} MiB and {} times the conversation",
                 MAX_OUTPUT.0 >> 20,
                 MAX_OUTPUT.1
             )
         }
-        kind => format!("{}{line}", error.detail().map_or_else(|| kind.to_string(), str::to_owned)),
+        Cause::Invalid(detail) => format!("{detail}{line}"),
     }
 }
 

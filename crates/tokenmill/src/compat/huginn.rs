@@ -8,9 +8,10 @@ use clap::builder::BoolishValueParser;
 use serde::Serialize;
 use tokenmill_data::sink::Table;
 use tokenmill_data::{Fields, InputOptions, Layout, Shard};
+use tokenmill_jinja::is_space;
 use tokenmill_record::{Chat, Fault, Message, Rejection, SYSTEM, USER, Warnings};
 use tokenmill_text::pack::{PackedRows, Padding, Sequences, best_fit, wrap};
-use tokenmill_text::{Overflow, TextOptions, Tokens, TrainOn, strip};
+use tokenmill_text::{Overflow, TextOptions, Tokens, TrainOn};
 
 use super::command_line::note_native_command;
 use super::shared::replacing;
@@ -175,7 +176,7 @@ impl Huginn {
             let value = fields.get(name).unwrap_or_default();
             value
                 .as_str()
-                .map(|text| strip(text, "strip", None))
+                .map(|text| text.trim_matches(is_space).to_owned())
                 .ok_or_else(|| Fault::expected("a string", value).within(name))
         };
         let tokenizer = &encoding.tokenizer;

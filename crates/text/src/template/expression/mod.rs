@@ -5,24 +5,14 @@ mod rewrite;
 mod times;
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
 use minijinja::machinery::ast::Expr;
-use minijinja::machinery::parse_expr;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::machinery::{Token, parse_expr, tokenize};
 use rewrite::{Rewriter, is_arithmetic, path};
-
-use super::{MAX_STEPS, python};
+use tokenmill_jinja::{self as jinja, Cause, Error, MAX_STEPS, Value};
 
 /// A chain of operators is as deep a tree as it is long, and trees are walked on the stack.
 const MAX_NAMES_AND_SIGNS: usize = 2048;
-
-static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut environment = python::environment();
-    environment.set_fuel(Some(MAX_STEPS));
-    operands::add_to(&mut environment);
-    environment
-});
 
 /// How R, spreadsheets and databases write a value that is missing.
 pub const MISSING_VALUE_WORDS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "None"];
@@ -38,7 +28,7 @@ pub enum Purpose {
 pub type ClassNames<'a> = &'a dyn Fn(&str) -> Vec<String>;
 
 pub struct Expression {
-    compiled: minijinja::Expression<'static, 'static>,
+    compiled: jinja::Expression,
     /// The variables that it reads, each with the attributes that follow it: `policy.logprobs`.
     pub variables: BTreeSet<String>,
     /// The words that Jinja takes for constants, as it spells them: `True`.
@@ -49,11 +39,11 @@ pub struct Expression {
 
 impl Expression {
     pub fn new(source: &str, purpose: Purpose, class_names: ClassNames) -> Result<Self, String> {
-        let is_value = |token: &str| token.starts_with(|c: char| c.is_ascii_digit() || ",'\"".contains(c));
-        if python::tokens(source).filter(|token| !is_value(token.as_str())).count() > MAX_NAMES_AND_SIGNS {
+        let tokens = tokenize(source, true, Default::default()).map_while(|token| token.ok());
+        if tokens.filter(|(token, _)| is_name_or_sign(token)).count() > MAX_NAMES_AND_SIGNS {
             return Err(format!("it is over the limit of {MAX_NAMES_AND_SIGNS} names and signs"));
         }
-        let tree = parse_expr(source).map_err(|error| explain(&error))?;
+        let tree = parse_expr(source).map_err(|error| explain(error.into()))?;
         let mut rewriter = Rewriter::new(source, purpose == Purpose::Numbers && is_arithmetic(&tree), class_names);
         let code = match purpose {
             Purpose::Condition => rewriter.condition(&tree),
@@ -62,28 +52,29 @@ impl Expression {
         if let Some(refusal) = rewriter.refusal {
             return Err(refusal);
         }
-        let code = python::with_python_operators(&code);
         Ok(Self {
-            compiled: ENVIRONMENT.compile_expression_owned(code).map_err(|error| explain(&error))?,
+            compiled: jinja::Expression::new(&code, &operands::FILTERS).map_err(explain)?,
             variables: rewriter.variables,
             constants: rewriter.constants,
             is_item: is_item(&tree),
         })
     }
 
-    /// Whether Jinja has a function of this name.
-    pub fn is_built_in(name: &str) -> bool {
-        ENVIRONMENT.globals().any(|(own, _)| own == name)
-    }
-
-    /// Whether a cause from [`Expression::evaluate`] is a null or a missing field. minijinja names the operands' kinds.
+    /// Whether a cause from [`Expression::evaluate`] is a null or a missing field. A cause names the operands' kinds.
     pub fn failed_on_null(cause: &str) -> bool {
         cause.split_whitespace().any(|word| word == "none" || word == "undefined")
     }
 
-    pub fn evaluate(&self, variables: Value) -> Result<Value, String> {
-        self.compiled.eval(variables).map_err(|error| explain(&error))
+    pub fn evaluate<'a>(&'a self, variables: Vec<(&str, Value<'a>)>) -> Result<Value<'a>, String> {
+        self.compiled.evaluate(variables).map_err(explain)
     }
+}
+
+fn is_name_or_sign(token: &Token) -> bool {
+    !matches!(
+        token,
+        Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Int128(_) | Token::Float(_) | Token::Comma
+    )
 }
 
 fn is_item(tree: &Expr) -> bool {
@@ -91,9 +82,9 @@ fn is_item(tree: &Expr) -> bool {
     path(&item.expr).is_some() && item.subscript_expr.as_const().is_some_and(|position| position.is_integer())
 }
 
-fn explain(error: &Error) -> String {
-    match error.kind() {
-        ErrorKind::OutOfFuel => format!("it is over the limit of {MAX_STEPS} steps for one row"),
-        kind => error.detail().map_or_else(|| kind.to_string(), str::to_owned),
+fn explain(error: Error) -> String {
+    match error.cause() {
+        Cause::OutOfSteps => format!("it is over the limit of {MAX_STEPS} steps for one row"),
+        cause => cause.to_string(),
     }
 }

@@ -1,17 +1,15 @@
 //! What an operator may be given.
 //!
-//! minijinja puts any two values in an order, so a null would be below every number and a list above. Here, as in Python,
-//! that is an error. And a row with one response has a list of one score, which stands for that score.
+//! A column's text may spell a number, a switch or a time. And a row with one response has a list of one score, which
+//! stands for that score.
 
 use std::cmp::Ordering;
-use std::sync::LazyLock;
 
-use minijinja::value::ValueKind;
-use minijinja::{Environment, Error, Expression, Value, context};
+use tokenmill_jinja::operators::{Arithmetic, Comparison};
+use tokenmill_jinja::{Budget, Error, Filter, Number, Result, Value};
 
 use super::MISSING_VALUE_WORDS;
 use super::times::{Time, is_year_or_month};
-use crate::template::python::{Digits, invalid};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
 pub(super) const IS_IN: &str = "__tokenmill_is_in";
@@ -24,44 +22,42 @@ pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
 /// Those that can go through lists item by item.
 pub(super) const ARITHMETIC: [&str; 6] = ["+", "-", "*", "/", "//", "**"];
 
-/// minijinja applies an operator only within an expression.
-static OPERATIONS: LazyLock<Vec<(&str, Expression<'static, 'static>)>> = LazyLock::new(|| {
-    static PLAIN: LazyLock<Environment<'static>> = LazyLock::new(Environment::empty);
-    let compile = |sign| PLAIN.compile_expression_owned(format!("left {sign} right")).expect("it is an operator");
-    ARITHMETIC.into_iter().chain(["in"]).map(|sign| (sign, compile(sign))).collect()
-});
-
-pub(super) fn add_to(environment: &mut Environment) {
-    environment.add_filter(SCALAR, scalar);
-    environment.add_filter(IS_IN, is_in);
-    environment.add_filter(ORDER, order);
-    environment.add_filter(TEXT_ORDER, text_order);
-    environment.add_filter(EQUALS, equals);
-    environment.add_filter(TRUTH, truth);
-    environment.add_filter(BY_ITEM, by_item);
-}
-
-fn is_list(value: &Value) -> bool {
-    matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)
-}
+pub(super) const FILTERS: [(&str, Filter); 7] = [
+    (SCALAR, |value, _, _| Ok(scalar(value).clone())),
+    (IS_IN, |item, arguments, budget| is_in(item, arguments.bind(["container"])?[0], budget).map(Value::Bool)),
+    (ORDER, |left, arguments, _| order(left, arguments.bind(["right"])?[0]).map(sign)),
+    (TEXT_ORDER, |left, arguments, _| text_order(left, arguments.bind(["right"])?[0]).map(sign)),
+    (EQUALS, |left, arguments, budget| equals(left, arguments.bind(["right"])?[0], budget).map(Value::Bool)),
+    (TRUTH, |value, _, _| check_truth(value).map(|()| value.clone())),
+    (BY_ITEM, |left, arguments, budget| {
+        let [sign, right] = arguments.bind(["sign", "right"])?;
+        let operator = Arithmetic::ALL.into_iter().find(|operator| sign.as_str() == Some(operator.sign()));
+        by_item(left, operator.ok_or_else(|| Error::invalid("there is no such operator"))?, right, budget)
+    }),
+];
 
 /// The number, switch or null in a list of one. Any other value stays as it is.
-fn scalar(value: Value) -> Value {
-    if is_list(&value)
-        && value.len() == Some(1)
-        && let Ok(item) = value.get_item_by_index(0).map(scalar)
-        && matches!(item.kind(), ValueKind::Number | ValueKind::Bool | ValueKind::None)
-    {
-        return item;
+fn scalar<'v, 'a>(value: &'v Value<'a>) -> &'v Value<'a> {
+    match value.as_list() {
+        Some([item])
+            if let item = scalar(item)
+                && (item.is_none() || item.as_number().is_some()) =>
+        {
+            item
+        }
+        _ => value,
     }
-    value
 }
 
-/// -1, 0 or 1, for two numbers or two times.
-fn order(left: Value, right: Value) -> Result<i8, Error> {
-    match time_order(&left, &right) {
-        Some(order) => Ok(order as i8),
-        None => Ok(number(left)?.cmp(&number(right)?) as i8),
+fn sign<'a>(order: Ordering) -> Value<'a> {
+    Value::Int(order as i64)
+}
+
+/// That of two numbers or two times. NaN is above all.
+fn order(left: &Value, right: &Value) -> Result<Ordering> {
+    match time_order(left, right) {
+        Some(order) => Ok(order),
+        None => Ok(number(left)?.order(number(right)?)),
     }
 }
 
@@ -69,71 +65,74 @@ fn time_order(left: &Value, right: &Value) -> Option<Ordering> {
     Some(Time::parse(left.as_str()?)?.compare(&Time::parse(right.as_str()?)?))
 }
 
-fn number(value: Value) -> Result<Value, Error> {
-    if let Some(digits) = value.downcast_object_ref::<Digits>() {
-        return Ok(digits.rounded().into());
-    }
-    let found = match value.kind() {
-        ValueKind::Number | ValueKind::Bool => return Ok(value),
-        ValueKind::Seq | ValueKind::Iterable => "a list. Take one of its values with `[0]`, `|min` or `|max`".into(),
-        ValueKind::String => "text. `|float` makes a number of it".into(),
-        other => other.to_string(),
-    };
-    Err(invalid(format!("`<` and `>` need a number, and found {found}")))
+fn number(value: &Value) -> Result<Number> {
+    value.as_number().ok_or_else(|| {
+        let found = match value {
+            Value::List(_) => "a list. Take one of its values with `[0]`, `|min` or `|max`",
+            _ if value.as_str().is_some() => "text. `|float` makes a number of it",
+            other => other.kind(),
+        };
+        Error::invalid(format!("`<` and `>` need a number, and found {found}"))
+    })
 }
 
 /// [`order`], beside a quoted string.
-fn text_order(left: Value, right: Value) -> Result<i8, Error> {
-    let (left, right) = (string(&left)?, string(&right)?);
+fn text_order(left: &Value, right: &Value) -> Result<Ordering> {
+    let (left, right) = (string(left)?, string(right)?);
     match (Time::parse(left), Time::parse(right)) {
-        (Some(left), Some(right)) => Ok(left.compare(&right) as i8),
+        (Some(left), Some(right)) => Ok(left.compare(&right)),
         (Some(_), None) if !is_year_or_month(right) => Err(not_a_time(right)),
         (None, Some(_)) if !is_year_or_month(left) => Err(not_a_time(left)),
-        _ => Ok(left.cmp(right) as i8),
+        _ => Ok(left.cmp(right)),
     }
 }
 
-fn string(value: &Value) -> Result<&str, Error> {
-    let refusal = || invalid(format!("beside a quoted string, `<` and `>` need text, and found {}", value.kind()));
+fn string<'v>(value: &'v Value) -> Result<&'v str> {
+    let refusal =
+        || Error::invalid(format!("beside a quoted string, `<` and `>` need text, and found {}", value.kind()));
     value.as_str().ok_or_else(refusal)
 }
 
 fn not_a_time(text: &str) -> Error {
-    invalid(format!("a time is compared with '{text:.80}', which is not spelled like '2024-03-01 12:00'"))
+    Error::invalid(format!("a time is compared with '{text:.80}', which is not spelled like '2024-03-01 12:00'"))
 }
 
 /// Any text but the empty one is true, so a condition would hold for every row of a column whose switches are text.
-fn truth(value: Value) -> Result<Value, Error> {
-    let Some(text) = value.as_str().map(str::trim) else { return Ok(value) };
+fn check_truth(value: &Value) -> Result<()> {
+    let Some(text) = value.as_str().map(str::trim) else { return Ok(()) };
     if text.eq_ignore_ascii_case("false") || text.parse() == Ok(0.0) || MISSING_VALUE_WORDS.contains(&text) {
         let remedy = "Compare it with a quoted string, as in `== 'True'` or `!= ''`";
-        return Err(invalid(format!("the text {value:?} is taken for a condition, and would count as true. {remedy}")));
+        return Err(Error::invalid(format!(
+            "the text {value:?} is taken for a condition, and would count as true. {remedy}"
+        )));
     }
-    Ok(value)
+    Ok(())
 }
 
 /// Text equals the switch or the time that it spells. Beside the number that it spells it is refused, as it may be an id.
-fn equals(left: Value, right: Value) -> Result<bool, Error> {
-    for (spelled, other) in [(&left, &right), (&right, &left)] {
+fn equals<'a>(left: &Value<'a>, right: &Value<'a>, budget: &Budget) -> Result<bool> {
+    for (spelled, other) in [(left, right), (right, left)] {
         let Some(text) = spelled.as_str() else { continue };
-        if other.kind() == ValueKind::Bool {
-            return Ok(text.eq_ignore_ascii_case(if other.is_true() { "true" } else { "false" }));
+        if let &Value::Bool(switch) = other {
+            return Ok(text.eq_ignore_ascii_case(if switch { "true" } else { "false" }));
         }
-        if other.is_number() && text.parse::<f64>().is_ok_and(|number| *other == Value::from(number)) {
+        if other
+            .as_number()
+            .is_some_and(|number| text.parse().is_ok_and(|float| number.order(Number::Float(float)).is_eq()))
+        {
             let remedy = "`|float` makes a number of text, and `|string` text of a number";
-            return Err(invalid(format!("the text {spelled:?} is compared with the number {other}. {remedy}")));
+            return Err(Error::invalid(format!("the text {spelled:?} is compared with the number {other}. {remedy}")));
         }
     }
-    Ok(left == right || time_order(&left, &right) == Some(Ordering::Equal))
+    Ok(left.equals(right, budget)? || time_order(left, right) == Some(Ordering::Equal))
 }
 
-fn is_in(item: Value, container: Value) -> Result<bool, Error> {
-    if !is_list(&container) {
-        return Ok(apply("in", item, container)?.is_true());
-    }
+fn is_in<'a>(item: &Value<'a>, container: &Value<'a>, budget: &Budget) -> Result<bool> {
+    let Some(others) = container.as_list() else { return Comparison::In.holds(item, container, budget) };
+    budget.steps(others.len())?;
     let mut refusal = None;
-    for other in container.try_iter()? {
-        match equals(item.clone(), scalar(other)) {
+    for other in others {
+        match equals(item, scalar(other), budget) {
             Ok(true) => return Ok(true),
             Ok(false) => {}
             // The list may still have it in its own spelling, as `[1, '1']` has.
@@ -143,18 +142,13 @@ fn is_in(item: Value, container: Value) -> Result<bool, Error> {
     refusal.map_or(Ok(false), Err)
 }
 
-fn by_item(left: Value, sign: &str, right: Value) -> Result<Value, Error> {
-    let length = |value: &Value| if is_list(value) { value.len() } else { None };
-    let count = match (length(&left), length(&right)) {
-        (None, None) => return apply(sign, left, right),
-        (Some(own), Some(other)) if own != other => return Err(invalid("its lists differ in length")),
-        (Some(count), _) | (_, Some(count)) => count,
-    };
-    let item = |value: &Value, index| if is_list(value) { value.get_item_by_index(index) } else { Ok(value.clone()) };
-    (0..count).map(|index| by_item(item(&left, index)?, sign, item(&right, index)?)).collect()
-}
-
-fn apply(sign: &str, left: Value, right: Value) -> Result<Value, Error> {
-    let (_, operation) = OPERATIONS.iter().find(|(own, _)| *own == sign).expect("only those are rewritten");
-    operation.eval(context! { left, right })
+fn by_item<'a>(left: &Value<'a>, operator: Arithmetic, right: &Value<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let apply = |left, right| by_item(left, operator, right, budget);
+    match (left.as_list(), right.as_list()) {
+        (None, None) => operator.apply(left, right, budget),
+        (Some(own), None) => Value::try_list(own.iter().map(|own| apply(own, right))),
+        (None, Some(other)) => Value::try_list(other.iter().map(|other| apply(left, other))),
+        (Some(own), Some(other)) if own.len() != other.len() => Err(Error::invalid("its lists differ in length")),
+        (Some(own), Some(other)) => Value::try_list(own.iter().zip(other).map(|(own, other)| apply(own, other))),
+    }
 }

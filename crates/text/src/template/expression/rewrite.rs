@@ -1,6 +1,4 @@
 //! An expression's tree as code again, in which each operator's operands go through [`super::operands`].
-//!
-//! minijinja's operators cannot be replaced, so filters take their place.
 
 use std::collections::BTreeSet;
 

@@ -1,13 +1,14 @@
 //! An expression, with each of its names tied to a column of the source or of a result.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
-use minijinja::Value;
-use minijinja::value::ValueKind;
 use serde_json::Value as Json;
 use tokenmill_data::{Fields, class_names_within, column, column_key, column_names, csv_value};
+use tokenmill_jinja::{self as jinja, Dict, Function, Value, is_global};
 use tokenmill_record::{Fault, Rejection, quoted};
-use tokenmill_text::{Expression, MISSING_VALUE_WORDS, Purpose, jinja_value};
+use tokenmill_text::{Expression, MISSING_VALUE_WORDS, Purpose};
 
 use super::score_table::ScoreFile;
 use crate::input::{Input, SurveyedColumns};
@@ -32,8 +33,40 @@ enum Binding {
     /// A named result, with each attribute that is read and the column that it stands for.
     Result {
         result: usize,
-        columns: Vec<(String, String)>,
+        columns: BTreeMap<String, String>,
     },
+}
+
+impl Binding {
+    /// `has_null` is set if a column that it reads is null or missing.
+    fn value<'a>(
+        &'a self,
+        joined: &JoinedRow<'a>,
+        quantile: Option<&'a Function>,
+        has_null: &Cell<bool>,
+    ) -> jinja::Result<Value<'a>> {
+        let noted = |value: Value<'a>| {
+            has_null.update(|earlier| earlier || value.is_none());
+            value
+        };
+        let cell = |json: Option<&'a Json>| json.map_or(Ok(Value::None), Value::borrowing).map(noted);
+        match self {
+            Self::Row => Ok(i128::from(joined.row).into()),
+            Self::Quantile => Ok(quantile.map(Value::Function).unwrap_or_default()),
+            Self::Source { column: key, is_spelled_value } => {
+                let json = column(joined.source, key);
+                let spelled = if *is_spelled_value { json.and_then(csv_value) } else { None };
+                spelled.map_or_else(|| cell(json), |spelled| Value::copying(&spelled).map(noted))
+            }
+            Self::Column { result, column } => cell(joined.results[*result].get(column)),
+            Self::Result { result, columns } => {
+                let entry = |(name, column): (&'a String, _)| {
+                    Ok((Value::Str(name), cell(joined.results[*result].get(column))?))
+                };
+                Ok(Dict::of_distinct(columns.iter().map(entry).collect::<jinja::Result<_>>()?)?.into())
+            }
+        }
+    }
 }
 
 pub(super) struct Formula {
@@ -85,7 +118,7 @@ impl Scope<'_> {
                 Binding::Quantile
             } else if let Some(binding) = self.column(&name).map_err(refusal)? {
                 binding
-            } else if Expression::is_built_in(&name) {
+            } else if is_global(&name) {
                 continue;
             } else if let Some(column) = self.late_column(&name)? {
                 Binding::Source { column, is_spelled_value: self.input.dataset.source.is_csv() }
@@ -150,7 +183,7 @@ impl Scope<'_> {
 
     fn whole_result(&self, result: usize, attributes: Vec<Option<String>>) -> Result<Binding, String> {
         let file = &self.results[result];
-        let mut columns = Vec::new();
+        let mut columns = BTreeMap::new();
         for attribute in attributes {
             let Some(attribute) = attribute else {
                 columns.extend(file.names().map(|name| (name.clone(), name.clone())));
@@ -158,7 +191,7 @@ impl Scope<'_> {
             };
             let unknown = || self.unknown(&format!("{}.{attribute}", file.scores.name.as_deref().unwrap_or_default()));
             let column = file.key(&attribute).ok_or_else(unknown)?;
-            columns.push((attribute, column.clone()));
+            columns.insert(attribute, column.clone());
         }
         Ok(Binding::Result { result, columns })
     }
@@ -198,7 +231,7 @@ impl Formula {
             match binding {
                 Binding::Column { result, column } if *result == of => _ = wanted.insert(column.clone()),
                 Binding::Result { result, columns } if *result == of => {
-                    wanted.extend(columns.iter().map(|(_, column)| column.clone()));
+                    wanted.extend(columns.values().cloned());
                 }
                 _ => {}
             }
@@ -207,36 +240,21 @@ impl Formula {
     }
 
     /// A row is dropped where a null keeps it from having a value, and malformed where anything else does.
-    pub fn evaluate(&self, joined: &JoinedRow, quantile: &Value) -> Result<Value, Rejection> {
-        let mut has_null = false;
-        let mut convert = |json: Option<&Json>| {
-            let value = json.map_or(Value::from(()), jinja_value);
-            has_null |= value.is_none();
-            value
-        };
-        let mut variables = BTreeMap::new();
+    pub fn evaluate<'a>(
+        &'a self,
+        joined: &JoinedRow<'a>,
+        quantile: Option<&'a Function>,
+    ) -> Result<Value<'a>, Rejection> {
+        let has_null = Cell::new(false);
+        let fault = |cause: &dyn Display| Fault::new(format!("{}: {cause}", self.title));
+        let mut variables = Vec::with_capacity(self.bindings.len());
         for (name, binding) in &self.bindings {
-            let value = match binding {
-                Binding::Row => joined.row.into(),
-                Binding::Quantile => quantile.clone(),
-                Binding::Source { column: key, is_spelled_value } => {
-                    let cell = column(joined.source, key);
-                    let spelled = if *is_spelled_value { cell.and_then(csv_value) } else { None };
-                    convert(spelled.as_ref().or(cell))
-                }
-                Binding::Column { result, column } => convert(joined.results[*result].get(column)),
-                Binding::Result { result, columns } => {
-                    let value = |(name, column): &(String, String)| {
-                        (name.clone(), convert(joined.results[*result].get(column)))
-                    };
-                    BTreeMap::from_iter(columns.iter().map(value)).into()
-                }
-            };
-            variables.insert(name.as_str(), value);
+            let value = binding.value(joined, quantile, &has_null).map_err(|error| fault(&error))?;
+            variables.push((name.as_str(), value));
         }
-        match self.expression.evaluate(variables.into()) {
-            Err(cause) if has_null || Expression::failed_on_null(&cause) => Err(Rejection::Dropped(NO_VALUE)),
-            Err(cause) => Err(Fault::new(format!("{}: {cause}", self.title)).into()),
+        match self.expression.evaluate(variables) {
+            Err(cause) if has_null.get() || Expression::failed_on_null(&cause) => Err(Rejection::Dropped(NO_VALUE)),
+            Err(cause) => Err(fault(&cause).into()),
             Ok(value) => Ok(value),
         }
     }
@@ -264,20 +282,21 @@ impl Formula {
 
     /// Those of a row's numbers that are not null.
     pub fn known_numbers(&self, joined: &JoinedRow) -> Result<Numbers, Rejection> {
-        let mut value = self.evaluate(joined, &Value::UNDEFINED)?;
-        if value.kind() == ValueKind::Seq {
-            value = value.try_iter().into_iter().flatten().filter(|item| !item.is_none()).collect();
+        let value = self.evaluate(joined, None)?;
+        let mut json = to_json(&value);
+        if let Json::Array(items) = &mut json {
+            items.retain(|item| !item.is_null());
         }
-        self.as_numbers(&value)
+        self.as_numbers(&value, json)
     }
 
     /// One number, or one for each response.
-    pub fn numbers(&self, joined: &JoinedRow, quantile: &Value) -> Result<Numbers, Rejection> {
-        self.as_numbers(&self.evaluate(joined, quantile)?)
+    pub fn numbers(&self, joined: &JoinedRow, quantile: Option<&Function>) -> Result<Numbers, Rejection> {
+        let value = self.evaluate(joined, quantile)?;
+        self.as_numbers(&value, to_json(&value))
     }
 
-    fn as_numbers(&self, value: &Value) -> Result<Numbers, Rejection> {
-        let json = to_json(value);
+    fn as_numbers(&self, value: &Value, json: Json) -> Result<Numbers, Rejection> {
         if json.is_null() || json.as_array().is_some_and(|list| list.contains(&Json::Null)) {
             return Err(Rejection::Dropped(NO_VALUE));
         }
@@ -325,15 +344,14 @@ fn lacks(mut value: &Json, path: &str) -> bool {
     false
 }
 
-/// What JSON has no number for, such as an infinity or an integer over 64 bits, becomes its text.
+/// All but nulls, lists, switches and JSON's numbers becomes its text.
 fn to_json(value: &Value) -> Json {
-    match value.kind() {
-        ValueKind::None => Json::Null,
-        ValueKind::Seq | ValueKind::Iterable => {
-            value.try_iter().into_iter().flatten().map(|item| to_json(&item)).collect()
-        }
-        _ => {
-            serde_json::to_value(value).ok().filter(|json| !json.is_null()).unwrap_or_else(|| value.to_string().into())
-        }
+    match *value {
+        Value::None => Json::Null,
+        Value::Bool(switch) => switch.into(),
+        Value::Int(integer) => integer.into(),
+        Value::Float(float) if float.is_finite() => float.into(),
+        _ if let Some(items) = value.as_list() => items.iter().map(to_json).collect(),
+        _ => value.to_string().into(),
     }
 }

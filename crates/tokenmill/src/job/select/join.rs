@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use minijinja::{ErrorKind, Value};
 use regex::Regex;
 use tokenmill_data::{Fields, Unread, column_names};
+use tokenmill_jinja::{self as jinja, Function, Value};
 use tokenmill_record::{Fault, Rejection};
 use tokenmill_text::Purpose;
 
@@ -31,7 +31,7 @@ pub(super) struct Join<'a> {
     pub condition: Option<Formula>,
     pub by: Option<Formula>,
     /// The function of that name.
-    pub quantile: Value,
+    pub quantile: Option<Box<Function>>,
     /// The source's columns that no expression reads.
     unread: Unread,
 }
@@ -75,8 +75,8 @@ impl<'a> Join<'a> {
         for column in formulas().flat_map(Formula::source_columns) {
             unread.0.remove(column);
         }
-        let mut join = Self { files, tables, whole_tables, condition, by, quantile: Value::UNDEFINED, unread };
-        join.quantile = join.quantile_function(input, quantiled)?;
+        let mut join = Self { files, tables, whole_tables, condition, by, quantile: None, unread };
+        join.quantile = Some(join.quantile_function(input, quantiled)?);
         Ok(join)
     }
 
@@ -115,7 +115,7 @@ impl<'a> Join<'a> {
     }
 
     /// A quantile is over every selected row that has a value, and over each of its responses.
-    fn quantile_function(&self, input: &Input, columns: BTreeMap<String, Formula>) -> Result<Value> {
+    fn quantile_function(&self, input: &Input, columns: BTreeMap<String, Formula>) -> Result<Box<Function>> {
         let mut sorted = BTreeMap::new();
         for (column, formula) in columns {
             let mut values = Vec::new();
@@ -139,13 +139,14 @@ impl<'a> Join<'a> {
             values.sort_unstable_by(f64::total_cmp);
             sorted.insert(column, values);
         }
-        Ok(Value::from_function(move |column: String, share: f64| match sorted.get(&column) {
-            Some(values) if (0.0..=1.0).contains(&share) => {
-                Ok(quantile(share, values.len() as u64, |rank| values[rank as usize]))
-            }
-            _ => {
-                let cause = "`quantile` takes a column's name in quotes, and a number from 0 to 1";
-                Err(minijinja::Error::new(ErrorKind::InvalidOperation, cause))
+        Ok(Box::new(move |arguments| {
+            let [column, share] = arguments.bind(["column", "share"])?;
+            let share = share.to_f64()?;
+            match column.as_str().and_then(|column| sorted.get(column)) {
+                Some(values) if (0.0..=1.0).contains(&share) => {
+                    Ok(Value::Float(quantile(share, values.len() as u64, |rank| values[rank as usize])))
+                }
+                _ => Err(jinja::Error::invalid("`quantile` takes a column's name in quotes, and a number from 0 to 1")),
             }
         }))
     }

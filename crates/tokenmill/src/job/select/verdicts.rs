@@ -66,11 +66,11 @@ impl Verdicts {
     pub fn evaluate(choice: &Choice, join: &Join, input: &Input) -> Result<Self> {
         let judge = |joined: &JoinedRow| {
             if let Some(condition) = &join.condition
-                && !condition.evaluate(joined, &join.quantile)?.is_true()
+                && !condition.evaluate(joined, join.quantile.as_deref())?.is_true()
             {
                 return Ok(Verdict::PassedOver("`--if` does not hold"));
             }
-            let numbers = join.by.as_ref().map(|by| by.numbers(joined, &join.quantile)).transpose()?;
+            let numbers = join.by.as_ref().map(|by| by.numbers(joined, join.quantile.as_deref())).transpose()?;
             let scored = numbers.map(|numbers| Scored::new(numbers, choice.lower_is_better));
             Ok::<_, Rejection>(Verdict::Picked(scored.unwrap_or_default()))
         };

@@ -1,0 +1,142 @@
+//! Every filter by its name, and those on text.
+
+use super::strings::{self, Side};
+use super::{Filter, borrowed, json, numbers, sequences, sorting};
+use crate::{Arguments, Budget, Error, Result, Value};
+
+pub(crate) fn filter(name: &str) -> Result<Filter> {
+    macro_rules! minijinjas {
+        ($name:literal) => {
+            |value, arguments, budget| borrowed::filter($name, value, arguments, budget)
+        };
+    }
+    Ok(match name {
+        "default" | "d" => default,
+        "bool" => |value, arguments, _| arguments.bind([]).map(|_| value.is_true().into()),
+        "attr" => |value, arguments, budget| value.item(arguments.bind(["name"])?[0], budget),
+        "tojson" => json::to_json,
+
+        "string" => string,
+        "safe" => safe,
+        "e" | "escape" => |value, _, budget| Ok(Value::Markup(escaped(value, budget)?.into())),
+        "forceescape" => |value, _, budget| Ok(Value::Markup(escape(&value.text(budget)?, budget)?.into())),
+        "trim" => trim,
+        "lower" => |value, arguments, budget| arguments.bind([]).and(Ok(value.text(budget)?.to_lowercase().into())),
+        "upper" => |value, arguments, budget| arguments.bind([]).and(Ok(value.text(budget)?.to_uppercase().into())),
+        "replace" => replace,
+        "center" => center,
+        "truncate" => truncate,
+        "wordcount" => word_count,
+        "capitalize" => minijinjas!("capitalize"),
+        "title" => minijinjas!("title"),
+        "indent" => minijinjas!("indent"),
+        "format" => minijinjas!("format"),
+        "lines" => minijinjas!("lines"),
+        "split" => minijinjas!("split"),
+        "striptags" => minijinjas!("striptags"),
+        "filesizeformat" => minijinjas!("filesizeformat"),
+        "pprint" => minijinjas!("pprint"),
+
+        "abs" => numbers::abs,
+        "int" => numbers::int,
+        "float" => numbers::float,
+        "round" => numbers::round,
+
+        "length" | "count" => |value, arguments, _| arguments.bind([]).and(value.length()).map(Value::from),
+        "list" => sequences::list,
+        "items" => sequences::items,
+        "first" => |value, arguments, budget| sequences::end(value, 0, arguments, budget),
+        "last" => |value, arguments, budget| sequences::end(value, -1, arguments, budget),
+        "reverse" => sequences::reverse,
+        "join" => sequences::join,
+        "sum" => sequences::sum,
+        "map" => sequences::map,
+        "select" => sequences::select::<true>,
+        "reject" => sequences::select::<false>,
+        "selectattr" => sequences::select_by_attribute::<true>,
+        "rejectattr" => sequences::select_by_attribute::<false>,
+        "batch" => sequences::batch,
+        "slice" => minijinjas!("slice"),
+        "chain" => minijinjas!("chain"),
+        "zip" => minijinjas!("zip"),
+
+        "sort" => sorting::sort,
+        "dictsort" => sorting::sort_dict,
+        "min" => sorting::min,
+        "max" => sorting::max,
+        "unique" => sorting::unique,
+        "groupby" => sorting::group_by,
+        _ => return Err(Error::invalid(format!("the filter `{name}` is unknown"))),
+    })
+}
+
+fn default<'a>(value: &Value<'a>, arguments: &Arguments<'a>, _: &Budget) -> Result<Value<'a>> {
+    let [default, replaces_false] = arguments.bind(["default_value", "boolean"])?;
+    let is_replaced = value.is_undefined() || replaces_false.is_true() && !value.is_true();
+    Ok(match is_replaced {
+        false => value.clone(),
+        true if arguments.positional.is_empty() && default.is_undefined() => Value::Str(""),
+        true => default.clone(),
+    })
+}
+
+fn string<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    arguments.bind([])?;
+    Ok(value.substring(&value.text(budget)?))
+}
+
+fn safe<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    arguments.bind([])?;
+    Ok(Value::Markup(value.text(budget)?.into()))
+}
+
+/// A value's text for HTML. Markup is that already.
+pub(crate) fn escaped(value: &Value, budget: &Budget) -> Result<String> {
+    if let Value::Markup(text) = value { Ok(text.to_string()) } else { escape(&value.text(budget)?, budget) }
+}
+
+fn escape(text: &str, budget: &Budget) -> Result<String> {
+    const ENTITIES: [(&str, &str); 5] = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&#34;"), ("'", "&#39;")];
+    budget.spell(&Value::Str(text))?;
+    Ok(ENTITIES.into_iter().fold(text.into(), |text, (character, entity)| text.replace(character, entity)))
+}
+
+fn trim<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let [characters] = arguments.bind(["chars"])?;
+    Ok(value.substring(strings::strip(&value.text(budget)?, Side::Both, characters.optional_str()?, budget)?))
+}
+
+fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let [old, new, count] = arguments.bind(["old", "new", "count"])?;
+    if arguments.values().count() < 2 {
+        return Err(Error::invalid("`replace` takes the old text and the new"));
+    }
+    let text = value.text(budget)?;
+    Ok(value.substring(&strings::replace(&text, &old.text(budget)?, &new.text(budget)?, count.to_limit()?, budget)?))
+}
+
+fn center<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let [width] = arguments.bind(["width"])?;
+    Ok(strings::pad(&value.text(budget)?, Side::Both, width.optional_i64()?.unwrap_or(80), ' ', budget)?.into())
+}
+
+fn truncate<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let [length, cuts_words, end, leeway] = arguments.bind(["length", "killwords", "end", "leeway"])?;
+    let size = |given: &Value, default| if given.is_absent() { Ok(default) } else { given.to_limit() };
+    let length = size(length, 255)?;
+    let end = end.optional_str()?.unwrap_or("...");
+    let text = value.text(budget)?;
+    if text.chars().count() <= length.saturating_add(size(leeway, 5)?) {
+        return Ok(value.substring(&text));
+    }
+    let start: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
+    let whole_words = start.rsplit_once(' ').map_or(&*start, |(words, _)| words);
+    Ok(format!("{}{end}", if cuts_words.is_true() { &start } else { whole_words }).into())
+}
+
+fn word_count<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    arguments.bind([])?;
+    budget.visit(value)?;
+    let text = value.text(budget)?;
+    Ok(text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count().into())
+}
