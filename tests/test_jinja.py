@@ -1,5 +1,6 @@
 """What a template may use of Jinja2 and Python, against Jinja2 as transformers sets it up."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ s | float; '1e3' | float
 2.5 | round; 2.675 | round(2); 2.1 | round(0, 'ceil'); 15 | round(-1); s | truncate(12); s | truncate(12, true, '~')
 '<a href="/">' | e; '<b>a</b>  b' | striptags; 1500 | filesizeformat; s | title; s | capitalize; s | indent(2, true)
 '%s-%s' | format(1, 2); items | batch(2) | list; table | dictsort | first | first; none; true; [none, 'it\'s']; (1, 'a')
+'<' + s | safe + '>'; '<' ~ s | safe; '<' | e | e; '<' | e | forceescape; ('<' | safe) is escaped; items | tojson | safe
+'a\r\nb\x0bc\n'.splitlines(); 'a\r\nb'.splitlines(true); ['\x7f\xa0é\u200b"', "'", '\'"\\']; (1,); (); {1: 2, 1.0: 3}
+table | tojson(indent=2) | length; s | tojson(true); {2: none, 1: 0.5} | tojson(sort_keys=true, separators=(',', ':'))
+2 ** 70; -(2 ** 63); 2 ** 64 // -3; 2 ** 53 + 1 > 2.0 ** 53; 2 ** -1; -7 // 2; -7.5 // 2; 1 // 0.1; true + 1; 1 < 2 <= 2
+missing; missing | length; missing is sequence; missing | default(none); table.get('c', missing) is defined; none.a
+dict(table, c=1, b=2); dict([('a', 1)], **{'b': 2}); range(*[9, 0, -4]) | list; dict.fromkeys(range(40), 1)[33]
+['b', 'A', 'a'] | sort; ['b', 'A', 'a'] | unique | list; ['b', 'A'] | max(true); table | dictsort(reverse=true)
+[{'a': 'x', 'b': 2}, {'a': 'X', 'b': 1}] | groupby('a') | map(attribute='list.1.b') | list; [[2, 1]] | sum(0)
 """
 
 
@@ -46,6 +55,142 @@ def test_expressions_give_what_they_give_in_jinja2(model, line):
     source = "".join(f"{{{{ {expression} }}}}\n" for expression in line.split("; ")) + "{{ messages[0].content }}"
     expected = _compile_jinja_template(source).render(messages=chat("")["messages"], **VALUES)
     assert render(model, source, template_arg=VALUES, train_on="all")["text"].split("\n") == expected.split("\n")
+
+
+STATEMENTS = {
+    "a pass sets its own variables": "{% set a = 1 %}{% for n in [1, 2] %}{{ a }}{% set a = a + n %}{{ a }}{% endfor %}{{ a }}",
+    "a branch may not set it": "{% set a = 0 %}{% for n in [1, 2] %}{% if n == 1 %}{% set a = 5 %}{% endif %}{{ a }}{% endfor %}",
+    "a loop's item is its own": "{% set n = 9 %}{% for n in [1] %}{% for n in [n + 1] %}{{ n }}{% endfor %}{{ n }}{% endfor %}{{ n }}",
+    "blocks are scopes": "{% set a = 1 %}{% set b | upper %}{% set a = 'x' %}{{ a }}{% endset %}{{ a }}{{ b }}"
+    "{% filter lower | trim %} {% set a = 'Y' %}{{ a }} {% endfilter %}{% with a = 3, c = a %}{{ a }}{{ c }}{% endwith %}{{ a }}",
+    "loop": "{% for a, (b, c) in [(1, 'xy'), (1, [3, 4]), (2, 'pq')] %}{{ a }}{{ b }}{{ c }}{{ loop.index }}{{ loop.revindex0 }}"
+    "{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.cycle('u', 'v') }}{{ loop.changed(a) }}{% endfor %}",
+    "a filter sees earlier passes": "{% set own = namespace(done=false) %}{% for n in range(5) if not own.done %}"
+    "{{ loop.index }}{% set own.done = n == 2 %}{% endfor %}",
+    "a filter and loop.last": "{% for n in range(6) if n is even %}{{ n }}{{ loop.length }}{{ ',' if not loop.last }}{% endfor %}",
+    "else": "{% for n in [1] if n > 1 %}a{% else %}b{% endfor %}{% for n in missing %}c{% else %}d{% endfor %}",
+    "break and continue": "{% for n in range(9, 0, -2) %}{% if n == 7 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}{{ n }}{% endfor %}",
+    "an outer loop": "{% for a in 'xé' %}{% set outer = loop %}{% for b in {'k': 1} %}{{ outer.index }}{{ b }}{{ a }}{% endfor %}{% endfor %}",
+    "recursive": "{% set mark = '-' %}{% for n in [1, [2, [3]], 4] recursive %}{% if n is iterable %}({{ loop(n) | upper }})"
+    "{% else %}x{{ mark }}{{ n }}@{{ loop.depth }}{% endif %}{% endfor %}",
+    "macros see later variables": "{% macro a() %}{{ b() }}{{ late }}{% endmacro %}{% macro b() %}b{% endmacro %}{% set late = 1 %}{{ a() }}",
+    "parameters": "{% macro m(a, b=a ~ '!', c=none) %}{{ a }}{{ b }}{{ c }}{{ varargs }}{{ kwargs }}{% endmacro %}"
+    "{{ m(1) }}{{ m(1, 2, 3, 4) }}{{ m(c=1, z=2) }}",
+    "nested macros": "{% macro outer(n) %}{% macro inner() %}{{ n }}{{ later }}{% endmacro %}{% set later = n * 2 %}"
+    "{{ inner() }}{{ outer(n - 1) if n }}{{ inner() }}{% endmacro %}{{ outer(2) }}",
+    "call": "{% macro each(all) %}{% for n in all %}[{{ caller(n) }}]{% endfor %}{% endmacro %}"
+    "{% for k in 'ab' %}{% call(n) each([1, 2]) %}{{ k }}{{ n }}{{ loop.index }}{% endcall %}{% endfor %}",
+    "deep calls": "{% macro down(n) %}{% if n %}{% for one in [n] %}{{ down(n - 1) }}{% endfor %}{% endif %}.{% endmacro %}{{ down(128) }}",
+    "namespaces": "{% macro add(own) %}{% set own.n = own.n + 1 %}{% endmacro %}{% set a = namespace({'n': 5}, n=0) %}"
+    "{% set a.own, a.add = a, add %}{{ add(a.own) }}{{ a.add(a) }}{{ a.n }}{{ a['n'] }}{{ a.other }}",
+    "cycler and joiner": "{% set c, j = cycler(1, 2), joiner('|') %}{% for n in range(3) %}{{ j() }}{{ c.next() }}{{ c.current }}{% endfor %}",
+    "a sum is text so far": "{% macro m() %}x{{ 'y' + 'z' }}{% endmacro %}{{ 'a' + m() + ('b' ~ m() | upper) + '<' | safe + '>' }}",
+    "what is not reached": "{% if false %}{{ 1 | unknown }}{{ 1 is unknown }}{% include 'other' %}{% endif %}a",
+    "whitespace": "a\r\n  {% if true %}\r\n b {%+ endif %} \n{#- c #}\n{% raw %}{% generation %}{% endraw %}{{ '{% generation %}' }}",
+}
+
+
+@pytest.mark.parametrize("name", STATEMENTS)
+def test_statements_do_what_they_do_in_jinja2(model, name):
+    source = STATEMENTS[name] + "{{ messages[0].content }}"
+    assert render(model, source, train_on="all")["text"] == _compile_jinja_template(source).render(**chat(""))
+
+
+LEAVES = "s; items; table; n; small; none; true; missing; 0; 1; 2; -1; -3; 2.5; ''; 'a'; 'é b'; 'b'; [3, 1, 2]; ['b', 'A', 'é']"
+FORMS = """
+_ + _; _ - _; _ * _; _ / _; _ // _; _ ~ _; -_; not _; _ and _; _ or _; _ if _ else _; [_, _]; (_, _); {'a': _, 'b': _}
+_ == _; _ != _; _ < _; _ >= _; _ in _; _ not in ['a', 'b']; _ == 'a'; _[_]; _.a; _['b']; _[_:]; _[:_]; _[_:_:_]; _[::-1]
+_ is string; _ is mapping; _ is iterable; _ is number; _ is integer; _ is none; _ is defined; _ is true; _ is lower
+_ | length; _ | string; _ | trim; _ | upper; _ | default(_); _ | default(_, true); _ | tojson; _ | int; _ | abs; _ | list
+_ | first; _ | last; _ | join(_); _ | replace(_, _); _ | sort; _ | min; _ | sum; _ | unique | list; _ | dictsort
+_ | map('string') | list; _ | select | list; _ | reject('eq', _) | list; _ | batch(2, _) | list; _ | items | list
+_.get('a'); _.get(_, _); _.split(_); _.rsplit(_, _); _.strip(_); _.startswith(_); _.find(_, _); _.count(_); _.index(_)
+"""
+
+
+def random_expression(rng, depth):
+    if depth == 0:
+        # The condition keeps Jinja2 from working out constants ahead, which it does by looser rules.
+        return f"({rng.choice(LEAVES.split('; '))} if n)"
+    first, *rest = rng.choice(FORMS.strip().replace("\n", "; ").split("; ")).split("_")
+    return "(" + first + "".join(random_expression(rng, rng.randrange(depth)) + piece for piece in rest) + ")"
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
+    rng, expected = random.Random(seed), {}
+    while len(expected) < 400:
+        source = f"{{{{ [{random_expression(rng, 3)}] }}}}"
+        try:
+            text = _compile_jinja_template(source).render(**VALUES)
+        except Exception:  # noqa: S112
+            continue
+        expected[source] = text
+    found = render(model, "\n".join(expected) + "{{ messages[0].content }}", template_arg=VALUES, train_on="all")["text"]
+    assert dict(zip(expected, found.split("\n"), strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("{{ missing.a }}", "`a` is looked up in a value that is undefined"),
+        ("{{ 'a' + 1 }}", r"`\+` cannot take string and number"),
+        ("{{ none < 1 }}", "there is no order between none and number"),
+        ("{{ 1 // 0 }}", "a number is divided by zero"),
+        ("{{ [1].append(2) }}", "list has no method `append`"),
+        ("{{ 'a' | trim(side=1) }}", "the argument `side` is unknown"),
+        ("{% if true %}{{ 1 | unknown }}{% endif %}", "the filter `unknown` is unknown"),
+        ("{% macro m(a) %}{% endmacro %}{{ m(1, 2) }}", "there are too many arguments"),
+        ("{% set a, b = [1] %}", "expected 2 values to unpack, and found 1"),
+        ("{% set messages.a = 1 %}", "expected a namespace, and found list"),
+        ("{{ range(100001) }}", "a range is over the limit"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "its macros' calls are over the limit"),
+    ],
+)
+def test_what_jinja2_refuses_is_refused_with_its_line(model, code, message):
+    source = "{% if true %}\n" + code + "{% endif %}"
+    with pytest.raises(Exception):  # noqa: B017, PT011
+        _compile_jinja_template(source).render(**chat(""))
+    with pytest.raises(tokenmill.Error, match=message + r".* \(its line 2\)"):
+        render(model, source)
+
+
+def grown(start, step, end="", passes=60):
+    growing = f"{{% for n in range({passes}) %}}{{% set own.a = {step} %}}{{% endfor %}}"
+    return f"{{% set own = namespace(a={start}) %}}{growing}{end}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        grown("[1]", "[own.a, own.a]", "{{ own.a }}"),
+        grown("[1]", "[own.a, own.a]", "{{ own.a | tojson }}"),
+        grown("[1]", "[own.a, own.a]", "{{ own.a == own.a }}"),
+        grown("[1]", "[own.a, own.a]", "{{ own.a | sort | length }}"),
+        grown("[1]", "[own.a, own.a]", "{{ {own.a: 1} | length }}"),
+        grown("[1]", "[own.a, own.a]", "{{ '%s' % own.a }}"),
+        grown("1", "[own.a]", passes=99999),
+        grown("1", "cycler(own.a)", passes=99999),
+        "{{ ('a' * 99999).replace('', 'b' * 99999) }}",
+        "{{ range(99999) | join('b' * 999999) }}",
+        "{{ [1] * 2 ** 40 }}",
+        "{{ 'a'.center(2 ** 40) }}",
+        "{{ [1] | batch(2 ** 40, 0) }}",
+        "{{ ('a\\n' * 99999) | indent(999999) }}",
+        "{{ range(99999) | list | tojson(indent='a' * 999999) }}",
+        "{{ 1" + " - 1" * 300 + " }}",
+    ],
+    ids=lambda source: source[-40:],
+)
+def test_a_value_that_would_take_all_memory_time_or_stack_is_refused(model, source):
+    with pytest.raises(tokenmill.Error, match="over the limit"):
+        render(model, source)
+
+
+def test_a_long_chain_of_namespaces_is_dropped_link_by_link(model):
+    source = grown("1", "namespace(a=own.a)", "{{ messages[0].content }}", passes=99999)
+    assert render(model, source, chat("a"), train_on="all")["text"] == "a"
 
 
 def test_a_list_that_grows_is_a_list(model):

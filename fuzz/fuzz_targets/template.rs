@@ -1,4 +1,4 @@
-//! Any template is refused, or is rewritten, rendered and searched for its answers without a panic.
+//! Any template is refused, or is compiled, rendered and searched for its answers without a panic.
 #![no_main]
 
 use std::sync::LazyLock;

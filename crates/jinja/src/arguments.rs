@@ -20,7 +20,7 @@ impl<'a> Arguments<'a> {
         }
         let mut bound = std::array::from_fn(|index| self.positional.get(index).unwrap_or(&Value::Undefined));
         for (name, value) in &self.named {
-            let index = parameters.iter().position(|&parameter| name.as_str() == Some(parameter));
+            let index = parameters.iter().position(|&parameter| name.is_text(parameter));
             match index {
                 Some(index) if index >= self.positional.len() => bound[index] = value,
                 _ => return Err(unexpected(name)),

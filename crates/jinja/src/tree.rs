@@ -27,6 +27,8 @@ pub(crate) enum Expr {
     Variable(Variable),
     /// `value.name` or `value['name']`, which are the same in the sandbox but for methods.
     Attribute(Box<Expr>, Box<str>),
+    /// `value.get('name')`, the commonest of calls.
+    Get(Box<Expr>, Box<str>),
     Item(Box<[Expr; 2]>),
     /// The value, its start, its stop and its step.
     Slice(Box<[Expr; 4]>),

@@ -1,7 +1,10 @@
 //! The filters that go through items. Where Jinja2 gives a generator, these give a list.
 
+use std::rc::Rc;
+
 use super::{Test, apply, filter, test};
 use crate::operators::Arithmetic;
+use crate::value::List;
 use crate::{Arguments, Budget, Error, Result, Value};
 
 pub(super) fn list<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
@@ -65,8 +68,13 @@ pub(super) fn sum<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Bud
     })
 }
 
+/// For `map` and `select`, Jinja2 takes any false value for an empty one.
+fn items_if_true<'a>(value: &Value<'a>, budget: &Budget) -> Result<Rc<List<'a>>> {
+    if value.is_true() { value } else { &Value::None }.all_items(budget)
+}
+
 pub(super) fn map<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    let list = value.all_items(budget)?;
+    let list = items_if_true(value, budget)?;
     if let Some(name) = arguments.positional.first() {
         let filter = filter(name.to_str()?)?;
         let arguments = arguments.after(1);
@@ -120,7 +128,7 @@ fn selected<'a>(
     };
     let arguments = arguments.after(1);
     let mut kept = Vec::new();
-    for item in &value.all_items(budget)?.items {
+    for item in &items_if_true(value, budget)?.items {
         if test.holds(&item.at_path(attribute, budget)?, &arguments, budget)? == wanted {
             kept.push(item.clone());
         }
@@ -135,7 +143,7 @@ pub(super) fn batch<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &B
     Value::try_list(value.all_items(budget)?.items.chunks(size).map(|items| {
         let mut batch = items.to_vec();
         budget.steps(1)?;
-        if !filler.is_absent() {
+        if arguments.values().count() > 1 && !filler.is_none() {
             budget.items(size)?;
             batch.resize(size, filler.clone());
         }

@@ -154,6 +154,11 @@ impl<'s> Compiler<'s> {
             callee => (callee, None),
         };
         let subject = self.expression(subject)?;
+        if let (Some("get"), [CallArg::Pos(key)], None) = (method, &parsed.args[..], &caller)
+            && let Some(key) = string(key)
+        {
+            return Ok(Expr::Get(subject.into(), key.into()));
+        }
         let mut call = self.call_of(subject, &parsed.args)?;
         call.arguments.extend(caller.map(|caller| Argument::Named("caller".into(), caller)));
         Ok(match method {

@@ -26,19 +26,19 @@ pub(super) struct Frame<'a> {
 }
 
 impl<'a> Renderer<'a, '_> {
+    #[inline(never)]
     pub(super) fn filter(&mut self, filter: Filter, call: &'a Call) -> Result<Value<'a>> {
         let subject = self.evaluate(&call.subject)?;
         apply(filter, &subject, &self.arguments(call)?, &self.budget)
     }
 
+    #[inline(never)]
     pub(super) fn test(&mut self, test: Test, call: &'a Call) -> Result<bool> {
         let subject = self.evaluate(&call.subject)?;
-        match test {
-            Test::Plain(test) if call.arguments.is_empty() => Ok(test(&subject)),
-            _ => test.holds(&subject, &self.arguments(call)?, &self.budget),
-        }
+        test.holds(&subject, &self.arguments(call)?, &self.budget)
     }
 
+    #[inline(never)]
     pub(super) fn method(&mut self, method: Option<Filter>, name: &str, call: &'a Call) -> Result<Value<'a>> {
         let subject = self.evaluate(&call.subject)?;
         let arguments = self.arguments(call)?;
@@ -197,7 +197,7 @@ impl<'a> Renderer<'a, '_> {
 
     fn bind(&mut self, definition: &'a Macro, Arguments { positional, mut named }: Arguments<'a>) -> Result<()> {
         let mut take = |name: &str| {
-            let index = named.iter().position(|(own, _)| own.as_str() == Some(name))?;
+            let index = named.iter().position(|(own, _)| own.is_text(name))?;
             Some(named.remove(index).1)
         };
         let mut positional = positional.into_iter();

@@ -1,13 +1,14 @@
 //! Evaluates expressions.
 
 use super::{Made, Renderer};
+use crate::builtins::Test;
 use crate::operators::{Arithmetic, Comparison, negate};
 use crate::tree::Expr;
 use crate::{Dict, Error, Result, Value};
 
 impl<'a> Renderer<'a, '_> {
     /// Half of all expressions are leaves, which need no call.
-    #[inline]
+    #[inline(always)]
     pub fn evaluate(&mut self, expr: &'a Expr) -> Result<Value<'a>> {
         match expr {
             Expr::Variable(variable) => Ok(self.variable(*variable).clone()),
@@ -18,7 +19,8 @@ impl<'a> Renderer<'a, '_> {
 
     fn evaluate_any(&mut self, expr: &'a Expr) -> Result<Value<'a>> {
         match expr {
-            Expr::Variable(_) | Expr::Str(_) => self.evaluate(expr),
+            Expr::Variable(variable) => Ok(self.variable(*variable).clone()),
+            Expr::Str(text) => Ok(Value::Str(text)),
             Expr::Undefined => Ok(Value::Undefined),
             Expr::None => Ok(Value::None),
             &Expr::Bool(flag) => Ok(Value::Bool(flag)),
@@ -29,6 +31,9 @@ impl<'a> Renderer<'a, '_> {
             Expr::Dict(entries) => self.dict(entries),
             Expr::Macro(definition) => Ok(Value::Macro(self.closure(definition))),
             Expr::Attribute(owner, name) => self.inspect(owner, |owner| owner.attribute(name))?,
+            Expr::Get(owner, name) => {
+                self.inspect(owner, |owner| Ok(owner.to_dict()?.field(name).cloned().unwrap_or(Value::None)))?
+            }
             Expr::Item(operands) => self.evaluate(&operands[0])?.item(&self.evaluate(&operands[1])?, &self.budget),
             Expr::Slice(operands) => self.slice(operands),
             Expr::Negate(operand) => negate(&self.evaluate(operand)?),
@@ -63,21 +68,40 @@ impl<'a> Renderer<'a, '_> {
             Expr::Not(operand) => Ok(!self.holds(operand)?),
             Expr::And(terms) => Ok(!self.has_one_that_is(false, terms)?),
             Expr::Or(terms) => self.has_one_that_is(true, terms),
-            Expr::IsOneOf(operand, candidates) => self.inspect(operand, |value| {
-                value.as_str().is_some_and(|text| candidates.iter().any(|candidate| **candidate == *text))
-            }),
+            Expr::IsOneOf(operand, candidates) => {
+                self.inspect(operand, |value| candidates.iter().any(|candidate| value.is_text(candidate)))
+            }
             Expr::Compare(first, links) => self.compare(first, links),
+            Expr::Test(Test::Plain(test), call) if call.arguments.is_empty() => self.inspect(&call.subject, test),
             Expr::Test(test, call) => self.test(*test, call),
             _ => self.inspect(expr, Value::is_true),
         }
     }
 
-    /// Looks at an expression's value. A variable's is not cloned for that.
+    /// Looks at an expression's value. A variable's, or that of its field, is not cloned for that.
+    #[inline(always)]
+    pub(super) fn inspect<T>(&mut self, expr: &'a Expr, look: impl FnOnce(&Value<'a>) -> T) -> Result<T> {
+        let evaluated;
+        let value = match expr {
+            Expr::Variable(variable) => self.variable(*variable),
+            Expr::Attribute(owner, name) if let Some(dict) = self.dict_in(owner) => {
+                dict.field(name).unwrap_or(&Value::Undefined)
+            }
+            Expr::Get(owner, name) if let Some(dict) = self.dict_in(owner) => dict.field(name).unwrap_or(&Value::None),
+            _ => {
+                evaluated = self.evaluate_any(expr)?;
+                &evaluated
+            }
+        };
+        Ok(look(value))
+    }
+
+    /// The dict that an expression names, if it is only a variable.
     #[inline]
-    fn inspect<T>(&mut self, expr: &'a Expr, look: impl FnOnce(&Value<'a>) -> T) -> Result<T> {
+    fn dict_in(&self, expr: &Expr) -> Option<&Dict<'a>> {
         match expr {
-            Expr::Variable(variable) => Ok(look(self.variable(*variable))),
-            _ => Ok(look(&self.evaluate_any(expr)?)),
+            Expr::Variable(variable) if let Value::Dict(dict) = self.variable(*variable) => Some(dict),
+            _ => None,
         }
     }
 
@@ -103,6 +127,7 @@ impl<'a> Renderer<'a, '_> {
         Ok(value)
     }
 
+    #[inline(never)]
     fn compare(&mut self, first: &'a Expr, links: &'a [(Comparison, Expr)]) -> Result<bool> {
         let mut left = self.evaluate(first)?;
         for (comparison, right) in links {
@@ -134,6 +159,7 @@ impl<'a> Renderer<'a, '_> {
         Ok(Made::Value(sum))
     }
 
+    #[inline(never)]
     fn evaluate_all(&mut self, exprs: &'a [Expr]) -> Result<Vec<Value<'a>>> {
         self.budget.items(exprs.len() + 2)?;
         let mut values = Vec::with_capacity(exprs.len());
@@ -143,11 +169,13 @@ impl<'a> Renderer<'a, '_> {
         Ok(values)
     }
 
+    #[inline(never)]
     fn dict(&mut self, entries: &'a [(Expr, Expr)]) -> Result<Value<'a>> {
         let entries = entries.iter().map(|(key, value)| Ok((self.evaluate(key)?, self.evaluate(value)?)));
         Ok(Dict::new(entries.collect::<Result<_>>()?, &self.budget)?.into())
     }
 
+    #[inline(never)]
     fn slice(&mut self, [sliced, start, stop, step]: &'a [Expr; 4]) -> Result<Value<'a>> {
         let sliced = self.evaluate(sliced)?;
         let mut bound = |expr| self.evaluate(expr)?.optional_i64();

@@ -10,6 +10,7 @@ use crate::value::{List, ListKind, Loop, Object, Passes};
 use crate::{Result, Value};
 
 impl<'a> Renderer<'a, '_> {
+    #[inline(never)]
     pub(super) fn run_loop(&mut self, code: &'a For) -> Result<Flow> {
         let mut passes = self.passes(&code.items)?;
         // As in Jinja2, the filter sees what earlier passes have set, unless `loop` needs all its answers first.

@@ -83,7 +83,7 @@ impl<'a, 'o> Renderer<'a, 'o> {
         Ok(Flow::Next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn act(&mut self, action: &'a Action) -> Result<Flow> {
         match action {
             Action::Write(expr) => {
@@ -130,6 +130,7 @@ impl<'a, 'o> Renderer<'a, 'o> {
         flow
     }
 
+    #[inline(never)]
     fn capture(&mut self, scope: &'a Scope, slot: Slot) -> Result<Flow> {
         let start = self.output.len();
         let flow = self.run_captured(scope)?;
@@ -138,6 +139,7 @@ impl<'a, 'o> Renderer<'a, 'o> {
         Ok(flow)
     }
 
+    #[inline(never)]
     fn generation(&mut self, scope: &'a Scope) -> Result<Flow> {
         let start = self.output.len();
         let flow = self.run_captured(scope)?;
@@ -217,7 +219,7 @@ impl<'a, 'o> Renderer<'a, 'o> {
         self.slots[self.base + slot] = value;
     }
 
-    #[inline]
+    #[inline(always)]
     fn assign(&mut self, target: &'a Target, value: Value<'a>) -> Result<()> {
         match target {
             Target::Slot(slot) => self.set(*slot, value),
@@ -227,18 +229,20 @@ impl<'a, 'o> Renderer<'a, 'o> {
         Ok(())
     }
 
+    #[inline(never)]
     fn set_attribute(&mut self, namespace: &'a Expr, name: &'a str, value: Value<'a>) -> Result<()> {
         let namespace = self.evaluate(namespace)?;
         let Value::Object(object) = &namespace else { return Err(namespace.is_not("a namespace")) };
         let Object::Namespace(attributes) = &**object else { return Err(namespace.is_not("a namespace")) };
         let mut attributes = attributes.borrow_mut();
-        match attributes.iter_mut().find(|(own, _)| own.as_str() == Some(name)) {
+        match attributes.iter_mut().find(|(own, _)| own.is_text(name)) {
             Some((_, old)) => *old = value,
             None => attributes.push((Value::Str(name), value)),
         }
         Ok(())
     }
 
+    #[inline(never)]
     fn unpack(&mut self, targets: &'a [Target], value: &Value<'a>) -> Result<()> {
         let items = &value.iterate(&self.budget)?.items;
         if items.len() != targets.len() {

@@ -61,7 +61,7 @@ impl<'a> Dict<'a> {
         if self.entries.len() > MAX_UNSORTED {
             return self.search(&Value::Str(name));
         }
-        self.entries.iter().find(|(key, _)| key.as_str() == Some(name)).map(|(_, value)| value)
+        self.entries.iter().find(|(key, _)| key.is_text(name)).map(|(_, value)| value)
     }
 
     pub(crate) fn get(&self, key: &Value) -> Option<&Value<'a>> {

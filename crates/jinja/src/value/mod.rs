@@ -26,6 +26,8 @@ use crate::{Error, Result};
 /// Values are compared, written and dropped on the stack.
 const MAX_DEPTH: usize = 256;
 
+// With a tag of one byte, a value is moved in odd pieces, which the processor cannot forward from store to load.
+#[repr(u64)]
 #[derive(Clone, Default)]
 pub enum Value<'a> {
     #[default]
@@ -173,6 +175,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Whether it is this text.
+    #[inline]
+    pub(crate) fn is_text(&self, text: &str) -> bool {
+        self.as_str().is_some_and(|own| own.len() == text.len() && has_same_bytes(own.as_bytes(), text.as_bytes()))
+    }
+
     pub fn as_list(&self) -> Option<&[Self]> {
         if let Self::List(list) = self { Some(&list.items) } else { None }
     }
@@ -215,6 +223,19 @@ impl<'a> Value<'a> {
             Self::Object(object) => object.depth(),
             _ => 0,
         }
+    }
+}
+
+/// For two of one length. Keys and roles are so short that their two ends cover them, which saves a call of `memcmp`.
+#[inline]
+fn has_same_bytes(one: &[u8], other: &[u8]) -> bool {
+    fn has_same_ends<const N: usize>(one: &[u8], other: &[u8]) -> bool {
+        one.first_chunk::<N>() == other.first_chunk() && one.last_chunk::<N>() == other.last_chunk()
+    }
+    match one.len() {
+        4..8 => has_same_ends::<4>(one, other),
+        8..=16 => has_same_ends::<8>(one, other),
+        _ => one == other,
     }
 }
 

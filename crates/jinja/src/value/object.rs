@@ -91,7 +91,7 @@ impl<'a> Object<'a> {
         match self {
             Self::Namespace(attributes) => {
                 let attributes = attributes.borrow();
-                let found = attributes.iter().find(|(own, _)| own.as_str() == Some(name));
+                let found = attributes.iter().find(|(own, _)| own.is_text(name));
                 found.map(|(_, value)| value.clone()).unwrap_or_default()
             }
             Self::Loop(state) => state.attribute(name),
