@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import binary
 import transformers
@@ -30,18 +31,26 @@ def numbered_document(row, number):
 
 
 def numbered_chat(row, number):
-    return {"messages": [{**message, "content": f"{message['content']} {number}"} for message in row["messages"]]}
+    messages = [{**message, "content": f"{message['content']} {number}"} for message in row["messages"]]
+    return {"messages": messages, "tools": row.get("tools")}
 
 
-def race(chats, model, rounds):
+def race(chats, model, templates, rounds):
     """transformers only renders and tokenizes. tokenmill also starts, finds the labels and writes the result."""
     rows = list(repeated(chats, CHAT_MEGABYTES, numbered_chat))
     source = binary.write_rows("chats.jsonl", rows)
     tokenizer = transformers.TokenizersBackend.from_pretrained(model)
-    in_tokenmill = partial(binary.job, "tokenize", source, "--model", model, suffix="")
-    in_transformers = partial(tokenizer.apply_chat_template, [row["messages"] for row in rows])
-    ours, theirs = best_times([in_tokenmill, in_transformers], rounds)
-    print(f"tokenize, {len(rows):,} chats: {ours:.2f} s, {theirs / ours:.1f}x transformers ({theirs:.2f} s)")
+
+    def in_transformers(template):
+        for tools, alike in itertools.groupby(rows, lambda row: row.get("tools")):
+            tokenizer.apply_chat_template([row["messages"] for row in alike], tools=tools, chat_template=template)
+
+    for path in templates or [None]:
+        flags = ["--chat-template", path] if path else []
+        in_tokenmill = partial(binary.job, "tokenize", source, "--model", model, *flags, suffix="")
+        ours, theirs = best_times([in_tokenmill, partial(in_transformers, path and path.read_text())], rounds)
+        name = f" under {path.name}" if path else ""
+        print(f"tokenize, {len(rows):,} chats{name}: {ours:.2f} s, {theirs / ours:.1f}x transformers ({theirs:.2f} s)")
 
 
 def growth(documents, model, sizes, rounds):
@@ -62,16 +71,18 @@ def main():
     parser.add_argument("documents", help="texts, in any source")
     parser.add_argument("chats", help="chats or instructions, in any source and layout")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--chat-templates", type=Path, nargs="*", default=[], help="files to race in turn")
     parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000], help="the sizes of the documents")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
     model = os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
+    templates = [path.resolve() for path in options.chat_templates]
     documents, *_ = binary.job("convert", options.documents)
     chats, *_ = binary.job("convert", options.chats)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        race(chats, model, options.rounds)
+        race(chats, model, templates, options.rounds)
         growth(documents, model, options.megabytes, options.rounds)
 
 

@@ -42,6 +42,10 @@ missing; missing | length; missing is sequence; missing | default(none); table.g
 dict(table, c=1, b=2); dict([('a', 1)], **{'b': 2}); range(*[9, 0, -4]) | list; dict.fromkeys(range(40), 1)[33]
 ['b', 'A', 'a'] | sort; ['b', 'A', 'a'] | unique | list; ['b', 'A'] | max(true); table | dictsort(reverse=true)
 [{'a': 'x', 'b': 2}, {'a': 'X', 'b': 1}] | groupby('a') | map(attribute='list.1.b') | list; [[2, 1]] | sum(0)
+'<' + s | safe | replace('a', 'b'); '<' + s | safe | upper; ('<' | safe | list)[0] + '>'
+[{1: 'x'}] | join(attribute='1')
+'a\n\nb\n' | indent(2); 'a\r\n\nb' | indent('> ', blank=true); '' | indent(2, true); '%(a)s' | format(a=1)
+'\U0001F600\a\v\/\\U0001F600\x41\u00e9'
 """
 
 
@@ -58,35 +62,54 @@ def test_expressions_give_what_they_give_in_jinja2(model, line):
 
 
 STATEMENTS = {
-    "a pass sets its own variables": "{% set a = 1 %}{% for n in [1, 2] %}{{ a }}{% set a = a + n %}{{ a }}{% endfor %}{{ a }}",
-    "a branch may not set it": "{% set a = 0 %}{% for n in [1, 2] %}{% if n == 1 %}{% set a = 5 %}{% endif %}{{ a }}{% endfor %}",
-    "a loop's item is its own": "{% set n = 9 %}{% for n in [1] %}{% for n in [n + 1] %}{{ n }}{% endfor %}{{ n }}{% endfor %}{{ n }}",
+    "a pass sets its own variables": "{% set a = 1 %}{% for n in [1, 2] %}{{ a }}{% set a = a + n %}{{ a }}{% endfor %}"
+    "{{ a }}",
+    "a branch may not set it": "{% set a = 0 %}{% for n in [1, 2] %}{% if n == 1 %}{% set a = 5 %}{% endif %}{{ a }}"
+    "{% endfor %}",
+    "a loop's item is its own": "{% set n = 9 %}{% for n in [1] %}{% for n in [n + 1] %}{{ n }}{% endfor %}{{ n }}"
+    "{% endfor %}{{ n }}",
     "blocks are scopes": "{% set a = 1 %}{% set b | upper %}{% set a = 'x' %}{{ a }}{% endset %}{{ a }}{{ b }}"
-    "{% filter lower | trim %} {% set a = 'Y' %}{{ a }} {% endfilter %}{% with a = 3, c = a %}{{ a }}{{ c }}{% endwith %}{{ a }}",
-    "loop": "{% for a, (b, c) in [(1, 'xy'), (1, [3, 4]), (2, 'pq')] %}{{ a }}{{ b }}{{ c }}{{ loop.index }}{{ loop.revindex0 }}"
-    "{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.cycle('u', 'v') }}{{ loop.changed(a) }}{% endfor %}",
+    "{% filter lower | trim %} {% set a = 'Y' %}{{ a }} {% endfilter %}{% with a = 3, c = a %}{{ a }}{{ c }}"
+    "{% endwith %}{{ a }}",
+    "loop": "{% for a, (b, c) in [(1, 'xy'), (1, [3, 4]), (2, 'pq')] %}{{ a }}{{ b }}{{ c }}{{ loop.index }}"
+    "{{ loop.revindex0 }}"
+    "{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.cycle('u', 'v') }}"
+    "{{ loop.changed(a) }}{% endfor %}",
     "a filter sees earlier passes": "{% set own = namespace(done=false) %}{% for n in range(5) if not own.done %}"
-    "{{ loop.index }}{% set own.done = n == 2 %}{% endfor %}",
-    "a filter and loop.last": "{% for n in range(6) if n is even %}{{ n }}{{ loop.length }}{{ ',' if not loop.last }}{% endfor %}",
+    "{{ loop.index }}{{ loop.cycle('a', 'b') }}{% set own.done = n == 2 %}{% endfor %}",
+    "a filter and loop.last": "{% for n in range(6) if n is even %}{{ n }}{{ loop.length }}{{ ',' if not loop.last }}"
+    "{% endfor %}",
     "else": "{% for n in [1] if n > 1 %}a{% else %}b{% endfor %}{% for n in missing %}c{% else %}d{% endfor %}",
-    "break and continue": "{% for n in range(9, 0, -2) %}{% if n == 7 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}{{ n }}{% endfor %}",
-    "an outer loop": "{% for a in 'xé' %}{% set outer = loop %}{% for b in {'k': 1} %}{{ outer.index }}{{ b }}{{ a }}{% endfor %}{% endfor %}",
-    "recursive": "{% set mark = '-' %}{% for n in [1, [2, [3]], 4] recursive %}{% if n is iterable %}({{ loop(n) | upper }})"
+    "break and continue": "{% for n in range(9, 0, -2) %}{% if n == 7 %}{% continue %}{% elif n == 3 %}{% break %}"
+    "{% endif %}{{ n }}{% endfor %}",
+    "an outer loop": "{% for a in 'xé' %}{% set outer = loop %}{% for b in {'k': 1} %}{{ outer.index }}{{ b }}{{ a }}"
+    "{% endfor %}{% endfor %}",
+    "recursive": "{% set mark = '-' %}{% for n in [1, [2, [3]], 4] recursive %}{% if n is iterable %}"
+    "({{ loop(n) | upper }})"
     "{% else %}x{{ mark }}{{ n }}@{{ loop.depth }}{% endif %}{% endfor %}",
-    "macros see later variables": "{% macro a() %}{{ b() }}{{ late }}{% endmacro %}{% macro b() %}b{% endmacro %}{% set late = 1 %}{{ a() }}",
+    "macros see later variables": "{% macro a() %}{{ b() }}{{ late }}{% endmacro %}{% macro b() %}b{% endmacro %}"
+    "{% set late = 1 %}{{ a() }}",
+    "a default reads a later argument": "{% macro m(a=b, b=2) %}{{ a }}{% endmacro %}{{ m(b=5) }}",
+    "a dict's macro": "{% macro m(a) %}{{ a }}{% endmacro %}{{ {'title': m}.title('k') }}",
+    "a block's filter": "{% set b = 'x' %}{% filter replace('a', b) %}{% set b = 'z' %}a{% endfilter %}{{ b }}",
+    "else after no whole pass": "{% for n in [1] %}{% break %}{% else %}a{% endfor %}",
     "parameters": "{% macro m(a, b=a ~ '!', c=none) %}{{ a }}{{ b }}{{ c }}{{ varargs }}{{ kwargs }}{% endmacro %}"
     "{{ m(1) }}{{ m(1, 2, 3, 4) }}{{ m(c=1, z=2) }}",
     "nested macros": "{% macro outer(n) %}{% macro inner() %}{{ n }}{{ later }}{% endmacro %}{% set later = n * 2 %}"
     "{{ inner() }}{{ outer(n - 1) if n }}{{ inner() }}{% endmacro %}{{ outer(2) }}",
     "call": "{% macro each(all) %}{% for n in all %}[{{ caller(n) }}]{% endfor %}{% endmacro %}"
     "{% for k in 'ab' %}{% call(n) each([1, 2]) %}{{ k }}{{ n }}{{ loop.index }}{% endcall %}{% endfor %}",
-    "deep calls": "{% macro down(n) %}{% if n %}{% for one in [n] %}{{ down(n - 1) }}{% endfor %}{% endif %}.{% endmacro %}{{ down(128) }}",
+    "deep calls": "{% macro down(n) %}{% if n %}{% for one in [n] %}{{ down(n - 1) }}{% endfor %}{% endif %}"
+    ".{% endmacro %}{{ down(128) }}",
     "namespaces": "{% macro add(own) %}{% set own.n = own.n + 1 %}{% endmacro %}{% set a = namespace({'n': 5}, n=0) %}"
     "{% set a.own, a.add = a, add %}{{ add(a.own) }}{{ a.add(a) }}{{ a.n }}{{ a['n'] }}{{ a.other }}",
-    "cycler and joiner": "{% set c, j = cycler(1, 2), joiner('|') %}{% for n in range(3) %}{{ j() }}{{ c.next() }}{{ c.current }}{% endfor %}",
-    "a sum is text so far": "{% macro m() %}x{{ 'y' + 'z' }}{% endmacro %}{{ 'a' + m() + ('b' ~ m() | upper) + '<' | safe + '>' }}",
+    "cycler and joiner": "{% set c, j = cycler(1, 2), joiner('|') %}{% for n in range(3) %}{{ j() }}{{ c.next() }}"
+    "{{ c.current }}{% endfor %}",
+    "a sum is text so far": "{% macro m() %}x{{ 'y' + 'z' }}{% endmacro %}"
+    "{{ 'a' + m() + ('b' ~ m() | upper) + '<' | safe + '>' }}",
     "what is not reached": "{% if false %}{{ 1 | unknown }}{{ 1 is unknown }}{% include 'other' %}{% endif %}a",
-    "whitespace": "a\r\n  {% if true %}\r\n b {%+ endif %} \n{#- c #}\n{% raw %}{% generation %}{% endraw %}{{ '{% generation %}' }}",
+    "whitespace": "a\r\n  {% if true %}\r\n b {%+ endif %} \n{#- c #}\n{% raw %}{% generation %}{% endraw %}"
+    "{{ '{% generation %}' }}",
 }
 
 
@@ -96,12 +119,13 @@ def test_statements_do_what_they_do_in_jinja2(model, name):
     assert render(model, source, train_on="all")["text"] == _compile_jinja_template(source).render(**chat(""))
 
 
-LEAVES = "s; items; table; n; small; none; true; missing; 0; 1; 2; -1; -3; 2.5; ''; 'a'; 'é b'; 'b'; [3, 1, 2]; ['b', 'A', 'é']"
+LEAVES = "s; items; table; n; small; none; true; missing; 0; 1; 2; -1; -3; 2.5; ''; 'a'; 'é b'; [3, 1]; ['b', 'A']"
 FORMS = """
 _ + _; _ - _; _ * _; _ / _; _ // _; _ ~ _; -_; not _; _ and _; _ or _; _ if _ else _; [_, _]; (_, _); {'a': _, 'b': _}
 _ == _; _ != _; _ < _; _ >= _; _ in _; _ not in ['a', 'b']; _ == 'a'; _[_]; _.a; _['b']; _[_:]; _[:_]; _[_:_:_]; _[::-1]
 _ is string; _ is mapping; _ is iterable; _ is number; _ is integer; _ is none; _ is defined; _ is true; _ is lower
-_ | length; _ | string; _ | trim; _ | upper; _ | default(_); _ | default(_, true); _ | tojson; _ | int; _ | abs; _ | list
+_ | length; _ | string; _ | trim; _ | upper; _ | default(_); _ | default(_, true)
+_ | tojson; _ | int; _ | abs; _ | list
 _ | first; _ | last; _ | join(_); _ | replace(_, _); _ | sort; _ | min; _ | sum; _ | unique | list; _ | dictsort
 _ | map('string') | list; _ | select | list; _ | reject('eq', _) | list; _ | batch(2, _) | list; _ | items | list
 _.get('a'); _.get(_, _); _.split(_); _.rsplit(_, _); _.strip(_); _.startswith(_); _.find(_, _); _.count(_); _.index(_)
@@ -124,10 +148,12 @@ def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
         source = f"{{{{ [{random_expression(rng, 3)}] }}}}"
         try:
             text = _compile_jinja_template(source).render(**VALUES)
-        except Exception:  # noqa: S112
+        except Exception:
             continue
         expected[source] = text
-    found = render(model, "\n".join(expected) + "{{ messages[0].content }}", template_arg=VALUES, train_on="all")["text"]
+    found = render(model, "\n".join(expected) + "{{ messages[0].content }}", template_arg=VALUES, train_on="all")[
+        "text"
+    ]
     assert dict(zip(expected, found.split("\n"), strict=True)) == expected
 
 
@@ -137,6 +163,7 @@ def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
         ("{{ missing.a }}", "`a` is looked up in a value that is undefined"),
         ("{{ 'a' + 1 }}", r"`\+` cannot take string and number"),
         ("{{ none < 1 }}", "there is no order between none and number"),
+        ("{{ 0 ** -1 }}", "a number is divided by zero"),
         ("{{ 1 // 0 }}", "a number is divided by zero"),
         ("{{ [1].append(2) }}", "list has no method `append`"),
         ("{{ 'a' | trim(side=1) }}", "the argument `side` is unknown"),
@@ -150,7 +177,7 @@ def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
 )
 def test_what_jinja2_refuses_is_refused_with_its_line(model, code, message):
     source = "{% if true %}\n" + code + "{% endif %}"
-    with pytest.raises(Exception):  # noqa: B017, PT011
+    with pytest.raises(Exception):  # noqa: B017
         _compile_jinja_template(source).render(**chat(""))
     with pytest.raises(tokenmill.Error, match=message + r".* \(its line 2\)"):
         render(model, source)
@@ -179,7 +206,13 @@ def grown(start, step, end="", passes=60):
         "{{ [1] | batch(2 ** 40, 0) }}",
         "{{ ('a\\n' * 99999) | indent(999999) }}",
         "{{ range(99999) | list | tojson(indent='a' * 999999) }}",
+        "{{ '%9999999999s' % 'a' }}",
+        "{{ ('{0:999999}' * 9999).format('a') }}",
+        "{{ ('{0}' * 9999).format('a' * 999999) }}",
+        "{{ 'a' | map(*['map'] * 99999) | list }}",
         "{{ 1" + " - 1" * 300 + " }}",
+        "{{ " + "not " * 99999 + "1 }}",
+        "{% if 0 %}" + "{% elif 0 %}" * 99999 + "{% endif %}",
     ],
     ids=lambda source: source[-40:],
 )

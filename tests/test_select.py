@@ -325,6 +325,14 @@ def test_a_number_that_is_not_finite_counts_as_null():
     pd.DataFrame(data).to_csv("x.csv", index=False, na_rep="NaN")
     for source in (data, "x.csv"):
         assert reasons(tokenmill.select(source, if_="x > 0")).keys() == {1, 2}
+    roots = tokenmill.select([{"text": "t", "x": x} for x in (-4.0, 4.0)], if_="x ** 0.5 > 0")
+    assert picked(roots) == [1] and "is null" in reasons(roots)[0]
+
+
+def test_a_null_item_passes_no_comparison():
+    data = [{"text": "t", "votes": votes} for votes in ([4, None], [None, 1])]
+    assert picked(tokenmill.select(data, if_="votes | select('gt', 2) | list")) == [0]
+    assert picked(tokenmill.select(data, if_="votes | select('lt', 2) | list")) == [1]
 
 
 @pytest.mark.parametrize("condition", ["meta.quality > 2", "meta['quality'] > 2", "2 < meta.votes[0]"])

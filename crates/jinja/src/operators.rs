@@ -31,6 +31,10 @@ pub enum Comparison {
 }
 
 impl Comparison {
+    pub(crate) fn is_order(self) -> bool {
+        matches!(self, Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual)
+    }
+
     pub fn holds<'a>(self, left: &Value<'a>, right: &Value<'a>, budget: &Budget) -> Result<bool> {
         let is_ordered = |wanted: fn(Ordering) -> bool| Ok(left.compare(right, budget)?.is_some_and(wanted));
         match self {
@@ -159,6 +163,7 @@ impl Arithmetic {
             Self::Add => left + right,
             Self::Subtract => left - right,
             Self::Multiply => left * right,
+            Self::Power if left == 0.0 && right < 0.0 => return Err(division_by_zero()),
             Self::Power => left.powf(right),
             _ if right == 0.0 => return Err(division_by_zero()),
             Self::Divide => left / right,

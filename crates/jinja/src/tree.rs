@@ -1,6 +1,6 @@
 //! A compiled template. Its names are resolved, and chains such as `a + b + c` or `elif` are flat.
 
-use crate::builtins::{Filter, Test};
+use crate::builtins::{Filter, Method, Test};
 use crate::operators::{Arithmetic, Comparison};
 
 /// A place among the variables of one call of a macro, or of the template itself.
@@ -49,7 +49,7 @@ pub(crate) enum Expr {
     Filter(Filter, Box<Call>),
     Test(Test, Box<Call>),
     /// A method's name, with its code if strings, lists or dicts have it.
-    Method(Option<Filter>, Box<str>, Box<Call>),
+    Method(Option<Method>, Box<str>, Box<Call>),
     Call(Box<Call>),
     /// Such as an unknown filter. As in Jinja2, that is an error only if it is reached.
     Refused(Box<str>),

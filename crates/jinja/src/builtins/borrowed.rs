@@ -6,8 +6,13 @@ use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{Environment, Value as Theirs};
 use minijinja_contrib::filters as contrib;
+use regex::Regex;
 
 use crate::{Arguments, Budget, Dict, MAX_STEPS, Number, Result, Value};
+
+static FIELD_WITH_WIDTH: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"%(\([^)]*\))?[-+ #0-9.]+[a-zA-Z]|\{[\w.\[\]]*:[^{}]*\}").expect("the pattern is valid")
+});
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
@@ -38,6 +43,10 @@ pub(crate) fn percent_format<'a>(pattern: &str, values: &Value<'a>, budget: &Bud
     formatted(FormatStyle::Printf, pattern, &arguments, budget)
 }
 
+pub(super) fn format_filter<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    formatted(FormatStyle::Printf, &pattern.text(budget)?, arguments, budget)
+}
+
 /// Python's `pattern.format(…)`.
 pub(super) fn brace_format<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     formatted(FormatStyle::StrFormat, pattern.to_str()?, arguments, budget)
@@ -45,12 +54,14 @@ pub(super) fn brace_format<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, b
 
 fn formatted<'a>(style: FormatStyle, pattern: &str, arguments: &Arguments, budget: &Budget) -> Result<Value<'a>> {
     budget.spell(&Value::Str(pattern))?;
-    // Every field may be the largest value.
+    // Every field may be the largest value, or as wide as any number in it.
     let largest = arguments.values().map(Value::weight).max().unwrap_or(0);
-    budget.read_bytes(largest.saturating_mul(pattern.matches(['%', '{']).count()))?;
-    let text = format(style, pattern, &lend_all(arguments, budget)?)?;
-    budget.new_bytes(text.len())?;
-    Ok(text.into())
+    budget.new_bytes(largest.saturating_mul(pattern.matches(['%', '{']).count()))?;
+    for field in FIELD_WITH_WIDTH.find_iter(pattern) {
+        let mut numbers = field.as_str().split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
+        numbers.try_for_each(|digits| budget.new_bytes(digits.parse().unwrap_or(usize::MAX)))?;
+    }
+    Ok(format(style, pattern, &lend_all(arguments, budget)?)?.into())
 }
 
 fn lend_all(arguments: &Arguments, budget: &Budget) -> Result<Vec<Theirs>> {

@@ -1,7 +1,7 @@
 //! Every filter by its name, and those on text.
 
 use super::strings::{self, Side};
-use super::{Filter, borrowed, json, numbers, sequences, sorting};
+use super::{Filter, borrowed, json, method, numbers, sequences, sorting};
 use crate::{Arguments, Budget, Error, Result, Value};
 
 pub(crate) fn filter(name: &str) -> Result<Filter> {
@@ -21,18 +21,18 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
         "e" | "escape" => |value, _, budget| Ok(Value::Markup(escaped(value, budget)?.into())),
         "forceescape" => |value, _, budget| Ok(Value::Markup(escape(&value.text(budget)?, budget)?.into())),
         "trim" => trim,
-        "lower" => |value, arguments, budget| arguments.bind([]).and(Ok(value.text(budget)?.to_lowercase().into())),
-        "upper" => |value, arguments, budget| arguments.bind([]).and(Ok(value.text(budget)?.to_uppercase().into())),
+        "lower" => |value, arguments, budget| in_case(value, str::to_lowercase, arguments, budget),
+        "upper" => |value, arguments, budget| in_case(value, str::to_uppercase, arguments, budget),
         "replace" => replace,
         "center" => center,
         "truncate" => truncate,
         "wordcount" => word_count,
         "capitalize" => minijinjas!("capitalize"),
         "title" => minijinjas!("title"),
-        "indent" => minijinjas!("indent"),
-        "format" => minijinjas!("format"),
-        "lines" => minijinjas!("lines"),
-        "split" => minijinjas!("split"),
+        "indent" => indent,
+        "format" => borrowed::format_filter,
+        "lines" => method("splitlines").expect("strings have it").code,
+        "split" => method("split").expect("strings have it").code,
         "striptags" => minijinjas!("striptags"),
         "filesizeformat" => minijinjas!("filesizeformat"),
         "pprint" => minijinjas!("pprint"),
@@ -112,7 +112,42 @@ fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) ->
         return Err(Error::invalid("`replace` takes the old text and the new"));
     }
     let text = value.text(budget)?;
-    Ok(value.substring(&strings::replace(&text, &old.text(budget)?, &new.text(budget)?, count.to_limit()?, budget)?))
+    Ok(value.unmarked().substring(&strings::replace(
+        &text,
+        &old.text(budget)?,
+        &new.text(budget)?,
+        count.to_limit()?,
+        budget,
+    )?))
+}
+
+fn in_case<'a>(
+    value: &Value<'a>,
+    convert: fn(&str) -> String,
+    arguments: &Arguments<'a>,
+    budget: &Budget,
+) -> Result<Value<'a>> {
+    arguments.bind([])?;
+    budget.spell(value)?;
+    Ok(value.substring(&convert(&value.text(budget)?)))
+}
+
+fn indent<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    let [width, has_first, has_blank] = arguments.bind(["width", "first", "blank"])?;
+    let indentation = match width.as_str() {
+        Some(text) => text.into(),
+        None => strings::pad("", Side::Left, width.optional_i64()?.unwrap_or(4), ' ', budget)?,
+    };
+    budget.spell(value)?;
+    // With one more line ending, a last line that is empty counts too.
+    let text = value.text(budget)? + "\n";
+    let mut indented = String::new();
+    for (index, line) in strings::lines(&text, false).enumerate() {
+        let is_indented = if index == 0 { has_first.is_true() } else { has_blank.is_true() || !line.is_empty() };
+        budget.new_bytes(indentation.len())?;
+        indented.extend([if index > 0 { "\n" } else { "" }, if is_indented { &indentation } else { "" }, line]);
+    }
+    Ok(value.substring(&indented))
 }
 
 fn center<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {

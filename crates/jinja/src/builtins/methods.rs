@@ -7,13 +7,19 @@ use crate::operators::find;
 use crate::value::{byte_at, clamped};
 use crate::{Arguments, Budget, Error, Result, Value};
 
-pub(crate) fn method(name: &str) -> Option<Filter> {
-    /// One that takes no argument, and reads all of a string.
-    macro_rules! of_text {
-        ($function:expr) => {
-            |value, arguments, budget| of_text(value, arguments, budget, $function)
-        };
-    }
+#[derive(Clone, Copy)]
+pub(crate) struct Method {
+    pub code: Filter,
+    /// A dict that lacks the method may have a macro under that key.
+    pub is_of_dicts: bool,
+}
+
+pub(crate) fn method(name: &str) -> Option<Method> {
+    let of_dicts = of_dicts(name).map(|code| Method { code, is_of_dicts: true });
+    of_dicts.or_else(|| of_sequences(name).map(|code| Method { code, is_of_dicts: false }))
+}
+
+fn of_dicts(name: &str) -> Option<Filter> {
     Some(match name {
         "get" => get,
         "items" => |value, arguments, budget| arguments.bind([]).and(Value::list(value.to_dict()?.pairs(budget)?)),
@@ -21,6 +27,18 @@ pub(crate) fn method(name: &str) -> Option<Filter> {
         "values" => |value, arguments, budget| halves(value, arguments, budget, |(_, value)| value),
         "fromkeys" => from_keys,
         "copy" => copy,
+        _ => return None,
+    })
+}
+
+fn of_sequences(name: &str) -> Option<Filter> {
+    /// One that takes no argument, and reads all of a string.
+    macro_rules! of_text {
+        ($function:expr) => {
+            |value, arguments, budget| of_text(value, arguments, budget, $function)
+        };
+    }
+    Some(match name {
         "count" => count,
         "index" => index,
 
@@ -30,8 +48,8 @@ pub(crate) fn method(name: &str) -> Option<Filter> {
         "split" => |value, arguments, budget| split(value, Side::Left, arguments, budget),
         "rsplit" => |value, arguments, budget| split(value, Side::Right, arguments, budget),
         "splitlines" => split_lines,
-        "partition" => |value, arguments, _| partition(value, Side::Left, arguments),
-        "rpartition" => |value, arguments, _| partition(value, Side::Right, arguments),
+        "partition" => |value, arguments, budget| partition(value, Side::Left, arguments, budget),
+        "rpartition" => |value, arguments, budget| partition(value, Side::Right, arguments, budget),
         "startswith" => |value, arguments, budget| has_affix(value, Side::Left, arguments, budget),
         "endswith" => |value, arguments, budget| has_affix(value, Side::Right, arguments, budget),
         "removeprefix" => |value, arguments, _| without_affix(value, Side::Left, arguments),
@@ -141,7 +159,7 @@ fn of_text<'a, T: Into<Value<'a>>>(
     function: impl Fn(&str) -> T,
 ) -> Result<Value<'a>> {
     arguments.bind([])?;
-    budget.visit(value)?;
+    budget.spell(value)?;
     Ok(function(value.to_str()?).into())
 }
 
@@ -178,7 +196,8 @@ fn substrings<'a>(
     pieces.map(|piece| budget.steps(1).map(|()| value.substring(piece))).collect()
 }
 
-fn partition<'a>(value: &Value<'a>, from: Side, arguments: &Arguments<'a>) -> Result<Value<'a>> {
+fn partition<'a>(value: &Value<'a>, from: Side, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    budget.visit(value)?;
     let text = value.to_str()?;
     let separator = arguments.bind(["sep"])?[0].to_str()?;
     let parts = match if from == Side::Left { text.split_once(separator) } else { text.rsplit_once(separator) } {

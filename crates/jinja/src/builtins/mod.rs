@@ -15,7 +15,7 @@ pub(crate) use borrowed::percent_format;
 pub(crate) use filters::{escaped, filter};
 pub use globals::{Global, is_global};
 pub(crate) use globals::{from_keys, range};
-pub(crate) use methods::method;
+pub(crate) use methods::{Method, method};
 pub use strings::is_space;
 pub(crate) use tests::{Test, test};
 

@@ -45,10 +45,12 @@ fn given_or<'a>(given: &Value<'a>, default: Value<'a>) -> Value<'a> {
     if given.is_undefined() { default } else { given.clone() }
 }
 
-pub(super) fn round<'a>(value: &Value<'a>, arguments: &Arguments<'a>, _: &Budget) -> Result<Value<'a>> {
+pub(super) fn round<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [precision, method] = arguments.bind(["precision", "method"])?;
     let precision = precision.optional_i64()?.unwrap_or(0).clamp(-300, 300) as i32;
     let number = value.to_f64()?;
+    // Each digit is worked out.
+    budget.steps(precision.unsigned_abs() as usize + number.abs().min(f64::MAX).log10() as usize)?;
     let scale = 10f64.powi(precision);
     let rounded = match method.optional_str()?.unwrap_or("common") {
         "ceil" => return Ok(Value::Float((number * scale).ceil() / scale)),

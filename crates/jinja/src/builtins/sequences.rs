@@ -7,6 +7,9 @@ use crate::operators::Arithmetic;
 use crate::value::List;
 use crate::{Arguments, Budget, Error, Result, Value};
 
+/// Each may be `map` again, which takes the stack.
+const MAX_MAP_ARGUMENTS: usize = 16;
+
 pub(super) fn list<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     arguments.bind([])?;
     let list = value.iterate(budget)?;
@@ -74,6 +77,9 @@ fn items_if_true<'a>(value: &Value<'a>, budget: &Budget) -> Result<Rc<List<'a>>>
 }
 
 pub(super) fn map<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    if arguments.values().count() > MAX_MAP_ARGUMENTS {
+        return Err(Error::invalid(format!("`map` is over the limit of {MAX_MAP_ARGUMENTS} arguments")));
+    }
     let list = items_if_true(value, budget)?;
     if let Some(name) = arguments.positional.first() {
         let filter = filter(name.to_str()?)?;

@@ -21,6 +21,8 @@ impl Test {
     pub fn holds<'a>(self, value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<bool> {
         match self {
             Self::Plain(test) => arguments.bind([]).map(|_| test(value)),
+            // One null in a list does not keep `select` from the other items.
+            Self::Comparison(comparison) if comparison.is_order() && value.is_absent() => Ok(false),
             Self::Comparison(comparison) => comparison.holds(value, arguments.bind(["other"])?[0], budget),
             Self::Other(test) => {
                 budget.new_bytes(value.as_str().map_or(0, str::len))?;

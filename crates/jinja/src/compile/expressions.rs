@@ -82,13 +82,16 @@ impl<'s> Compiler<'s> {
     }
 
     fn attribute(&mut self, owner: &ast::Expr<'s>, name: &str) -> Result<Expr> {
-        let owner = match owner {
-            ast::Expr::Var(variable) if Loop::NEARSIGHTED.contains(&name) => {
-                Expr::Variable(self.scopes.read_as(variable.id, false))
+        Ok(Expr::Attribute(self.owner_of(name, owner)?.into(), name.into()))
+    }
+
+    fn owner_of(&mut self, attribute: &str, owner: &ast::Expr<'s>) -> Result<Expr> {
+        match owner {
+            ast::Expr::Var(variable) if Loop::NEARSIGHTED.contains(&attribute) => {
+                Ok(Expr::Variable(self.scopes.read_as(variable.id, false)))
             }
-            _ => self.expression(owner)?,
-        };
-        Ok(Expr::Attribute(owner.into(), name.into()))
+            _ => self.expression(owner),
+        }
     }
 
     fn operation(&mut self, binary: &ast::BinOp<'s>) -> Result<Expr> {
@@ -150,10 +153,9 @@ impl<'s> Compiler<'s> {
     /// `caller` is the body of a `{% call %}` block.
     pub(super) fn call(&mut self, parsed: &ast::Call<'s>, caller: Option<Expr>) -> Result<Expr> {
         let (subject, method) = match &parsed.expr {
-            ast::Expr::GetAttr(attribute) => (&attribute.expr, Some(attribute.name)),
-            callee => (callee, None),
+            ast::Expr::GetAttr(attribute) => (self.owner_of(attribute.name, &attribute.expr)?, Some(attribute.name)),
+            callee => (self.expression(callee)?, None),
         };
-        let subject = self.expression(subject)?;
         if let (Some("get"), [CallArg::Pos(key)], None) = (method, &parsed.args[..], &caller)
             && let Some(key) = string(key)
         {

@@ -2,16 +2,14 @@
 
 mod expressions;
 mod scopes;
+mod source;
 mod statements;
 
-use minijinja::machinery::{Token, ast, parse, parse_expr, tokenize};
-use minijinja::syntax::SyntaxConfig;
+use minijinja::machinery::{ast, parse, parse_expr};
 use scopes::Scopes;
 
 use crate::{Error, Expression, Filter, GenerationBlocks, Result, Template};
 
-/// The filter that stands for a `{% generation %}` block, which minijinja's parser does not know.
-const GENERATION: &str = "__generation";
 /// Trees are walked on the stack.
 const MAX_NESTING: usize = 256;
 
@@ -26,9 +24,8 @@ struct Compiler<'s> {
 }
 
 pub(crate) fn template(source: &str) -> Result<Template> {
-    // Jinja reads every line ending as a newline.
-    let source = with_generation_filters(&source.replace("\r\n", "\n").replace('\r', "\n"));
-    let ast::Stmt::Template(parsed) = parse(&source, "", syntax()).map_err(Error::syntax)? else {
+    let source = source::prepared(source)?;
+    let ast::Stmt::Template(parsed) = parse(&source, "", source::syntax()).map_err(Error::syntax)? else {
         unreachable!("the parser gives a template");
     };
     let mut compiler = Compiler::new(&[]);
@@ -70,27 +67,6 @@ impl<'s> Compiler<'s> {
         self.nesting -= 1;
         compiled
     }
-}
-
-/// transformers' settings.
-fn syntax() -> SyntaxConfig {
-    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("the syntax is valid")
-}
-
-/// Whatever cannot be read is left for the parser to report.
-fn with_generation_filters(source: &str) -> String {
-    let mut rewritten = String::new();
-    let mut copied = 0;
-    let mut opens_statement = false;
-    for (token, span) in tokenize(source, false, syntax()).map_while(|token| token.ok()) {
-        if opens_statement && let Token::Ident(keyword @ ("generation" | "endgeneration")) = token {
-            rewritten += &source[copied..span.start_offset as usize];
-            rewritten += &if keyword == "generation" { format!("filter {GENERATION}") } else { "endfilter".into() };
-            copied = span.end_offset as usize;
-        }
-        opens_statement = matches!(token, Token::BlockStart);
-    }
-    rewritten + &source[copied..]
 }
 
 fn guard<'s>(statement: &ast::Stmt<'s>) -> Option<&'s str> {

@@ -1,4 +1,7 @@
 //! Gives each variable a slot, by Jinja2's rules of scope.
+//!
+//! One of those is left out. Where a scope sets a variable before it reads it, Jinja2 hides the outer one even from the
+//! inner scopes that run earlier.
 
 use foldhash::{HashMap, HashMapExt};
 

@@ -2,7 +2,8 @@
 
 use minijinja::machinery::ast::{self, Stmt};
 
-use super::{Compiler, GENERATION};
+use super::Compiler;
+use super::source::GENERATION;
 use crate::tree::{Action, Argument, Branch, Call, Expr, For, Macro, Scope, Slot, Statement, Target, Variable};
 use crate::{Error, GenerationBlocks, Result};
 
@@ -164,11 +165,14 @@ impl<'s> Compiler<'s> {
 
     /// The action that runs a block, and the value of its filtered text.
     fn capture(&mut self, statements: &[Stmt<'s>], filters: Option<&ast::Expr<'s>>) -> Result<(Action, Expr)> {
-        self.open_captures += 1;
-        let scope = self.scope(statements)?;
-        self.open_captures -= 1;
         let slot = self.scopes.new_slot();
-        Ok((Action::Capture(scope, slot), self.filters_of_block(filters, local(slot))?))
+        self.scopes.open();
+        self.open_captures += 1;
+        let body = self.body_of_scope(statements)?;
+        self.open_captures -= 1;
+        // The filters see what the block sets.
+        let text = self.filters_of_block(filters, local(slot))?;
+        Ok((Action::Capture(self.close_scope(body), slot), text))
     }
 
     /// Each value is that outside the block.

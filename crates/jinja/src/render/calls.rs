@@ -2,10 +2,12 @@
 
 use std::rc::Rc;
 
+use smallvec::SmallVec;
+
 use super::{Made, Renderer};
 use crate::arguments::unexpected;
-use crate::builtins::{Filter, Global, Test, apply, from_keys};
-use crate::tree::{Argument, Call, Macro};
+use crate::builtins::{Filter, Global, Method, Test, apply, from_keys};
+use crate::tree::{Argument, Call, Macro, Slot};
 use crate::value::{Closure, Object};
 use crate::{Arguments, Dict, Error, Result, Value};
 
@@ -39,7 +41,7 @@ impl<'a> Renderer<'a, '_> {
     }
 
     #[inline(never)]
-    pub(super) fn method(&mut self, method: Option<Filter>, name: &str, call: &'a Call) -> Result<Value<'a>> {
+    pub(super) fn method(&mut self, method: Option<Method>, name: &str, call: &'a Call) -> Result<Value<'a>> {
         let subject = self.evaluate(&call.subject)?;
         let arguments = self.arguments(call)?;
         match (&subject, method) {
@@ -47,11 +49,13 @@ impl<'a> Renderer<'a, '_> {
                 Ok(result)
             }
             (Value::Global(Global::Dict), _) if name == "fromkeys" => from_keys(&subject, &arguments, &self.budget),
-            (Value::Object(_), _) | (_, None) => match subject.attribute(name)? {
-                Value::Undefined => Err(Error::invalid(format!("{} has no method `{name}`", subject.kind()))),
-                callee => self.invoke(&callee, arguments, call.nesting).map(|result| self.value_of(result)),
-            },
-            (_, Some(method)) => apply(method, &subject, &arguments, &self.budget),
+            (Value::Object(_), _) | (Value::Dict(_), Some(Method { is_of_dicts: false, .. })) | (_, None) => {
+                match subject.attribute(name)? {
+                    Value::Undefined => Err(Error::invalid(format!("{} has no method `{name}`", subject.kind()))),
+                    callee => self.invoke(&callee, arguments, call.nesting).map(|result| self.value_of(result)),
+                }
+            }
+            (_, Some(method)) => apply(method.code, &subject, &arguments, &self.budget),
         }
     }
 
@@ -201,8 +205,16 @@ impl<'a> Renderer<'a, '_> {
             Some(named.remove(index).1)
         };
         let mut positional = positional.into_iter();
-        for (slot, (name, default)) in definition.parameters.iter().enumerate() {
-            let value = positional.next().or_else(|| take(name)).map_or_else(|| self.evaluate(default), Ok)?;
+        let mut missing = SmallVec::<[Slot; 4]>::new();
+        for (slot, (name, _)) in definition.parameters.iter().enumerate() {
+            match positional.next().or_else(|| take(name)) {
+                Some(value) => self.set(slot, value),
+                None => missing.push(slot),
+            }
+        }
+        // A default may read any argument that is given.
+        for slot in missing {
+            let value = self.evaluate(&definition.parameters[slot].1)?;
             self.set(slot, value);
         }
         let caller = take("caller");

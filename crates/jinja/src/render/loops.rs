@@ -13,7 +13,7 @@ impl<'a> Renderer<'a, '_> {
     #[inline(never)]
     pub(super) fn run_loop(&mut self, code: &'a For) -> Result<Flow> {
         let mut passes = self.passes(&code.items)?;
-        // As in Jinja2, the filter sees what earlier passes have set, unless `loop` needs all its answers first.
+        // The filter sees what earlier passes have set, unless `loop` may be asked about other passes.
         let mut filter = code.filter.as_ref();
         if let Some(filter) = filter.take_if(|_| code.looks_ahead) {
             passes = self.filtered(code, filter, &passes)?;
@@ -25,6 +25,8 @@ impl<'a> Renderer<'a, '_> {
         });
 
         let mut index = 0;
+        // In Jinja2, `else` runs unless some pass has reached the end of the body.
+        let mut has_whole_pass = false;
         for position in 0..passes.count() {
             self.budget.steps(code.steps)?;
             let item = passes.item(position);
@@ -44,11 +46,12 @@ impl<'a> Renderer<'a, '_> {
             if is_observed {
                 self.observer.end_pass(self.written());
             }
+            has_whole_pass |= flow == Flow::Next;
             if flow == Flow::Break {
                 break;
             }
         }
-        if index == 0 { self.run_scope(&code.otherwise) } else { Ok(Flow::Next) }
+        if has_whole_pass { Ok(Flow::Next) } else { self.run_scope(&code.otherwise) }
     }
 
     fn passes(&mut self, items: &'a Expr) -> Result<Passes<'a>> {

@@ -46,7 +46,7 @@ impl<'a> Value<'a> {
         budget.new_bytes(path.len())?;
         path.split('.').try_fold(self.clone(), |outer, step| match step.parse() {
             _ if outer.is_undefined() => Ok(outer),
-            Ok(index) if !matches!(outer, Self::Dict(_)) => outer.item(&Self::Int(index), budget),
+            Ok(index) => outer.item(&Self::Int(index), budget),
             _ => outer.attribute(step),
         })
     }
@@ -110,7 +110,8 @@ impl<'a> Value<'a> {
             _ => {
                 let text = self.as_str().ok_or_else(|| self.is_not("a value that is iterable"))?;
                 budget.steps(text.len())?;
-                characters(text).map(|character| self.substring(character)).collect()
+                let plain = self.unmarked();
+                characters(text).map(|character| plain.substring(character)).collect()
             }
         };
         Ok(Rc::new(List::new(ListKind::List, items)?))
@@ -123,7 +124,13 @@ impl<'a> Value<'a> {
         Ok(list)
     }
 
-    /// `part` as a value. It is not copied if it lies in text that this one borrows, or is all of this one.
+    /// Markup as a plain string. Any other value stays as it is.
+    pub(crate) fn unmarked(&self) -> Self {
+        if let Self::Markup(text) = self { Self::String(text.clone()) } else { self.clone() }
+    }
+
+    /// `part` as a value, which is markup if this one is.
+    /// It is not copied if it lies in text that this one borrows, or is all of this one.
     pub(crate) fn substring(&self, part: &str) -> Self {
         match self {
             Self::Str(whole) if whole.as_bytes().as_ptr_range().contains(&part.as_ptr()) => {

@@ -20,12 +20,12 @@ impl Number {
     }
 
     /// A total order, in which NaN comes last.
-    pub fn order(self, other: Self) -> Ordering {
+    pub(crate) fn order(self, other: Self) -> Ordering {
         self.compare(other).unwrap_or_else(|| self.to_f64().is_nan().cmp(&other.to_f64().is_nan()))
     }
 
     /// It is exact, also between an integer and a float. NaN has no order.
-    pub(crate) fn compare(self, other: Self) -> Option<Ordering> {
+    pub fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Int(own), Self::Int(other)) => Some(own.cmp(&other)),
             (Self::Float(own), Self::Float(other)) => own.partial_cmp(&other),

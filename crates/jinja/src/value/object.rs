@@ -103,7 +103,8 @@ impl<'a> Object<'a> {
 
 impl<'a> Loop<'a> {
     /// The attributes that need no item but the present one.
-    pub(crate) const NEARSIGHTED: [&'static str; 5] = ["index0", "index", "first", "depth0", "depth"];
+    pub(crate) const NEARSIGHTED: [&'static str; 7] =
+        ["index0", "index", "first", "depth0", "depth", "cycle", "changed"];
 
     fn attribute(&self, name: &str) -> Value<'a> {
         let index = self.index.get();

@@ -9,9 +9,8 @@ use regex::Regex;
 use super::Value;
 use crate::{Budget, Result};
 
-/// What `repr` may have to escape: quotes, the backslash, and all that `str.isprintable` refuses.
-static SPECIAL: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#"[['"\\\p{C}\p{Z}]--[ ]]"#).expect("the pattern is valid"));
+/// What `str.isprintable` refuses beyond ASCII.
+static UNPRINTABLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\p{C}\p{Z}]").expect("the pattern is valid"));
 
 impl Value<'_> {
     #[inline]
@@ -76,22 +75,20 @@ fn separator_before(index: usize) -> &'static str {
 fn write_quoted(text: &str, out: &mut Formatter) -> fmt::Result {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     out.write_char(quote)?;
-    let mut written = 0;
-    for special in SPECIAL.find_iter(text) {
-        out.write_str(&text[written..special.start()])?;
-        written = special.end();
-        match special.as_str().chars().next().expect("it is one character") {
+    for character in text.chars() {
+        match character {
             '\n' => out.write_str(r"\n"),
             '\r' => out.write_str(r"\r"),
             '\t' => out.write_str(r"\t"),
-            character if character == quote || character == '\\' => write!(out, r"\{character}"),
-            other_quote @ ('\'' | '"') => out.write_char(other_quote),
-            character @ ..='\u{ff}' => write!(out, r"\x{:02x}", u32::from(character)),
-            character @ ..='\u{ffff}' => write!(out, r"\u{:04x}", u32::from(character)),
-            character => write!(out, r"\U{:08x}", u32::from(character)),
+            _ if character == quote || character == '\\' => write!(out, r"\{character}"),
+            ' '..='~' => out.write_char(character),
+            _ if !UNPRINTABLE.is_match(character.encode_utf8(&mut [0; 4])) => out.write_char(character),
+            ..='\u{ff}' => write!(out, r"\x{:02x}", u32::from(character)),
+            '\u{100}'..='\u{ffff}' => write!(out, r"\u{:04x}", u32::from(character)),
+            _ => write!(out, r"\U{:08x}", u32::from(character)),
         }?;
     }
-    write!(out, "{}{quote}", &text[written..])
+    out.write_char(quote)
 }
 
 /// Rust and Python switch to an exponent at the same sizes, but Python signs it and gives it two digits.

@@ -53,11 +53,11 @@ fn sign<'a>(order: Ordering) -> Value<'a> {
     Value::Int(order as i64)
 }
 
-/// That of two numbers or two times. NaN is above all.
+/// That of two numbers or two times.
 fn order(left: &Value, right: &Value) -> Result<Ordering> {
     match time_order(left, right) {
         Some(order) => Ok(order),
-        None => Ok(number(left)?.order(number(right)?)),
+        None => number(left)?.compare(number(right)?).ok_or_else(|| Error::invalid("NaN counts as none")),
     }
 }
 
@@ -116,10 +116,9 @@ fn equals<'a>(left: &Value<'a>, right: &Value<'a>, budget: &Budget) -> Result<bo
         if let &Value::Bool(switch) = other {
             return Ok(text.eq_ignore_ascii_case(if switch { "true" } else { "false" }));
         }
-        if other
-            .as_number()
-            .is_some_and(|number| text.parse().is_ok_and(|float| number.order(Number::Float(float)).is_eq()))
-        {
+        if other.as_number().is_some_and(|number| {
+            text.parse().is_ok_and(|float| number.compare(Number::Float(float)) == Some(Ordering::Equal))
+        }) {
             let remedy = "`|float` makes a number of text, and `|string` text of a number";
             return Err(Error::invalid(format!("the text {spelled:?} is compared with the number {other}. {remedy}")));
         }
