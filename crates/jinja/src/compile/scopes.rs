@@ -46,8 +46,9 @@ impl<'s> Scopes<'s> {
     pub fn into_root(self) -> Root {
         let names =
             HashMap::from_iter(self.open[0].bindings.iter().map(|(&name, binding)| (name.into(), binding.slot)));
-        let global = |(name, &slot): (&Box<str>, &Slot)| Some((slot, Global::named(name)?));
-        Root { globals: names.iter().filter_map(global).collect(), names, slots: self.slots[0] }
+        let globals =
+            self.open[0].bindings.iter().filter_map(|(name, binding)| Some((binding.slot, Global::named(name)?)));
+        Root { globals: globals.collect(), names, slots: self.slots[0] }
     }
 
     pub fn open(&mut self) {
