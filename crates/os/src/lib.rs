@@ -4,6 +4,7 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
+use std::fs::File;
 use std::path::PathBuf;
 
 pub use system::{file_status, read_exact_at, symlink};
@@ -17,6 +18,13 @@ pub struct FileStatus {
     pub status_changed: Time,
     /// Tells a file from another that has taken its path.
     pub identity: u64,
+}
+
+/// Advises Linux to free the page cache's copy of what a file has on the disk. Other systems are told nothing.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub fn release_cache(file: &File) {
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).ok();
 }
 
 /// Where tokenmill keeps what it can work out again.

@@ -43,9 +43,10 @@ impl Folder {
     /// The writer of the last shard, or of a new one if `bytes` more would not fit there.
     fn writer(&mut self, staging: &mut Staging, bytes: u64) -> Result<&mut StreamWriter<Resumed>> {
         let shards = staging.names(SHARD);
-        let last = shards.last().map(|name| staging.file(name)).filter(|file| file.length() + bytes < SHARD_BYTES);
+        let last =
+            shards.last().map(|name| staging.final_file(name)).filter(|file| file.length() + bytes < SHARD_BYTES);
         if last.is_none() || self.writer.is_none() {
-            let file = last.unwrap_or_else(|| staging.file(&format!("{SHARD}{:05}", shards.len())));
+            let file = last.unwrap_or_else(|| staging.final_file(&format!("{SHARD}{:05}", shards.len())));
             let resumed = Resumed { is_muted: file.length() > 0, file: file.clone() };
             let writer =
                 self.writer.insert(StreamWriter::try_new(resumed, &self.table.schema).map_err(file.failure())?);

@@ -54,8 +54,8 @@ fn is_masked(batch: &RecordBatch, row: usize, index: usize, ids: &[i32]) -> bool
 impl Sink for Megatron {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let batch = rows.into_batch();
-        let [mut tokens, mut lengths, mut documents] =
-            ["tokens", "lengths", "documents"].map(|name| staging.file(name));
+        let mut tokens = staging.final_file("tokens");
+        let [mut lengths, mut documents] = ["lengths", "documents"].map(|name| staging.file(name));
         for row in 0..batch.num_rows() {
             let masks = batch.column_by_name("attention_mask").map(|masks| sequences::<Int8Type>(masks, row));
             for (index, ids) in sequences::<Int32Type>(&batch["input_ids"], row).into_iter().enumerate() {

@@ -149,7 +149,7 @@ impl Sink for Parquet {
         self.write_group(staging)?;
         self.close_part()?;
         // Even a lone part is copied, since a joined file has another footer.
-        let mut joined = Part::new(staging.file("joined"), &self.stored)?;
+        let mut joined = Part::new(staging.final_file("joined"), &self.stored)?;
         for part in staging.names(PART) {
             joined.append(&staging.read(&part)?)?;
         }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
+use tokenmill_os::release_cache;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Error, Result};
@@ -54,10 +55,25 @@ impl Staging {
     pub fn file(&mut self, name: &str) -> Appender {
         let path = self.path(name);
         let new = || {
-            let state = State { writer: None, length: 0, hash: Xxh3::new(), written_back: 0, write_back: None };
+            let state = State {
+                writer: None,
+                length: 0,
+                hash: Xxh3::new(),
+                written_back: 0,
+                write_back: None,
+                stays_cached: true,
+            };
             Appender { path: path.into(), state: Arc::new(Mutex::new(state)) }
         };
         self.files.entry(name.into()).or_insert_with(new).clone()
+    }
+
+    /// One that is published as it is, so the job never reads it. It leaves the page cache as it reaches the disk. Its
+    /// pages then serve its next writes, and do not push out the input or a model's weights.
+    pub(super) fn final_file(&mut self, name: &str) -> Appender {
+        let file = self.file(name);
+        file.state().stays_cached = false;
+        file
     }
 
     /// The files whose names start with `prefix`, sorted.
@@ -100,6 +116,7 @@ struct State {
     hash: Xxh3,
     written_back: u64,
     write_back: Option<JoinHandle<io::Result<()>>>,
+    stays_cached: bool,
 }
 
 impl State {
@@ -156,8 +173,15 @@ impl Write for Appender {
         {
             state.await_write_back()?;
             let file = state.writer(&self.path)?.get_ref().try_clone()?;
+            let stays_cached = state.stays_cached;
             state.written_back = state.length;
-            state.write_back = Some(std::thread::spawn(move || file.sync_data()));
+            state.write_back = Some(std::thread::spawn(move || {
+                file.sync_data()?;
+                if !stays_cached {
+                    release_cache(&file);
+                }
+                Ok(())
+            }));
         }
         Ok(bytes.len())
     }

@@ -110,7 +110,7 @@ impl Sink for Tensors {
         for (column, shape) in self.columns.iter_mut().zip(shapes) {
             column.shape = [vec![rows as usize], shape].concat();
         }
-        let mut joined = staging.file("joined");
+        let mut joined = staging.final_file("joined");
         if self.format == Format::Torch {
             pickle::write_archive(staging, &self.columns, joined)?;
         } else {

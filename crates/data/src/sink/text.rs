@@ -20,7 +20,7 @@ pub(super) struct Text {
 impl Sink for Text {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let Encoded::Text(text) = rows else { unreachable!("text formats encode to text") };
-        let mut file = staging.file(FILE);
+        let mut file = staging.final_file(FILE);
         if file.length() == 0 {
             file.append(&self.header)?;
         }
