@@ -42,8 +42,12 @@ def race(chats, model, templates, rounds):
     tokenizer = transformers.TokenizersBackend.from_pretrained(model)
 
     def in_transformers(template):
-        for tools, alike in itertools.groupby(rows, lambda row: row.get("tools")):
-            tokenizer.apply_chat_template([row["messages"] for row in alike], tools=tools, chat_template=template)
+        render = partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False)
+        texts = []
+        # One call takes one list of tools. All texts are tokenized together, which is faster than in each call.
+        for tools, alike in itertools.groupby(rows, lambda row: row["tools"]):
+            texts += render([row["messages"] for row in alike], tools=tools)
+        tokenizer(texts, add_special_tokens=False)
 
     for path in templates or [None]:
         flags = ["--chat-template", path] if path else []
