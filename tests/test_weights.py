@@ -161,7 +161,7 @@ def test_streamed_weights_give_the_same_bits(small, architecture, cap):
         assert rows(streamed) == rows(job(data, tokenmill.Model(small(architecture))))
 
 
-@pytest.mark.parametrize(("batches", "is_streamed"), [(1, True), (3, True), (5, False)])
+@pytest.mark.parametrize(("batches", "is_streamed"), [(1, True), (6, True), (8, False)])
 def test_a_short_job_holds_one_layer_at_a_time_unless_it_takes_many_batches(small, batches, is_streamed):
     model = small("llama", hidden_size=384, intermediate_size=2048, num_hidden_layers=16)
     weight_bytes = Path(model, "model.safetensors").stat().st_size

@@ -12,8 +12,8 @@ use crate::memory::WeightBudget;
 use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
 
 /// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
-/// ten times as much.
-const MOST_SWEEPS_OF_A_SHORT_JOB: usize = 2;
+/// ten times as much. Halfway between, neither kind of machine loses much.
+const MOST_SWEEPS_OF_A_SHORT_JOB: usize = 5;
 
 /// What a job asks of an [`Engine`].
 pub struct Demand<'a> {

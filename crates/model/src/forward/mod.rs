@@ -132,6 +132,8 @@ impl<D: Device> Model<D> {
         timeline: &mut Timeline,
         stop: &AtomicBool,
     ) -> Result<()> {
+        // A layer that could be held is still in the page cache after its first sweep.
+        let first_uncached = if self.sweeps == 0 { self.held_layers.len() } else { self.residency.layers };
         let Self { checkpoint, device, held_layers, embedding, rope_tables, .. } = self;
         let index = layers[depth];
         let streamed;
@@ -144,7 +146,7 @@ impl<D: Device> Model<D> {
         };
         let goes_on = runs.iter().any(|run| depth + 1 < run.read_outs.depth);
         std::thread::scope(|scope| {
-            if goes_on && layers[depth + 1] >= held_layers.len() {
+            if goes_on && layers[depth + 1] >= first_uncached {
                 // A fault here shows again when the layer is loaded.
                 scope.spawn(|| checkpoint.weights.read_ahead(&checkpoint.layer_prefix(layers[depth + 1])));
             }
