@@ -15,6 +15,12 @@ impl<B> Default for Pool<B> {
     }
 }
 
+impl<B> Clone for Pool<B> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<B> Pool<B> {
     /// A buffer of at least `bytes`, whose contents are left over from earlier use. `allocate` is given a size.
     pub fn take<E>(&self, bytes: usize, allocate: impl FnOnce(usize) -> Result<B, E>) -> Result<Pooled<B>, E> {
@@ -26,7 +32,18 @@ impl<B> Pool<B> {
                 (size, allocate(size)?)
             }
         };
-        Ok(Pooled { entry: Some(entry), pool: Self(self.0.clone()) })
+        Ok(Pooled { entry: Some(entry), pool: self.clone() })
+    }
+
+    /// A buffer of just `bytes`. If none is free, all others are given up first, so the new one can take their place.
+    pub(crate) fn take_exactly(&self, bytes: usize, allocate: impl FnOnce() -> B) -> Pooled<B> {
+        let mut free = self.free();
+        let found = free.binary_search_by_key(&bytes, |&(size, _)| size).map(|index| free.remove(index));
+        if found.is_err() {
+            free.clear();
+        }
+        drop(free);
+        Pooled { entry: Some(found.unwrap_or_else(|_| (bytes, allocate()))), pool: self.clone() }
     }
 
     fn take_free(&self, bytes: usize) -> Option<(usize, B)> {
@@ -89,6 +106,16 @@ impl<B> Drop for Pooled<B> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_exact_request_takes_its_own_size_or_empties_the_pool() {
+        let pool = Pool::default();
+        drop([pool.take_exactly(8, || "first"), pool.take_exactly(9, || "second")]);
+        let reused = pool.take_exactly(8, || "third");
+        assert_eq!((*reused, pool.free_bytes()), ("first", 9));
+        let new = pool.take_exactly(8, || "fourth");
+        assert_eq!((*new, pool.free_bytes()), ("fourth", 0));
+    }
 
     #[test]
     fn growing_batches_leave_no_trail_and_repeated_ones_allocate_nothing() {

@@ -1,4 +1,4 @@
-//! Packing weights into panels, once, at load.
+//! Packing weights into panels, at load.
 
 use std::io;
 use std::ops::Range;
@@ -11,11 +11,11 @@ use super::balance::ColumnBalances;
 use super::buffer::Buffer;
 use super::narrow::NarrowPanels;
 use crate::isa::{Element, LANES, PANEL, Upcoming};
-use crate::{Float, Linear, MatrixShape, Precision, Weights};
+use crate::{Float, Linear, MatrixShape, Pool, Pooled, Precision, Weights};
 
 enum Panels {
-    Bf16(Buffer<bf16>),
-    F32(Buffer<f32>),
+    Bf16(Pooled<Buffer<u8>>),
+    F32(Pooled<Buffer<u8>>),
     Narrow(NarrowPanels),
 }
 
@@ -74,7 +74,7 @@ fn runs<'a>(layer: &'a Linear<'a>, first: usize, count: usize, multiple: usize) 
 }
 
 impl Matrix {
-    pub(super) fn pack(weights: &Weights<'_>, shape: MatrixShape) -> io::Result<Self> {
+    pub(super) fn pack(weights: &Weights<'_>, shape: MatrixShape, memory: &Pool<Buffer<u8>>) -> io::Result<Self> {
         let whole = |layer, multiple| runs(layer, 0, layer.outputs, multiple);
         let runs: Vec<Run> = match weights {
             Weights::Plain(layer) => whole(layer, PANEL).collect(),
@@ -91,8 +91,8 @@ impl Matrix {
         let is_bf16 = shape.precision == Precision::Bf16 || parts.iter().all(|part| part.weight.float() == Float::Bf16);
         let panels = match weights.narrow() {
             Some(format) => Panels::Narrow(NarrowPanels::pack(format, &runs, depth)?),
-            None if is_bf16 => Panels::Bf16(fill(&runs, depth)?),
-            None => Panels::F32(fill(&runs, depth)?),
+            None if is_bf16 => Panels::Bf16(fill::<bf16>(&runs, depth, memory)?),
+            None => Panels::F32(fill::<f32>(&runs, depth, memory)?),
         };
         let has_bias = parts.iter().any(|part| part.bias.is_some());
         let bias = has_bias.then(|| runs.iter().flat_map(Run::bias).collect());
@@ -115,8 +115,8 @@ impl Matrix {
         let first = self.place(&part);
         let beside = is_pair.then(|| self.place(&part.beside()));
         match &self.panels {
-            Panels::Bf16(panels) => Panel::Bf16(&panels[first], beside.map(|beside| &panels[beside])),
-            Panels::F32(panels) => Panel::F32(&panels[first], beside.map(|beside| &panels[beside])),
+            Panels::Bf16(bytes) => Panel::Bf16(&values(bytes)[first], beside.map(|beside| &values(bytes)[beside])),
+            Panels::F32(bytes) => Panel::F32(&values(bytes)[first], beside.map(|beside| &values(bytes)[beside])),
             Panels::Narrow(panels) => {
                 let panel_words = first.len() / A::PER_WORD;
                 let words = spare.sized(if is_pair { 2 * panel_words } else { panel_words });
@@ -153,8 +153,10 @@ impl Matrix {
         // It may lie past the end.
         let part = PanelPart { column, depths: start..self.depth.min(start + part_depth) };
         let stored = |part: &PanelPart| match &self.panels {
-            Panels::Bf16(panels) => bytemuck::cast_slice(panels.get(self.place(part)).unwrap_or_default()),
-            Panels::F32(panels) => bytemuck::cast_slice(panels.get(self.place(part)).unwrap_or_default()),
+            Panels::Bf16(bytes) => {
+                bytemuck::cast_slice(values::<bf16>(bytes).get(self.place(part)).unwrap_or_default())
+            }
+            Panels::F32(bytes) => bytemuck::cast_slice(values::<f32>(bytes).get(self.place(part)).unwrap_or_default()),
             Panels::Narrow(panels) => bytemuck::cast_slice(panels.codes(part)),
         };
         Upcoming([stored(&part), stored(&part.beside())])
@@ -170,11 +172,22 @@ impl Run<'_> {
     }
 }
 
-fn fill<E: Element>(runs: &[Run<'_>], depth: usize) -> io::Result<Buffer<E>> {
-    let mut panels = Buffer::zeroed(runs.len() * LANES * depth);
+#[inline(always)]
+fn values<E: Element>(bytes: &[u8]) -> &[E] {
+    bytemuck::cast_slice(bytes)
+}
+
+fn fill<E: Element>(runs: &[Run<'_>], depth: usize, memory: &Pool<Buffer<u8>>) -> io::Result<Pooled<Buffer<u8>>> {
+    let bytes = runs.len() * LANES * depth * size_of::<E>();
+    let mut filled = memory.take_exactly(bytes, || Buffer::zeroed(bytes));
+    let panels: &mut [E] = bytemuck::cast_slice_mut(&mut filled);
     let buffers = || (Buffer::<E>::default(), Buffer::<E>::zeroed(depth));
     let pairs = panels.par_chunks_mut(PANEL * depth).zip(runs.par_chunks(2));
     pairs.try_for_each_init(buffers, |(stored, padded), (panel, runs)| {
+        // Another matrix may have left values where this one has padding.
+        if runs.iter().any(|run| run.count < LANES) {
+            panel.fill(E::zeroed());
+        }
         for (half, run) in runs.iter().enumerate().filter(|(_, run)| run.count > 0) {
             let width = run.layer.inputs;
             let stored = stored.sized(run.count * width);
@@ -183,14 +196,14 @@ fn fill<E: Element>(runs: &[Run<'_>], depth: usize) -> io::Result<Buffer<E>> {
                 set_columns(panel, half * LANES, run.count, |column| &stored[column * width..][..width]);
                 continue;
             }
-            for (column, values) in stored.chunks(width).enumerate() {
-                padded[..width].copy_from_slice(values);
+            for (column, row) in stored.chunks(width).enumerate() {
+                padded[..width].copy_from_slice(row);
                 set_columns(panel, half * LANES + column, 1, |_| &padded[..depth]);
             }
         }
         io::Result::Ok(())
     })?;
-    Ok(panels)
+    Ok(filled)
 }
 
 /// Writes `count` columns of a panel, from column `first` on. Each comes as one word-aligned run of the panel's depth.

@@ -52,6 +52,8 @@ pub struct Cpu {
     /// Whether weights are multiplied by [Winograd's identity](winograd).
     pub(crate) uses_winograd: bool,
     memory: Pool<Buffer<u8>>,
+    /// A streamed layer takes the memory of the one before it. The allocator might give that back to the system between.
+    weight_memory: Pool<Buffer<u8>>,
     operations: Box<dyn Operations>,
 }
 
@@ -63,13 +65,19 @@ impl Cpu {
             precision,
             uses_winograd: false,
             memory: Pool::default(),
+            weight_memory: Pool::default(),
             operations: Box::new(Workers::<S, A>::new(isa)),
         }
     }
 
     /// The same device with working memory of its own. Each can use what the other has made.
     fn twin(&self) -> Self {
-        Self { memory: Pool::default(), operations: self.operations.twin(), ..*self }
+        Self {
+            memory: Pool::default(),
+            weight_memory: self.weight_memory.clone(),
+            operations: self.operations.twin(),
+            ..*self
+        }
     }
 }
 
@@ -109,7 +117,7 @@ impl Device for Cpu {
         {
             return Err(Error::Device(format!("head_dim is {head_dim}, over the limit of {MAX_HEAD}")));
         }
-        let mut matrix = Matrix::pack(weights, weights.shape(self.precision)?)?;
+        let mut matrix = Matrix::pack(weights, weights.shape(self.precision)?, &self.weight_memory)?;
         if self.uses_winograd {
             matrix.balances = Some(ColumnBalances::of(&matrix));
         }
@@ -268,6 +276,8 @@ impl Device for Cpu {
         first_part: usize,
         steps: &[HeadSteps<'_, Self>],
     ) -> Result<Vec<Heads>> {
+        // A layer that runs is loaded, so what it has not taken is not needed.
+        self.weight_memory.clear();
         let shapes = check::linear_heads(self, input, matrix, nodes, first_part, steps)?;
         let first_head = shapes[..first_part].iter().map(|shape| shape.heads).sum();
         let mut projections = Vec::new();
