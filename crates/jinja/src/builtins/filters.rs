@@ -1,7 +1,7 @@
 //! Every filter by its name, and those on text.
 
 use super::strings::{self, Side};
-use super::{Filter, borrowed, json, method, numbers, sequences, sorting};
+use super::{Filter, borrowed, json, methods, numbers, sequences, sorting};
 use crate::{Arguments, Budget, Error, Result, Value};
 
 pub(crate) fn filter(name: &str) -> Result<Filter> {
@@ -31,8 +31,8 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
         "title" => minijinjas!("title"),
         "indent" => indent,
         "format" => borrowed::format_filter,
-        "lines" => method("splitlines").expect("strings have it").code,
-        "split" => method("split").expect("strings have it").code,
+        "lines" => methods::split_lines,
+        "split" => |value, arguments, budget| methods::split(value, Side::Left, arguments, budget),
         "striptags" => minijinjas!("striptags"),
         "filesizeformat" => minijinjas!("filesizeformat"),
         "pprint" => minijinjas!("pprint"),

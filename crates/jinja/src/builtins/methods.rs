@@ -4,7 +4,7 @@ use super::sequences::joined;
 use super::strings::{self, Side, is_cased, is_space};
 use super::{Filter, borrowed, from_keys};
 use crate::operators::find;
-use crate::value::{byte_at, clamped};
+use crate::value::{byte_range, clamped};
 use crate::{Arguments, Budget, Error, Result, Value};
 
 #[derive(Clone, Copy)]
@@ -172,7 +172,12 @@ fn strip<'a>(value: &Value<'a>, side: Side, arguments: &Arguments<'a>, budget: &
     Ok(value.substring(strings::strip(value.to_str()?, side, characters.optional_str()?, budget)?))
 }
 
-fn split<'a>(value: &Value<'a>, from: Side, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+pub(super) fn split<'a>(
+    value: &Value<'a>,
+    from: Side,
+    arguments: &Arguments<'a>,
+    budget: &Budget,
+) -> Result<Value<'a>> {
     let [separator, limit] = arguments.bind(["sep", "maxsplit"])?;
     let mut pieces = strings::split(value.to_str()?, separator.optional_str()?, limit.to_limit()?, from)?;
     let mut pieces = substrings(value, &mut pieces, budget)?;
@@ -182,7 +187,7 @@ fn split<'a>(value: &Value<'a>, from: Side, arguments: &Arguments<'a>, budget: &
     Value::list(pieces)
 }
 
-fn split_lines<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+pub(super) fn split_lines<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [keeps_ends] = arguments.bind(["keepends"])?;
     Value::list(substrings(value, &mut strings::lines(value.to_str()?, keeps_ends.is_true()), budget)?)
 }
@@ -230,9 +235,8 @@ fn without_affix<'a>(value: &Value<'a>, side: Side, arguments: &Arguments<'a>) -
 
 /// The text between an optional start and end, with its offset in bytes.
 fn within<'t>(text: &'t str, start: &Value, end: &Value) -> Result<(usize, &'t str)> {
-    let start = start.optional_i64()?.map_or(0, |start| byte_at(text, start));
-    let end = end.optional_i64()?.map_or(text.len(), |end| byte_at(text, end));
-    Ok((start, &text[start..end.max(start)]))
+    let bytes = byte_range(text, start.optional_i64()?, end.optional_i64()?);
+    Ok((bytes.start, &text[bytes]))
 }
 
 /// Python's positions count characters.

@@ -7,7 +7,7 @@ use crate::tree::Expr;
 use crate::{Dict, Error, Result, Value};
 
 impl<'a> Renderer<'a, '_> {
-    /// Half of all expressions are leaves, which need no call.
+    /// A variable or a literal text needs no call.
     #[inline(always)]
     pub fn evaluate(&mut self, expr: &'a Expr) -> Result<Value<'a>> {
         match expr {

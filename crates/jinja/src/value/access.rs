@@ -1,5 +1,6 @@
 //! A value's attributes, items and slices. What is not there is undefined, but undefined itself has none of them.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::{List, ListKind, Object, Value};
@@ -65,9 +66,7 @@ impl<'a> Value<'a> {
         if let Some(text) = self.as_str() {
             budget.new_bytes(text.len())?;
             if step == 1 {
-                let start = start.map_or(0, |start| byte_at(text, start));
-                let stop = stop.map_or(text.len(), |stop| byte_at(text, stop));
-                return Ok(self.substring(&text[start..stop.max(start)]));
+                return Ok(self.substring(&text[byte_range(text, start, stop)]));
             }
             budget.spell(self)?;
             let characters = Vec::from_iter(text.chars());
@@ -164,8 +163,15 @@ pub(crate) fn clamped(bound: i64, length: usize) -> usize {
     if bound < 0 { length.saturating_add_signed(bound as isize) } else { length.min(bound as usize) }
 }
 
+/// The bytes of `text[start:stop]`.
+pub(crate) fn byte_range(text: &str, start: Option<i64>, stop: Option<i64>) -> Range<usize> {
+    let start = start.map_or(0, |start| byte_at(text, start));
+    let stop = stop.map_or(text.len(), |stop| byte_at(text, stop));
+    start..stop.max(start)
+}
+
 /// [`clamped`], from characters to bytes.
-pub(crate) fn byte_at(text: &str, bound: i64) -> usize {
+fn byte_at(text: &str, bound: i64) -> usize {
     let mut starts = text.char_indices().map(|(at, _)| at);
     if bound < 0 {
         starts.nth_back(!bound as usize).unwrap_or(0)

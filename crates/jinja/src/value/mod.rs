@@ -10,7 +10,7 @@ mod text;
 
 use std::rc::Rc;
 
-pub(crate) use access::{byte_at, clamped};
+pub(crate) use access::{byte_range, clamped};
 pub use dict::Dict;
 pub(crate) use list::{List, ListKind};
 pub use number::Number;
