@@ -25,7 +25,10 @@ impl<T> Default for Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     pub fn zeroed(len: usize) -> Self {
-        Self { lines: bytemuck::zeroed_vec((len * size_of::<T>()).div_ceil(64)), element: PhantomData }
+        let lines: Vec<CacheLine> = bytemuck::zeroed_vec((len * size_of::<T>()).div_ceil(64));
+        #[cfg(target_os = "linux")]
+        ask_for_huge_pages(&lines);
+        Self { lines, element: PhantomData }
     }
 
     /// The first `len` values, whose contents are left over from earlier use.
@@ -36,6 +39,21 @@ impl<T: Pod> Buffer<T> {
         }
         &mut self[..len]
     }
+}
+
+/// Only large buffers get them. For small allocations, huge pages would be partly used, and each is cleared whole.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(lines: &[CacheLine]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    if size_of_val(lines) < HUGE_PAGE / 8 {
+        return;
+    }
+    // Whole pages let neighbours join into one mapping. A process may have only 65,530, and a mixture has many matrices.
+    let std::ops::Range { start, end } = lines.as_ptr_range();
+    let start = start.map_addr(|address| address / HUGE_PAGE * HUGE_PAGE);
+    let bytes = end.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+    // SAFETY: this advice changes no contents and no access, also beyond the buffer. A refusal only costs speed.
+    unsafe { libc::madvise(start.cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
 }
 
 impl<T: Pod> Deref for Buffer<T> {
