@@ -5,9 +5,10 @@ use std::ops::Range;
 use super::buffer::stride_for;
 use super::matrix::{Matrix, Panel, PanelPart};
 use super::norm::PaddedNorm;
+use super::tasks::wanted_tasks;
 use super::tensor::Tensor;
 use super::winograd;
-use super::workers::{Scratch, Workers, wanted_tasks};
+use super::workers::{Scratch, Workers};
 use crate::isa::math::{add_scaled, convert};
 use crate::isa::{Element, Isa, PANEL, Product, ROW_SLACK, even_part, panel_steps};
 

@@ -2,21 +2,13 @@
 
 use std::sync::Mutex;
 
-use rayon::prelude::*;
-
 use super::balance::Balance;
 use super::buffer::Buffer;
+use super::tasks;
 use crate::isa::Isa;
 
 /// The rows in one task of an operation that goes row by row.
 pub(super) const TASK_ROWS: usize = 32;
-/// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
-const TASKS_PER_THREAD: usize = 8;
-
-/// The fewest tasks that an operation should be cut into.
-pub(super) fn wanted_tasks() -> usize {
-    TASKS_PER_THREAD * rayon::current_num_threads()
-}
 
 /// One thread's working memory.
 pub(super) struct Scratch<A> {
@@ -40,10 +32,9 @@ impl<S: Isa, A: Send> Workers<S, A> {
         Self { isa, scratch: Vec::new() }
     }
 
-    /// Runs `task`, which must be inlined, for each index. Threads steal halves of what is left, so each mostly runs
-    /// neighbouring tasks, and the last to finish is at most one task behind.
+    /// Runs `task`, which must be inlined, for each index.
     #[inline(always)]
-    pub fn run(&mut self, tasks: usize, task: impl Fn(usize, &mut Scratch<A>) + Sync) {
+    pub fn run(&mut self, count: usize, task: impl Fn(usize, &mut Scratch<A>) + Sync) {
         self.scratch.resize_with(rayon::current_num_threads(), || {
             let scratch = Scratch {
                 operand: Buffer::default(),
@@ -57,7 +48,7 @@ impl<S: Isa, A: Send> Workers<S, A> {
         for scratch in &mut self.scratch {
             scratch.get_mut().expect("no task panics").operand_from = None;
         }
-        (0..tasks).into_par_iter().with_max_len(1).for_each(|index| {
+        tasks::run_each(count, &|index| {
             let mut scratch = self.scratch[rayon::current_thread_index().unwrap_or(0)].lock().expect("no task panics");
             self.isa.enter(
                 #[inline(always)]

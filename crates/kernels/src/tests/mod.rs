@@ -47,7 +47,7 @@ fn branching(random: &mut Rng, tokens: u32, longest: usize) -> Vec<Vec<u32>> {
     sequences
 }
 
-fn with_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn with_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
 }
 
