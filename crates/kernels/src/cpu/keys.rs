@@ -176,9 +176,8 @@ fn interleave<A: Element>(words: &mut [A], even: &[A], odd: &[A]) {
     if A::PER_WORD == 1 {
         return words.copy_from_slice(even);
     }
-    let even = bytemuck::cast_slice::<A, u16>(even);
-    let odd = bytemuck::cast_slice::<A, u16>(odd);
-    for (word, (&even, &odd)) in bytemuck::cast_slice_mut::<A, u32>(words).iter_mut().zip(even.iter().zip(odd)) {
-        *word = u32::from(even) | u32::from(odd) << 16;
-    }
+    // Through copies, the compiler sees that the three do not overlap.
+    let [even, odd] = [even, odd].map(|row| bytemuck::cast_slice::<A, [u16; PANEL]>(row)[0]);
+    let pairs: [u32; PANEL] = std::array::from_fn(|column| u32::from(even[column]) | u32::from(odd[column]) << 16);
+    words.copy_from_slice(bytemuck::cast_slice(&pairs));
 }
