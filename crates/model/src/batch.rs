@@ -81,7 +81,15 @@ impl<'a> Batch<'a> {
     }
 }
 
+/// How many nodes a batch or a sweep may have where that spares another, which would load each streamed layer again.
+pub fn stretched(nodes: usize) -> usize {
+    nodes + nodes / 4
+}
+
 fn sweeps(parts: Vec<Part>, sweep_nodes: usize) -> Vec<Vec<Part>> {
+    if parts.iter().map(Part::node_count).sum::<usize>() <= stretched(sweep_nodes) {
+        return vec![parts];
+    }
     let mut sweeps: Vec<Vec<Part>> = Vec::new();
     for part in parts {
         match sweeps.last_mut() {
@@ -107,4 +115,21 @@ fn whole_texts(sequences: &[&Sequence]) -> Result<(Trie, Vec<u32>)> {
         originals.push(original);
     }
     Ok((Trie::unshared(&distinct)?.for_copies(&originals), token_types))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_stretches_only_to_be_the_only_one() {
+        let part = |_| {
+            let trie = Arc::new(Trie::new(&[&[1; 10]]).unwrap());
+            Part { sequences: vec![0], trie, token_types: Vec::new(), text_length: 10 }
+        };
+        let lengths = |parts, nodes| Vec::from_iter(sweeps((0..parts).map(part).collect(), nodes).iter().map(Vec::len));
+        assert_eq!(lengths(5, 40), [5]);
+        assert_eq!(lengths(6, 40), [4, 2]);
+        assert_eq!(lengths(3, 0), [1, 1, 1]);
+    }
 }

@@ -4,7 +4,7 @@
 //! is under way. So the rows ahead are looked at first, and a batch outgrows its target only where that saves work.
 
 use foldhash::{HashMap, HashSet};
-use tokenmill_model::{BatchLimits, Sequence, computed_nodes};
+use tokenmill_model::{BatchLimits, Sequence, computed_nodes, stretched};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Prefixes are compared in blocks of this many tokens, so a branch counts up to this many nodes too many.
@@ -146,7 +146,24 @@ impl<T: Row> Batcher<T> {
 
     /// There is at least one batch, which may be empty.
     pub fn finish(mut self) -> Vec<Vec<T>> {
-        self.take(self.best_lengths())
+        let mut lengths = self.best_lengths();
+        if let [ref earlier @ .., before_last, last] = lengths[..]
+            && self.has_room_when_stretched(&self.sizes[self.sizes.len() - before_last - last..])
+        {
+            lengths = [earlier, &[before_last + last]].concat();
+        }
+        self.take(lengths)
+    }
+
+    fn has_room_when_stretched(&self, rows: &[RowSize]) -> bool {
+        let mut batch = BatchSize::default();
+        for row in rows {
+            if !batch.has_room(row, stretched(self.target_nodes), 1) {
+                return false;
+            }
+            batch.add(row);
+        }
+        true
     }
 
     /// How many of the waiting rows each batch takes.
@@ -238,7 +255,8 @@ mod tests {
 
     #[test]
     fn batches_keep_to_the_target_where_larger_ones_would_save_little() {
-        assert_eq!(lengths(batches(1, 0, 0)), [64, 64, 64, 64, 64, 64, 16]);
+        // The last 16 rows fit a stretched batch, and the last 22 do not.
+        assert_eq!(lengths(batches(1, 0, 0)), [64, 64, 64, 64, 64, 80]);
         assert_eq!(lengths(batches(1, 32, 0)), [63, 63, 63, 63, 63, 63, 22]);
         assert_eq!(lengths(batches(400, 3000, 0)), [1; 400]);
         // No prompt comes again within sight.
