@@ -7,16 +7,15 @@ use super::buffer::stride_for;
 use super::heads::MAX_HEAD;
 use super::keys::{KEY_BLOCK, KeyBlocks, KeyPanels};
 use super::relative::{Distances, Terms};
+use super::softmax::{Query, STRIP, Strip};
 use super::tensor::{Heads, Tensor};
 use super::workers::Workers;
-use crate::isa::math::{bounded_exp2, exp2, multiply_by, soft_cap};
+use crate::isa::math::multiply_by;
 use crate::isa::{Element, Isa, LANES, PANEL, Product, ROW_SLACK, Upcoming, panel_steps, vectors, vectors_mut};
 use crate::{Attention, HeadsShape, Nodes};
 
 /// About this many queries share each block of keys while it is in the cache.
 const TASK_QUERIES: usize = 192;
-/// The queries whose scores are held at once. Few enough to waste little above the diagonal, and one AMX tile.
-const STRIP: usize = 32;
 // `Terms` has room for no more queries in a task, or in a strip.
 const _: () = assert!(TASK_QUERIES <= KEY_BLOCK && STRIP <= PANEL);
 
@@ -93,7 +92,6 @@ pub(super) fn attend<S: Isa, A: Element>(
             let path = nodes.nodes.trie().paths()[span.path].nodes();
             let count = span.rows.len() * group;
             let first_query = (head * positions.len() + span.rows.start) * group;
-            let place_of = |query| (span.rows.start + query / group, (head * group + query % group) * head_dim);
             let padded = count + STRIP.max(ROW_SLACK);
             let state_size = padded * (output_stride + LANES + 1);
             let terms_size = if terms.distances.is_some() { Terms::size(count) } else { 0 };
@@ -114,7 +112,13 @@ pub(super) fn attend<S: Isa, A: Element>(
             let scores = scratch.sums.sized(STRIP * stride);
             let weights = scratch.operand.sized(STRIP * stride);
             let positions = &positions[span.rows.clone()];
-            let seen_by_query = seen_by_queries(positions, group, attention, path.len());
+            let mut task_queries = Vec::with_capacity(count);
+            for (row, &position) in span.rows.clone().zip(positions) {
+                let seen = attention.seen(position as usize, path.len());
+                for query_head in head * group..(head + 1) * group {
+                    task_queries.push(Query { seen: seen.clone(), row, column: query_head * head_dim });
+                }
+            }
             let distances = terms.distances.as_ref();
             let mut relative = distances.map(|tables| Terms::new(tables, head, span.rows.start, positions, for_terms));
 
@@ -122,14 +126,12 @@ pub(super) fn attend<S: Isa, A: Element>(
                 if let Some(relative) = &mut relative {
                     relative.start_block::<S, A>(isa, path, index * KEY_BLOCK);
                 }
-                // The offsets within this block that a query sees.
-                let seen_by = |query: usize| {
-                    let offset = |position: usize| position.saturating_sub(index * KEY_BLOCK).min(KEY_BLOCK);
-                    offset(seen_by_query[query].start)..offset(seen_by_query[query].end)
-                };
+                let block_start = index * KEY_BLOCK;
                 for first in (0..count).step_by(strip_rows) {
                     let rows = strip_rows.min(count - first);
-                    let seen = seen_by(first).start..seen_by(first + rows - 1).end;
+                    let strip_queries = &task_queries[first..][..rows];
+                    let offset = |position: usize| position.saturating_sub(block_start).min(KEY_BLOCK);
+                    let seen = offset(strip_queries[0].seen.start)..offset(strip_queries[rows - 1].seen.end);
                     if seen.is_empty() {
                         continue;
                     }
@@ -150,15 +152,16 @@ pub(super) fn attend<S: Isa, A: Element>(
                     }
 
                     let strip = Strip { rows, stride, covered: covered.clone(), attention };
-                    let seen = |query: usize| seen_by(first + query);
-                    let shrinks = strip.raise_maxima(isa, scores, seen, &mut maxima[first..][..STRIP]);
-                    let is_first_block = seen_by_query[first].start / KEY_BLOCK == index;
+                    strip.cap(isa, scores);
+                    strip.mask(isa, scores, strip_queries, block_start);
+                    let shrinks = strip.raise_maxima(isa, scores, &mut maxima[first..][..STRIP]);
+                    let is_first_block = strip_queries[0].seen.start / KEY_BLOCK == index;
                     let of_queries = scores.chunks(stride).zip(weights.chunks_mut(stride));
                     for (offset, (scores, weights)) in of_queries.take(rows).enumerate() {
                         let query = first + offset;
                         if is_first_block {
                             // These come from memory while the exponentials keep the processor busy.
-                            let (row, column) = place_of(query);
+                            let Query { row, column, .. } = strip_queries[offset];
                             attention_output.prefetch(isa, row, column, head_dim);
                             queries.prefetch(isa, first_query + query + strip_rows, width);
                         }
@@ -185,8 +188,9 @@ pub(super) fn attend<S: Isa, A: Element>(
             }
 
             let mut finished = [A::zeroed(); MAX_HEAD];
-            for (query, (output, sum)) in outputs.chunks(output_stride).zip(&*sums).take(count).enumerate() {
-                let (row, column) = place_of(query);
+            for (&Query { row, column, .. }, (output, sum)) in
+                task_queries.iter().zip(outputs.chunks(output_stride).zip(&*sums))
+            {
                 // SAFETY: each head of each row is in one task.
                 let target = unsafe { attention_output.part(row, column, head_dim) };
                 let share = isa.splat(1.0 / isa.sum_lanes(isa.load(sum)));
@@ -201,103 +205,4 @@ pub(super) fn attend<S: Isa, A: Element>(
             }
         },
     );
-}
-
-/// The positions that each query sees, where a row has `group` queries.
-fn seen_by_queries(positions: &[u32], group: usize, attention: Attention, length: usize) -> Vec<Range<usize>> {
-    let mut seen = Vec::with_capacity(positions.len() * group);
-    for &position in positions {
-        seen.extend(std::iter::repeat_n(attention.seen(position as usize, length), group));
-    }
-    seen
-}
-
-/// The scores of up to [`STRIP`] queries against part of one block of keys.
-struct Strip {
-    rows: usize,
-    stride: usize,
-    covered: Range<usize>,
-    attention: Attention,
-}
-
-impl Strip {
-    /// What turns a score, once capped, into a power of two.
-    #[inline(always)]
-    fn exponent_scale(&self) -> f32 {
-        LOG2_E * if self.attention.soft_cap.is_some() { 1.0 } else { self.attention.scale }
-    }
-
-    /// Caps and masks the scores, and takes them into each query's running maximum. Returns the factors by which
-    /// earlier sums shrink.
-    #[inline(always)]
-    fn raise_maxima<S: Isa>(
-        &self,
-        isa: S,
-        scores: &mut [f32],
-        seen: impl Fn(usize) -> Range<usize>,
-        maxima: &mut [f32],
-    ) -> [f32; STRIP] {
-        let mut shrinks = [0.0; STRIP];
-        for (query, scores) in scores.chunks_mut(self.stride).take(self.rows).enumerate() {
-            let seen = seen(query);
-            let scores = vectors_mut(&mut scores[self.covered.clone()]);
-            if let Some(cap) = self.attention.soft_cap {
-                for values in scores.iter_mut() {
-                    isa.store(soft_cap(isa, isa.load(values), self.attention.scale, cap), values);
-                }
-            }
-            let start = seen.start.saturating_sub(self.covered.start);
-            let end = seen.end.saturating_sub(self.covered.start);
-            for (index, values) in scores.iter_mut().enumerate().take(start.div_ceil(LANES)) {
-                hide(isa, values, &HIDE_BEFORE, start - index * LANES);
-            }
-            for (index, values) in scores.iter_mut().enumerate().skip(end / LANES) {
-                hide(isa, values, &HIDE_FROM, end.saturating_sub(index * LANES));
-            }
-            let mut max = isa.splat(f32::NEG_INFINITY);
-            for values in scores {
-                max = isa.max(max, isa.load(values));
-            }
-            let max = maxima[query].max(isa.max_lanes(max) * self.exponent_scale());
-            shrinks[query] = std::mem::replace(&mut maxima[query], max) - max;
-        }
-        for values in vectors_mut(&mut shrinks) {
-            isa.store(exp2(isa, isa.load(values)), values);
-        }
-        shrinks
-    }
-
-    /// Turns one query's scores into weights, and adds them to its running sum, lane by lane.
-    #[inline(always)]
-    fn weigh<S: Isa, A: Element>(
-        &self,
-        isa: S,
-        scores: &[f32],
-        maximum: f32,
-        shrink: f32,
-        total: &mut [f32; LANES],
-        weights: &mut [A],
-    ) {
-        let scale = isa.splat(self.exponent_scale());
-        let shift = isa.splat(-maximum);
-        let mut sum = isa.mul(isa.load(total), isa.splat(shrink));
-        let weights = vectors_mut(&mut weights[self.covered.clone()]);
-        for (weights, scores) in weights.iter_mut().zip(vectors(&scores[self.covered.clone()])) {
-            let weight = bounded_exp2::<S, A>(isa, isa.mul_add(isa.load(scores), scale, shift));
-            sum = isa.add(sum, weight);
-            A::store(isa, weight, weights);
-        }
-        isa.store(sum, total);
-    }
-}
-
-/// Two vectors of bounds. A window onto them gives a vector whose lanes change from one bound to the other.
-type Bounds = [[f32; LANES]; 2];
-static HIDE_BEFORE: Bounds = [[f32::NEG_INFINITY; LANES], [f32::INFINITY; LANES]];
-static HIDE_FROM: Bounds = [[f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]];
-
-#[inline(always)]
-fn hide<S: Isa>(isa: S, scores: &mut [f32; LANES], bounds: &Bounds, lane: usize) {
-    let bound = &vectors(&bounds.as_flattened()[LANES - lane.min(LANES)..])[0];
-    isa.store(isa.min(isa.load(scores), isa.load(bound)), scores);
 }

@@ -17,6 +17,7 @@ mod operations;
 mod relative;
 mod router;
 mod routes;
+mod softmax;
 mod tasks;
 mod tensor;
 mod top_tokens;
