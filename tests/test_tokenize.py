@@ -126,6 +126,11 @@ def test_tojson_and_the_date_are_pythons(model):
     )
 
 
+def test_an_argument_hides_a_function_of_its_name(model):
+    options = with_template("{{ strftime_now }}{{ messages[0].content }}")
+    assert one(chat("a"), model, template_arg={"strftime_now": "Now"}, train_on="all", **options)["text"] == "Nowa"
+
+
 def test_named_templates_and_what_a_template_leaves_out(model):
     folder = Path(shutil.copytree(model, "model", ignore=shutil.ignore_patterns("*.jinja")))
     config = json.loads((folder / "tokenizer_config.json").read_text())

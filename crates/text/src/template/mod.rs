@@ -45,7 +45,7 @@ const VARIANTS: [&str; 2] = ["default", "tool_use"];
 /// What opens the name of a template that an option has chosen.
 const CHOSEN: &str = "the template ";
 
-/// A rendering may be this long, and this many times as long again as the messages.
+/// A rendering may be this long, and this many times as long again as the conversation with its tools and arguments.
 const MAX_OUTPUT: (usize, usize) = (16 << 20, 8);
 
 pub struct Template {

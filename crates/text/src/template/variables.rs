@@ -17,10 +17,10 @@ impl Template {
         generation_prompt: bool,
     ) -> Result<Vec<(&'a str, Value<'a>)>> {
         let mut variables = Vec::with_capacity(self.defaults.len() + 4);
+        variables.extend(self.strftime_now.as_deref().map(|function| ("strftime_now", Value::Function(function))));
         for (name, value) in self.defaults.iter().chain(present(&chat.template_args)) {
             variables.push((name.as_str(), Value::borrowing(value)?));
         }
-        variables.extend(self.strftime_now.as_deref().map(|function| ("strftime_now", Value::Function(function))));
         let turns = messages.iter().enumerate().map(|(index, message)| self.message(index, message, style));
         variables.push(("messages", Value::try_list(turns)?));
         variables.push(("add_generation_prompt", generation_prompt.into()));
