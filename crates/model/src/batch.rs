@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokenmill_kernels::{BatchLimits, Trie};
 
+use crate::memory::lone_sweep_nodes;
 use crate::parts::Group;
 use crate::{Error, ModelSpec, Result, Sequence, parts};
 
@@ -33,7 +34,7 @@ impl Part {
 }
 
 impl<'a> Batch<'a> {
-    /// A sweep takes one part, and then more until it has `sweep_nodes`.
+    /// A sweep takes one part, and then more until it has `sweep_nodes`. A batch a little over that is one sweep.
     pub(crate) fn new(
         sequences: Vec<&'a Sequence>,
         spec: &ModelSpec,
@@ -81,13 +82,8 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// How many nodes a batch or a sweep may have where that spares another, which would load each streamed layer again.
-pub fn stretched(nodes: usize) -> usize {
-    nodes + nodes / 4
-}
-
 fn sweeps(parts: Vec<Part>, sweep_nodes: usize) -> Vec<Vec<Part>> {
-    if parts.iter().map(Part::node_count).sum::<usize>() <= stretched(sweep_nodes) {
+    if parts.iter().map(Part::node_count).sum::<usize>() <= lone_sweep_nodes(sweep_nodes) {
         return vec![parts];
     }
     let mut sweeps: Vec<Vec<Part>> = Vec::new();
@@ -122,7 +118,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sweep_stretches_only_to_be_the_only_one() {
+    fn a_sweep_grows_only_to_be_the_only_one() {
         let part = |_| {
             let trie = Arc::new(Trie::new(&[&[1; 10]]).unwrap());
             Part { sequences: vec![0], trie, token_types: Vec::new(), text_length: 10 }

@@ -8,7 +8,7 @@ use tokenmill_cuda::Cuda;
 use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
-use crate::memory::WeightBudget;
+use crate::memory::{WeightBudget, lone_sweep_nodes};
 use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
 
 /// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
@@ -143,6 +143,12 @@ impl Engine {
     /// How many nodes a batch should have. A larger one is cut into parts that fit every device.
     pub fn target_nodes(&self) -> usize {
         if self.is_streaming { self.limits.streaming_nodes } else { self.limits.target_nodes }
+    }
+
+    /// How many a job's last batch may have. A batch for a few last rows would load each streamed layer again.
+    pub fn last_batch_nodes(&self) -> usize {
+        let spares_time = self.is_streaming && self.replicas.len() == 1;
+        if spares_time { lone_sweep_nodes(self.target_nodes()) } else { self.target_nodes() }
     }
 
     pub fn part_limits(&self) -> BatchLimits {

@@ -29,7 +29,7 @@ mod tests;
 mod unused;
 mod weights;
 
-pub use batch::{Batch, stretched};
+pub use batch::Batch;
 pub use checkpoint::{Checkpoint, encoder_length};
 pub use engine::{Demand, Engine};
 pub use error::{Error, Result};

@@ -11,6 +11,8 @@ use crate::{Checkpoint, Error, Placement, Result};
 const F32: usize = size_of::<f32>();
 /// A batch should give each expert about this many rows, or its products wait for their weights.
 const EXPERT_ROWS: usize = 256;
+/// How far a sweep may outgrow its target where that spares another, which would load each streamed layer again.
+const LONE_SWEEP_GROWTH: f64 = 1.25;
 
 /// The weights that stay on a device. The rest are streamed: loaded for each sweep, one layer at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,8 +143,14 @@ pub(crate) fn batch_limits(device: &impl Device, spec: &ModelSpec) -> BatchLimit
     // Streaming also reads the experts that a row does not use. It may fill half of the room with waiting parts.
     let sparsity = spec.mixtures().map(|experts| experts.count / experts.routing.top_k).max().unwrap_or(1);
     let room = limits.most_nodes.saturating_mul(node_bytes) / 2 / carried_bytes;
-    let streaming_nodes = (limits.streaming_nodes * sparsity.div_ceil(4)).min(room).max(target_nodes);
+    let largest_target = (room as f64 / LONE_SWEEP_GROWTH) as usize;
+    let streaming_nodes = (limits.streaming_nodes * sparsity.div_ceil(4)).min(largest_target).max(target_nodes);
     BatchLimits { target_nodes, most_nodes: limits.most_nodes, streaming_nodes }
+}
+
+/// The most nodes that a batch may have and still be one sweep.
+pub(crate) fn lone_sweep_nodes(sweep_nodes: usize) -> usize {
+    (sweep_nodes as f64 * LONE_SWEEP_GROWTH) as usize
 }
 
 /// The memory that each node takes between layers.

@@ -41,14 +41,15 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
-/// Only large buffers get them. For small allocations, huge pages would be partly used, and each is cleared whole.
+/// Covers a buffer of 256 KiB or more with huge pages. The allocator asks for none: small allocations would use a part of
+/// each, and the system clears it whole.
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(lines: &[CacheLine]) {
     const HUGE_PAGE: usize = 2 << 20;
-    if size_of_val(lines) < HUGE_PAGE / 8 {
+    if size_of_val(lines) < 256 << 10 {
         return;
     }
-    // Whole pages let neighbours join into one mapping. A process may have only 65,530, and a mixture has many matrices.
+    // Whole pages let neighbours join into one mapping. A mixture has enough matrices to near `vm.max_map_count`.
     let std::ops::Range { start, end } = lines.as_ptr_range();
     let start = start.map_addr(|address| address / HUGE_PAGE * HUGE_PAGE);
     let bytes = end.addr().next_multiple_of(HUGE_PAGE) - start.addr();

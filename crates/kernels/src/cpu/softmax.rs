@@ -12,7 +12,7 @@ pub(super) const STRIP: usize = 32;
 
 /// One head of one row.
 pub(super) struct Query {
-    /// The positions that it sees. Neither end falls from one query of a task to the next.
+    /// The positions that it sees. From one query of a task to the next, their start and end never decrease.
     pub seen: Range<usize>,
     /// Where its output goes.
     pub row: usize,
@@ -23,6 +23,7 @@ pub(super) struct Query {
 pub(super) struct Strip {
     pub rows: usize,
     pub stride: usize,
+    /// The keys that have scores, as offsets within the block.
     pub covered: Range<usize>,
     pub attention: Attention,
 }
@@ -44,7 +45,7 @@ impl Strip {
         }
     }
 
-    /// Hides what each query does not see. Vectors that all of them see whole are passed over.
+    /// Hides what each query does not see, in the block whose first key has the position `block_start`.
     #[inline(always)]
     pub fn mask<S: Isa>(&self, isa: S, scores: &mut [f32], queries: &[Query], block_start: usize) {
         let seen_by_all = queries[self.rows - 1].seen.start..queries[0].seen.end;
@@ -66,6 +67,7 @@ impl Strip {
     /// Takes the scores into each query's running maximum. Returns the factors by which earlier sums shrink.
     #[inline(always)]
     pub fn raise_maxima<S: Isa>(&self, isa: S, scores: &[f32], maxima: &mut [f32]) -> [f32; STRIP] {
+        // Lanes past the strip's rows keep this value, which leaves the next strip's maxima as they are.
         let mut highest = [f32::NEG_INFINITY; STRIP];
         for (highest, scores) in highest[..self.rows].iter_mut().zip(scores.chunks(self.stride)) {
             let mut max = isa.splat(f32::NEG_INFINITY);

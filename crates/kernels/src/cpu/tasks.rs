@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 /// The last thread ends at most one task after the others, so with this many each they are busy for 8/9 of the time.
 const TASKS_PER_THREAD: usize = 8;
-/// A thread with no task left stays awake this long for the others. Waking it would take as long as a small task.
+/// A thread with no task left waits this long for the others without sleeping. To wake a thread for the next operation
+/// takes as long as a small task.
 const LONGEST_WAIT: Duration = Duration::from_micros(500);
 
 /// The fewest tasks that an operation should be cut into.

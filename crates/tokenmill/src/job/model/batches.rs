@@ -4,7 +4,7 @@
 //! is under way. So the rows ahead are looked at first, and a batch outgrows its target only where that saves work.
 
 use foldhash::{HashMap, HashSet};
-use tokenmill_model::{BatchLimits, Sequence, computed_nodes, stretched};
+use tokenmill_model::{BatchLimits, Sequence, computed_nodes};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Prefixes are compared in blocks of this many tokens, so a branch counts up to this many nodes too many.
@@ -92,6 +92,17 @@ impl BatchSize {
         self.rows == 0 || is_within_limits
     }
 
+    fn can_hold(rows: &[RowSize], target_nodes: usize) -> bool {
+        let mut batch = Self::default();
+        for row in rows {
+            if !batch.has_room(row, target_nodes, 1) {
+                return false;
+            }
+            batch.add(row);
+        }
+        true
+    }
+
     fn add(&mut self, row: &RowSize) {
         self.rows += 1;
         self.nodes += row.nodes_beyond(&self.blocks);
@@ -144,26 +155,15 @@ impl<T: Row> Batcher<T> {
         batches
     }
 
-    /// There is at least one batch, which may be empty.
-    pub fn finish(mut self) -> Vec<Vec<T>> {
+    /// There is at least one batch, which may be empty. The last two become one if that has at most `last_nodes`.
+    pub fn finish(mut self, last_nodes: usize) -> Vec<Vec<T>> {
         let mut lengths = self.best_lengths();
         if let [ref earlier @ .., before_last, last] = lengths[..]
-            && self.has_room_when_stretched(&self.sizes[self.sizes.len() - before_last - last..])
+            && BatchSize::can_hold(&self.sizes[self.sizes.len() - before_last - last..], last_nodes)
         {
             lengths = [earlier, &[before_last + last]].concat();
         }
         self.take(lengths)
-    }
-
-    fn has_room_when_stretched(&self, rows: &[RowSize]) -> bool {
-        let mut batch = BatchSize::default();
-        for row in rows {
-            if !batch.has_room(row, stretched(self.target_nodes), 1) {
-                return false;
-            }
-            batch.add(row);
-        }
-        true
     }
 
     /// How many of the waiting rows each batch takes.
@@ -243,7 +243,7 @@ mod tests {
             let reads = vec![Read::state(tokens.len() - 1)];
             batches.extend(batcher.push(Text { index, sequence: [Sequence::new(tokens, reads)], kept_bytes }));
         }
-        batches.extend(batcher.finish());
+        batches.extend(batcher.finish(TARGET + 512));
         let batches = Vec::from_iter(batches.iter().map(|batch| Vec::from_iter(batch.iter().map(|text| text.index))));
         assert_eq!(batches.concat(), Vec::from_iter(0..400));
         batches
@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn batches_keep_to_the_target_where_larger_ones_would_save_little() {
-        // The last 16 rows fit a stretched batch, and the last 22 do not.
+        // The last batch has room for 16 rows more, but not for 22.
         assert_eq!(lengths(batches(1, 0, 0)), [64, 64, 64, 64, 64, 80]);
         assert_eq!(lengths(batches(1, 32, 0)), [63, 63, 63, 63, 63, 63, 22]);
         assert_eq!(lengths(batches(400, 3000, 0)), [1; 400]);

@@ -17,6 +17,11 @@ pub(super) trait Forward: Sync {
     /// How many nodes a batch should have.
     fn target_nodes(&self) -> usize;
 
+    /// How many a job's last batch may have.
+    fn last_batch_nodes(&self) -> usize {
+        self.target_nodes()
+    }
+
     /// Those of the parts that it cuts a batch into.
     fn part_limits(&self) -> BatchLimits;
 
@@ -42,6 +47,10 @@ impl Forward for Native<'_> {
 
     fn target_nodes(&self) -> usize {
         self.engine.target_nodes()
+    }
+
+    fn last_batch_nodes(&self) -> usize {
+        self.engine.last_batch_nodes()
     }
 
     fn part_limits(&self) -> BatchLimits {

@@ -159,7 +159,7 @@ impl<'a> Run<'a> {
             }
             Ok(())
         })?;
-        batcher.finish().into_iter().try_for_each(feed)
+        batcher.finish(self.forward.last_batch_nodes()).into_iter().try_for_each(feed)
     }
 
     fn part(&self, batch: Batch<'a>, readings: Readings, profile: Profile) -> Result<Part> {
