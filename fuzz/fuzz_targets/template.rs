@@ -23,7 +23,8 @@ static JOBS: LazyLock<Jobs<1>> = LazyLock::new(|| {
         json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model});
     std::fs::write("tokenizer.json", tokenizer.to_string()).unwrap();
     std::fs::write("tokenizer_config.json", json!({"eos_token": "?"}).to_string()).unwrap();
-    std::fs::write("template", "{% for message in messages %}{{ message.content }}.{% endfor %}").unwrap();
+    let sound = "{% for message in messages %}{{ message.content }}{{ message.tool_calls }}.{% endfor %}";
+    std::fs::write("template", sound).unwrap();
     assert_eq!(jobs.run(0).unwrap().summary.rows_written, 1);
     jobs
 });
