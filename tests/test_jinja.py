@@ -1,5 +1,7 @@
 """What a template may use of Jinja2 and Python, against Jinja2 as transformers sets it up."""
 
+import contextlib
+import math
 import random
 from pathlib import Path
 
@@ -24,6 +26,8 @@ s.casefold(); 'Straße'.casefold(); s.swapcase(); s.title(); s.istitle()
 s.startswith(('a', ' Z')); s.replace('i', 'o', 1); '{}-{x:>4}'.format(1, x='y'); '-'.join(['a', 'b']); s.capitalize()
 items.index('a'); items.count(3); items.copy(); table.copy().b; table.get('c', 1); dict.fromkeys(['a'], 1)
 '%s:%d' % (s, 2); '%5.2f' % 2; '%s' % items[2]; 'a' ~ '%s' % s | upper ~ 'b'; '%(b)d' % {'b': 2}; ('%s' ~ '!') % s
+'%(é)s' % {'é': 1}; '%*.*f%%' % (-7, 1, 2); 'a' % table; '{0[é]}{0.k[1]}'.format({'é': 1, 'k': 'xy'}); '%c' % 'é'
+'{é!s:>{}}'.format(3, **{'é': 1}); '{{{}}}'.format(none); '{:{}.{}f}'.format(1, 5, 1); '{}'.format(missing)
 n % 3; n % items[0]; 2 * n % items[0]; -n % items[0]; 7.5 % n; n % items[0] * 2; n % items | length == 2
 small; large; 0.1 + 0.2; 1e15; 0.0001; items; table; small | string; 'x' ~ small ~ large
 small * 2 ~ 'x' if false else 1
@@ -157,9 +161,66 @@ def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
     assert dict(zip(expected, found.split("\n"), strict=True)) == expected
 
 
+FORMATTED = [
+    0,
+    7,
+    -1234567,
+    2**70,
+    True,
+    0.0,
+    -0.0,
+    0.5,
+    2.675,
+    -99999.96,
+    1e-07,
+    1e16,
+    1e300,
+    "",
+    "日本語",
+    [1e-07],
+    None,
+]
+FORMATTED = [*map(repr, FORMATTED), "1e300 * 1e300 * n"]
+PERCENT_PARTS = [
+    "%",
+    ["", "-", "+", " ", "0", "#", "-0", "+#0"],
+    ["", "1", "12"],
+    ["", ".", ".1", ".5"],
+    "sdrxXoeEfgGc",
+]
+BRACE_PARTS = [["{", "{", "{0!r"], ":", ["", "", "<", "é^", "*>", "=", "0="], ["", "", "+", " ", "-"], ["", "", "#"]]
+BRACE_PARTS += [
+    ["", "0"],
+    ["", "1", "12"],
+    ["", "", ",", "_"],
+    ["", "", ".0", ".2", ".5"],
+    ["", "", *"sdbxoeFgGn%"],
+    "}",
+]
+
+
+@pytest.mark.parametrize(("parts", "use"), [(PERCENT_PARTS, "'<{}>' % ({},)"), (BRACE_PARTS, "'<{}>'.format({})")])
+def test_random_formats_give_what_they_give_in_jinja2(model, parts, use):
+    rng, expected = random.Random(0), {}
+    while len(expected) < 1000:
+        source = "{{ " + use.format("".join(map(rng.choice, parts)), rng.choice(FORMATTED)) + " }}"
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            expected[source] = _compile_jinja_template(source.replace("1e300 * 1e300", "inf")).render(
+                inf=math.inf, n=-7
+            )
+    found = render(model, "\n".join(expected) + "{{ messages[0].content }}", template_arg=VALUES, train_on="all")
+    assert dict(zip(expected, found["text"].split("\n"), strict=True)) == expected
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
+        ("{{ '%s %s' % 1 }}", "the format has more fields than values"),
+        ("{{ '%s' % (1, 2) }}", "the format has fewer fields than values"),
+        ("{{ '%d' % 'a' }}", "the format `d` cannot write this string"),
+        ("{{ '5%' % 1 }}", "the format ends within a field"),
+        ("{{ '{a}'.format(1) }}", "the format has no value for its field `a`"),
+        ("{{ '{'.format() }}", "that belongs to no field"),
         ("{{ missing.a }}", "`a` is looked up in a value that is undefined"),
         ("{{ 'a' + 1 }}", r"`\+` cannot take string and number"),
         ("{{ none < 1 }}", "there is no order between none and number"),
@@ -207,6 +268,8 @@ def grown(start, step, end="", passes=60):
         "{{ ('a\\n' * 99999) | indent(999999) }}",
         "{{ range(99999) | list | tojson(indent='a' * 999999) }}",
         "{{ '%9999999999s' % 'a' }}",
+        "{{ '{:09999999999,}'.format(1) }}",
+        "{{ '{:.70000e}'.format(1.5) }}",
         "{{ ('{0:999999}' * 9999).format('a') }}",
         "{{ ('{0}' * 9999).format('a' * 999999) }}",
         "{{ 'a' | map(*['map'] * 99999) | list }}",

@@ -2,17 +2,11 @@
 
 use std::sync::LazyLock;
 
-use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{Environment, Value as Theirs};
 use minijinja_contrib::filters as contrib;
-use regex::Regex;
 
 use crate::{Arguments, Budget, Dict, MAX_STEPS, Number, Result, Value};
-
-static FIELD_WITH_WIDTH: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"%(\([^)]*\))?[-+ #0-9.]+[a-zA-Z]|\{[\w.\[\]]*:[^{}]*\}").expect("the pattern is valid")
-});
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
@@ -31,37 +25,6 @@ pub(super) fn filter<'a>(
     let mut copies = vec![lend(value, budget)?];
     copies.extend(lend_all(arguments, budget)?);
     take_back(&ENVIRONMENT.empty_state().apply_filter(name, &copies)?, budget)
-}
-
-/// Python's `pattern % values`.
-pub(crate) fn percent_format<'a>(pattern: &str, values: &Value<'a>, budget: &Budget) -> Result<Value<'a>> {
-    let values = match values {
-        Value::List(list) if list.is_tuple() => &list.items[..],
-        value => std::slice::from_ref(value),
-    };
-    let arguments = Arguments { positional: values.into(), named: Vec::new() };
-    formatted(FormatStyle::Printf, pattern, &arguments, budget)
-}
-
-pub(super) fn format_filter<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    formatted(FormatStyle::Printf, &pattern.text(budget)?, arguments, budget)
-}
-
-/// Python's `pattern.format(…)`.
-pub(super) fn brace_format<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    formatted(FormatStyle::StrFormat, pattern.to_str()?, arguments, budget)
-}
-
-fn formatted<'a>(style: FormatStyle, pattern: &str, arguments: &Arguments, budget: &Budget) -> Result<Value<'a>> {
-    budget.spell(&Value::Str(pattern))?;
-    // Every field may be the largest value, or as wide as any number in it.
-    let largest = arguments.values().map(Value::weight).max().unwrap_or(0);
-    budget.new_bytes(largest.saturating_mul(pattern.matches(['%', '{']).count()))?;
-    for field in FIELD_WITH_WIDTH.find_iter(pattern) {
-        let mut numbers = field.as_str().split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
-        numbers.try_for_each(|digits| budget.new_bytes(digits.parse().unwrap_or(usize::MAX)))?;
-    }
-    Ok(format(style, pattern, &lend_all(arguments, budget)?)?.into())
 }
 
 fn lend_all(arguments: &Arguments, budget: &Budget) -> Result<Vec<Theirs>> {

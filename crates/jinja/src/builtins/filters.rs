@@ -1,7 +1,7 @@
 //! Every filter by its name, and those on text.
 
 use super::strings::{self, Side};
-use super::{Filter, borrowed, json, methods, numbers, sequences, sorting};
+use super::{Filter, borrowed, format, json, methods, numbers, sequences, sorting};
 use crate::{Arguments, Budget, Error, Result, Value};
 
 pub(crate) fn filter(name: &str) -> Result<Filter> {
@@ -30,7 +30,7 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
         "capitalize" => minijinjas!("capitalize"),
         "title" => minijinjas!("title"),
         "indent" => indent,
-        "format" => borrowed::format_filter,
+        "format" => format::filter,
         "lines" => methods::split_lines,
         "split" => |value, arguments, budget| methods::split(value, Side::Left, arguments, budget),
         "striptags" => minijinjas!("striptags"),

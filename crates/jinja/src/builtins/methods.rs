@@ -2,7 +2,7 @@
 
 use super::sequences::joined;
 use super::strings::{self, Side, is_cased, is_space};
-use super::{Filter, borrowed, from_keys};
+use super::{Filter, borrowed, format, from_keys};
 use crate::operators::find;
 use crate::value::{byte_range, clamped};
 use crate::{Arguments, Budget, Error, Result, Value};
@@ -65,7 +65,7 @@ fn of_sequences(name: &str) -> Option<Filter> {
         "join" => |value, arguments, budget| {
             joined(arguments.bind(["iterable"])?[0], value.to_str()?, &Value::Undefined, budget)
         },
-        "format" => borrowed::brace_format,
+        "format" => format::method,
         "center" => |value, arguments, budget| pad(value, Side::Both, arguments, budget),
         "ljust" => |value, arguments, budget| pad(value, Side::Right, arguments, budget),
         "rjust" => |value, arguments, budget| pad(value, Side::Left, arguments, budget),

@@ -2,6 +2,7 @@
 
 mod borrowed;
 mod filters;
+mod format;
 mod globals;
 mod json;
 mod methods;
@@ -11,8 +12,8 @@ mod sorting;
 mod strings;
 mod tests;
 
-pub(crate) use borrowed::percent_format;
 pub(crate) use filters::{escaped, filter};
+pub(crate) use format::percent as percent_format;
 pub use globals::{Global, is_global};
 pub(crate) use globals::{from_keys, range};
 pub(crate) use methods::{Method, method};
