@@ -171,7 +171,7 @@ fn truncate<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -
 
 fn word_count<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     arguments.bind([])?;
-    budget.visit(value)?;
+    budget.spell(value)?;
     let text = value.text(budget)?;
     Ok(text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count().into())
 }

@@ -51,11 +51,13 @@ pub(super) fn joined<'a>(
     attribute: &Value<'a>,
     budget: &Budget,
 ) -> Result<Value<'a>> {
+    let list = value.all_items(budget)?;
+    budget.new_bytes(separator.len().saturating_mul(list.items.len()))?;
     let mut joined = String::new();
-    for (index, item) in value.all_items(budget)?.items.iter().enumerate() {
+    for (index, item) in list.items.iter().enumerate() {
         let item = item.at_path(attribute, budget)?;
         let text = item.text(budget)?;
-        budget.new_bytes(separator.len() + text.len())?;
+        budget.new_bytes(text.len())?;
         joined.extend([if index > 0 { separator } else { "" }, &text]);
     }
     Ok(joined.into())

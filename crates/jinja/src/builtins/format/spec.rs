@@ -100,7 +100,8 @@ impl Spec {
                 (integer < 0, digits::of_integer(integer, self.kind))
             }
             (Some('d' | 'i' | 'u'), Some(Number::Float(float))) if float.is_finite() => {
-                (float <= -1.0, format!("{:.0}", float.abs().trunc()))
+                let whole = Self { kind: Some('f'), precision: Some(0), is_alternate: false, ..self };
+                (float <= -1.0, digits::of_float(float.abs().trunc(), whole, budget)?)
             }
             _ => return Err(self.refusal(value)),
         };
