@@ -52,7 +52,8 @@ fn ask_for_huge_pages(lines: &[CacheLine]) {
     // Whole pages let neighbours join into one mapping. A mixture has enough matrices to near `vm.max_map_count`.
     let std::ops::Range { start, end } = lines.as_ptr_range();
     let start = start.map_addr(|address| address / HUGE_PAGE * HUGE_PAGE);
-    let bytes = end.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+    // The next buffer is likely to follow. The allocator writes to its start before we could ask, which rules a page out.
+    let bytes = end.addr().next_multiple_of(HUGE_PAGE) + 4 * HUGE_PAGE - start.addr();
     // SAFETY: this advice changes no contents and no access, also beyond the buffer. A refusal only costs speed.
     unsafe { libc::madvise(start.cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
 }
