@@ -123,10 +123,10 @@ pub(super) fn attend<S: Isa, A: Element>(
             let mut relative = distances.map(|tables| Terms::new(tables, head, span.rows.start, positions, for_terms));
 
             for (index, block) in nodes.key_blocks.of_path[span.path].iter().enumerate() {
-                if let Some(relative) = &mut relative {
-                    relative.start_block::<S, A>(isa, path, index * KEY_BLOCK);
-                }
                 let block_start = index * KEY_BLOCK;
+                if let Some(relative) = &mut relative {
+                    relative.start_block::<S, A>(isa, path, block_start);
+                }
                 for first in (0..count).step_by(strip_rows) {
                     let rows = strip_rows.min(count - first);
                     let strip_queries = &task_queries[first..][..rows];

@@ -92,17 +92,6 @@ impl BatchSize {
         self.rows == 0 || is_within_limits
     }
 
-    fn can_hold(rows: &[RowSize], target_nodes: usize) -> bool {
-        let mut batch = Self::default();
-        for row in rows {
-            if !batch.has_room(row, target_nodes, 1) {
-                return false;
-            }
-            batch.add(row);
-        }
-        true
-    }
-
     fn add(&mut self, row: &RowSize) {
         self.rows += 1;
         self.nodes += row.nodes_beyond(&self.blocks);
@@ -112,6 +101,20 @@ impl BatchSize {
         self.kept_bytes += row.kept_bytes;
         self.blocks.extend(row.blocks.keys());
     }
+}
+
+/// How many of the rows each batch takes, if each is filled in turn.
+fn batch_lengths(rows: &[RowSize], target_nodes: usize, growth: usize) -> Vec<usize> {
+    let mut lengths = Vec::new();
+    let mut batch = BatchSize::default();
+    for row in rows {
+        if !batch.has_room(row, target_nodes, growth) {
+            lengths.push(std::mem::take(&mut batch).rows);
+        }
+        batch.add(row);
+    }
+    lengths.push(batch.rows);
+    lengths
 }
 
 /// Gathers rows into batches, in their order.
@@ -159,7 +162,7 @@ impl<T: Row> Batcher<T> {
     pub fn finish(mut self, last_nodes: usize) -> Vec<Vec<T>> {
         let mut lengths = self.best_lengths();
         if let [ref earlier @ .., before_last, last] = lengths[..]
-            && BatchSize::can_hold(&self.sizes[self.sizes.len() - before_last - last..], last_nodes)
+            && batch_lengths(&self.sizes[self.sizes.len() - before_last - last..], last_nodes, 1).len() == 1
         {
             lengths = [earlier, &[before_last + last]].concat();
         }
@@ -170,21 +173,8 @@ impl<T: Row> Batcher<T> {
     fn best_lengths(&self) -> Vec<usize> {
         let all_in_one = vec![self.waiting.len()];
         let tolerated_nodes = TOLERATED_COST * self.cost(&all_in_one) as f64;
-        let mut choices = GROWTHS.iter().map(|&growth| self.lengths(growth));
+        let mut choices = GROWTHS.iter().map(|&growth| batch_lengths(&self.sizes, self.target_nodes, growth));
         choices.find(|lengths| self.cost(lengths) as f64 <= tolerated_nodes).unwrap_or(all_in_one)
-    }
-
-    fn lengths(&self, growth: usize) -> Vec<usize> {
-        let mut lengths = Vec::new();
-        let mut batch = BatchSize::default();
-        for row in &self.sizes {
-            if !batch.has_room(row, self.target_nodes, growth) {
-                lengths.push(std::mem::take(&mut batch).rows);
-            }
-            batch.add(row);
-        }
-        lengths.push(batch.rows);
-        lengths
     }
 
     /// The nodes that batches of these lengths would compute, once they are cut into parts.
