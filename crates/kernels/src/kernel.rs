@@ -37,13 +37,11 @@ impl Kernel {
                     kernels.extend(amx.map(|amx| Self::with_bf16("amx", plain, amx)));
                     kernels.push(Self::with_bf16("avx512-bf16", plain, pairs));
                 }
-                kernels.push(Self::new("avx512", plain));
+                kernels.extend(Self::in_f32("avx512", "avx512-winograd", plain));
             }
             #[cfg(target_arch = "x86_64")]
             if let Some(isa) = Avx2::detect() {
-                let plain = Self::new("avx2", isa);
-                let winograd = Self::with_winograd("avx2-winograd", isa);
-                kernels.extend(if Avx2::has_spare_adders() { [winograd, plain] } else { [plain, winograd] });
+                kernels.extend(Self::in_f32("avx2", "avx2-winograd", isa));
             }
             #[cfg(target_arch = "aarch64")]
             kernels.extend(crate::isa::neon::Neon::detect().map(|isa| Self::new("neon", isa)));
@@ -52,10 +50,13 @@ impl Kernel {
         })
     }
 
-    /// The kernel that `TOKENMILL_KERNEL` names, or else the fastest.
-    pub fn chosen() -> Result<Self> {
+    /// The kernel that `TOKENMILL_KERNEL` names, or else the fastest in that precision.
+    pub fn chosen(precision: Precision) -> Result<Self> {
         let kernels = Self::available();
-        let Some(name) = std::env::var(OVERRIDE).ok().filter(|name| !name.is_empty()) else { return Ok(kernels[0]) };
+        let Some(name) = std::env::var(OVERRIDE).ok().filter(|name| !name.is_empty()) else {
+            let fastest = kernels.iter().find(|kernel| precision == Precision::Bf16 || !kernel.has_bf16);
+            return Ok(*fastest.expect("the portable kernel has no unit for bf16"));
+        };
         kernels.iter().find(|kernel| kernel.name == name).copied().ok_or_else(|| {
             let names: Vec<_> = kernels.iter().map(Self::name).collect();
             Error::Device(format!("{OVERRIDE} is `{name}`, but this processor runs only: {}", names.join(", ")))
@@ -71,9 +72,12 @@ impl Kernel {
         }
     }
 
+    /// An instruction set's kernels without Winograd's identity and with it, the faster first.
     #[cfg(target_arch = "x86_64")]
-    pub(crate) fn with_winograd(name: &'static str, isa: impl Isa) -> Self {
-        Self { uses_winograd: true, ..Self::new(name, isa) }
+    fn in_f32(plain_name: &'static str, winograd_name: &'static str, isa: impl Isa) -> [Self; 2] {
+        let plain = Self::new(plain_name, isa);
+        let winograd = Self { name: winograd_name, uses_winograd: true, ..plain };
+        if has_spare_adders() { [winograd, plain] } else { [plain, winograd] }
     }
 
     /// A bf16 unit's blocks and strips do not suit f32, which therefore runs on the instruction set without the unit.
@@ -133,6 +137,20 @@ impl<F: Isa, B: Isa> Dispatch for ByPrecision<F, B> {
             Precision::Bf16 => self.bf16.spin::<bf16>(steps),
         }
     }
+}
+
+/// Whether two adders work beside the two multiply-add units, as in AMD's Zen 3 and later.
+#[cfg(target_arch = "x86_64")]
+fn has_spare_adders() -> bool {
+    use std::arch::x86_64::{__cpuid, CpuidResult};
+
+    const ZEN_3_FAMILY: u32 = 0x19;
+    let CpuidResult { ebx, ecx, edx, .. } = __cpuid(0);
+    let is_amd = [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD";
+    let signature = __cpuid(1).eax;
+    let base_family = signature >> 8 & 0xf;
+    let extended_family = signature >> 20 & 0xff;
+    is_amd && base_family + extended_family >= ZEN_3_FAMILY
 }
 
 /// Compares two kernels on small whole numbers, whose sums are exact in any order.

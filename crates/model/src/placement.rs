@@ -120,7 +120,7 @@ impl Placement {
         dtype: Dtype,
         weight_memory: Option<u64>,
     ) -> Result<Self> {
-        let kernel = Kernel::chosen()?;
+        let cpu_has_bf16 = Kernel::chosen(Precision::Bf16)?.has_bf16();
         let precision = |has_bf16| match dtype {
             Dtype::Auto if has_bf16 && checkpoint.is_bf16() => Ok(Precision::Bf16),
             Dtype::Auto | Dtype::F32 => Ok(Precision::F32),
@@ -149,7 +149,8 @@ impl Placement {
             DeviceChoice::Cuda(ordinal) => vec![open(ordinal)?],
             DeviceChoice::CudaAll => (0..Gpu::count()?.max(1)).map(open).collect::<Result<_, _>>()?,
         };
-        let precision = precision(kernel.has_bf16() || !gpus.is_empty())?;
+        let precision = precision(cpu_has_bf16 || !gpus.is_empty())?;
+        let kernel = Kernel::chosen(precision)?;
         Ok(Self { kernel, gpus, precision, has_fp8_products, weight_memory, note })
     }
 

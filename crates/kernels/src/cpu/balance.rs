@@ -9,9 +9,7 @@ use rayon::prelude::*;
 
 use super::buffer::Buffer;
 use super::matrix::{Matrix, Panel, PanelPart};
-use crate::isa::portable::Portable;
-use crate::isa::winograd::{GROUP, pair_sign};
-use crate::isa::{Element, Isa, LANES, PANEL, vectors};
+use crate::isa::{Element, Isa, LANES, PANEL, PANEL_VECTORS, vectors, vectors_mut};
 
 /// Of one row or one column.
 #[derive(Clone, Copy)]
@@ -34,17 +32,19 @@ impl Balance {
     /// `values` has a spare one at its end, so that each vector can be loaded again from one place further on.
     #[inline(always)]
     pub fn of_row<S: Isa>(isa: S, values: &[f32]) -> Self {
-        let mut squares = isa.splat(0.0);
-        let mut products = isa.splat(0.0);
-        for (values, neighbours) in vectors(values).iter().zip(vectors(&values[1..])) {
-            let values = isa.load(values);
-            squares = isa.mul_add(values, values, squares);
-            products = isa.mul_add(values, isa.load(neighbours), products);
+        let mut squares = [isa.splat(0.0); PANEL_VECTORS];
+        let mut products = squares;
+        let steps = vectors(values).as_chunks::<PANEL_VECTORS>().0;
+        for (step, neighbours) in steps.iter().zip(vectors(&values[1..]).as_chunks::<PANEL_VECTORS>().0) {
+            for index in 0..PANEL_VECTORS {
+                let values = isa.load(&step[index]);
+                squares[index] = isa.mul_add(values, values, squares[index]);
+                products[index] = isa.mul_add(values, isa.load(&neighbours[index]), products[index]);
+            }
         }
-        let mut lanes = [0.0; LANES];
-        isa.store(products, &mut lanes);
-        let pair_sum = (0..LANES / GROUP).map(|group| pair_sign(group) * lanes[group * GROUP]).sum();
-        Self::new(isa.sum_lanes(squares), pair_sum)
+        let by_depth = lanes(isa, products);
+        let pair_sum = S::PAIRING.pairs().map(|(depth, sign)| sign * by_depth[depth]).sum();
+        Self::new(isa.sum_lanes(isa.add(squares[0], squares[1])), pair_sum)
     }
 
     #[inline(always)]
@@ -61,16 +61,18 @@ impl Balance {
 }
 
 impl ColumnBalances {
-    pub fn of(matrix: &Matrix) -> Self {
-        let panels = (0..matrix.columns / PANEL).into_par_iter();
-        let of_panel = |spare: &mut Buffer<f32>, panel: usize| match matrix.panel::<f32>(
-            PanelPart { column: panel * PANEL, depths: 0..matrix.depth },
-            false,
-            spare,
-        ) {
-            Panel::Bf16(weights, _) => balance_panel(weights),
-            Panel::F32(weights, _) => balance_panel(weights),
+    pub fn of<S: Isa>(isa: S, matrix: &Matrix) -> Self {
+        let of_panel = |spare: &mut Buffer<f32>, panel: usize| {
+            let whole = PanelPart { column: panel * PANEL, depths: 0..matrix.depth };
+            isa.enter(
+                #[inline(always)]
+                || match matrix.panel::<f32>(whole, false, spare) {
+                    Panel::Bf16(weights, _) => balance_panel(isa, weights),
+                    Panel::F32(weights, _) => balance_panel(isa, weights),
+                },
+            )
         };
+        let panels = (0..matrix.columns / PANEL).into_par_iter();
         let panels: Vec<_> = panels.map_init(Buffer::default, of_panel).collect();
         let each = |field: fn(&Balance) -> f32| panels.as_flattened().iter().map(field).collect();
         Self {
@@ -81,18 +83,34 @@ impl ColumnBalances {
     }
 }
 
-fn balance_panel<B: Element>(weights: &[B]) -> [Balance; PANEL] {
-    let isa = Portable::<false>;
-    let words = bytemuck::cast_slice::<B, [[f32; LANES]; PANEL / LANES]>(weights);
-    let mut squares = [[0.0; LANES]; PANEL / LANES];
+#[inline(always)]
+fn balance_panel<S: Isa, B: Element>(isa: S, weights: &[B]) -> [Balance; PANEL] {
+    let words = bytemuck::cast_slice::<B, [[f32; LANES]; PANEL_VECTORS]>(weights);
+    let mut squares = [isa.splat(0.0); PANEL_VECTORS];
     let mut pair_sums = squares;
-    for (group, words) in words.chunks_exact(GROUP / B::PER_WORD).enumerate() {
-        for half in 0..PANEL / LANES {
-            let weights: [_; GROUP] = from_fn(|depth| B::from_words(isa, words[depth / B::PER_WORD][half], depth));
-            squares[half] = weights.into_iter().fold(squares[half], |sum, weight| isa.mul_add(weight, weight, sum));
-            let products = isa.mul(weights[0], weights[1]);
-            pair_sums[half] = isa.mul_add(isa.splat(pair_sign(group)), products, pair_sums[half]);
+    for step in words.chunks_exact(PANEL / B::PER_WORD) {
+        for half in 0..PANEL_VECTORS {
+            let mut weights = [isa.splat(0.0); PANEL];
+            for (depth, weight) in weights.iter_mut().enumerate() {
+                *weight = B::from_words(isa, isa.load(&step[depth / B::PER_WORD][half]), depth);
+                squares[half] = isa.mul_add(*weight, *weight, squares[half]);
+            }
+            for (depth, sign) in S::PAIRING.pairs() {
+                let products = isa.mul(weights[depth], weights[depth + 1]);
+                pair_sums[half] = isa.mul_add(isa.splat(sign), products, pair_sums[half]);
+            }
         }
     }
-    from_fn(|column| Balance::new(squares.as_flattened()[column], pair_sums.as_flattened()[column]))
+    let squares = lanes(isa, squares);
+    let pair_sums = lanes(isa, pair_sums);
+    from_fn(|column| Balance::new(squares[column], pair_sums[column]))
+}
+
+#[inline(always)]
+fn lanes<S: Isa>(isa: S, vectors: [S::Vector; PANEL_VECTORS]) -> [f32; PANEL] {
+    let mut lanes = [0.0; PANEL];
+    for (lanes, vector) in vectors_mut(&mut lanes).iter_mut().zip(vectors) {
+        isa.store(vector, lanes);
+    }
+    lanes
 }

@@ -34,10 +34,26 @@ impl Operand<'_> {
         self.norm.is_none() && self.tensor.as_ref().precision.bytes() == size_of::<A>()
     }
 
+    #[inline(always)]
+    fn source_row(&self, row: usize) -> usize {
+        self.rows.map_or(row, |rows| rows[row] as usize)
+    }
+
+    /// A row of an f32 tensor with its padding, and one more value of no meaning. `spare` has room for just that.
+    #[inline(always)]
+    pub fn row<'a, S: Isa>(&'a self, isa: S, row: usize, spare: &'a mut [f32]) -> &'a [f32] {
+        if self.is_ready::<f32>() {
+            return &self.tensor.view().rows_from(self.source_row(row))[..spare.len()];
+        }
+        let depth = spare.len() - 1;
+        self.copy_row(isa, row, &mut spare[..depth]);
+        spare
+    }
+
     /// `target` is as wide as a row with its padding.
     #[inline(always)]
     pub fn copy_row<S: Isa, A: Element>(&self, isa: S, row: usize, target: &mut [A]) {
-        let row = self.rows.map_or(row, |rows| rows[row] as usize);
+        let row = self.source_row(row);
         if self.is_ready::<A>() {
             target.copy_from_slice(&self.tensor.view::<A>().row(row)[..target.len()]);
         } else if let Some(norm) = self.norm {

@@ -28,7 +28,6 @@ mod workers;
 use std::ops::Range;
 
 use attention::PlannedNodes;
-use balance::ColumnBalances;
 use buffer::Buffer;
 use delta_rule::PackedDeltaRule;
 use heads::{MAX_HEAD, Projection};
@@ -121,7 +120,7 @@ impl Device for Cpu {
         }
         let mut matrix = Matrix::pack(weights, weights.shape(self.precision)?, &self.weight_memory)?;
         if self.uses_winograd {
-            matrix.balances = Some(ColumnBalances::of(&matrix));
+            matrix.balances = Some(self.operations.balance_columns(&matrix));
         }
         Ok(matrix)
     }

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::attention::{self, PackedTerms, PlannedNodes};
+use super::balance::ColumnBalances;
 use super::buffer::Buffer;
 use super::delta_rule::{self, PackedDeltaRule};
 use super::epilogues::{Activate, Gate, Write};
@@ -24,6 +25,8 @@ use crate::{Activation, Attention, DeltaInputs, Logits, Pick, Pool, Precision, R
 
 pub(super) trait Operations: Send {
     fn twin(&self) -> Box<dyn Operations>;
+
+    fn balance_columns(&self, matrix: &Matrix) -> ColumnBalances;
 
     fn norm(&mut self, input: Operand<'_>, output: &mut Tensor);
 
@@ -109,6 +112,10 @@ pub(super) trait Operations: Send {
 impl<S: Isa, A: Element> Operations for Workers<S, A> {
     fn twin(&self) -> Box<dyn Operations> {
         Box::new(Self::new(self.isa))
+    }
+
+    fn balance_columns(&self, matrix: &Matrix) -> ColumnBalances {
+        ColumnBalances::of(self.isa, matrix)
     }
 
     fn norm(&mut self, input: Operand<'_>, output: &mut Tensor) {

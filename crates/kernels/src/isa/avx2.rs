@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::portable::store_rounded;
 use super::product::spin_widened;
-use super::winograd::{ColumnStep, RowStep, TILE_ROWS, multiply_in_pairs_avx2};
+use super::winograd::{PairedTile, multiply_in_pairs_avx2};
 use super::{Element, Isa, LANES, Tile, for_each_register};
 
 #[derive(Clone, Copy)]
@@ -15,17 +15,6 @@ pub(crate) struct Avx2(());
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
-    }
-
-    /// Whether two adders work beside the two multiply-add units, as in AMD's Zen 3 and later.
-    pub fn has_spare_adders() -> bool {
-        const ZEN_3_FAMILY: u32 = 0x19;
-        let CpuidResult { ebx, ecx, edx, .. } = __cpuid(0);
-        let is_amd = [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD";
-        let signature = __cpuid(1).eax;
-        let base_family = signature >> 8 & 0xf;
-        let extended_family = signature >> 20 & 0xff;
-        is_amd && base_family + extended_family >= ZEN_3_FAMILY
     }
 }
 
@@ -137,9 +126,9 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn multiply_in_pairs(self, rows: &[RowStep], columns: &[ColumnStep], sums: &mut [Self::Vector; TILE_ROWS]) {
+    fn multiply_in_pairs(self, tile: PairedTile<'_>) {
         // SAFETY: the token proves the instruction set.
-        unsafe { multiply_in_pairs_avx2(rows, columns, sums) }
+        unsafe { multiply_in_pairs_avx2(self, tile) }
     }
 
     fn spin<A: Element>(self, steps: usize) -> usize {

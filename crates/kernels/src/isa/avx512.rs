@@ -8,6 +8,7 @@ use half::bf16;
 
 use super::portable::store_rounded;
 use super::product::{spin_chains, spin_widened};
+use super::winograd::{PairedTile, Pairing};
 use super::{Blocking, Element, Isa, LANES, PANEL, Tile, amx, for_each_register};
 
 pub(crate) const PLAIN: u8 = 0;
@@ -103,6 +104,8 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
         BF16 => Blocking::VECTORS,
         _ => Blocking::PAIRS,
     };
+    /// Groups of three keep the adders as busy as the multipliers.
+    const PAIRING: Pairing = Pairing { tile_rows: TILE_ROWS, tile_vectors: 2, group: 3 };
 
     #[inline(always)]
     fn pairs_panels<A: Element>() -> bool {
@@ -222,6 +225,11 @@ impl<const LEVEL: u8> Isa for Avx512<LEVEL> {
                 _ => tile.multiply_widened::<Self, TILE_ROWS, 2>(self, rows),
             }
         }
+    }
+
+    #[inline(always)]
+    fn multiply_in_pairs(self, tile: PairedTile<'_>) {
+        tile.multiply::<Self, TILE_ROWS, 2>(self);
     }
 
     fn spin<A: Element>(self, steps: usize) -> usize {

@@ -20,8 +20,8 @@ pub(crate) mod winograd;
 
 pub(crate) use element::Element;
 use half::bf16;
-pub(crate) use product::{Blocking, PANEL, Product, ROW_SLACK, Tile, Upcoming, even_part, panel_steps};
-use winograd::{ColumnStep, RowStep, TILE_ROWS};
+pub(crate) use product::{Blocking, PANEL, PANEL_VECTORS, Product, ROW_SLACK, Tile, Upcoming, even_part, panel_steps};
+use winograd::{PairedTile, Pairing};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) const CACHE_LINE: usize = 64;
@@ -37,6 +37,8 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// A product's depth is a multiple of this, which divides [`PANEL`].
     const DEPTH_STEP: usize = LANES;
     const BLOCKING: Blocking = Blocking::VECTORS;
+    /// With 16 registers, a tile's loads leave no time for more pairs.
+    const PAIRING: Pairing = Pairing { tile_rows: 4, tile_vectors: 1, group: 4 };
 
     /// Whether a product that takes in `A` may have two panels, which is then faster.
     #[inline(always)]
@@ -111,10 +113,10 @@ pub(crate) trait Isa: Copy + Send + Sync + 'static {
     /// [`Isa::pairs_panels`]. The call is made within [`Isa::enter`].
     unsafe fn multiply<A: Element, B: Element>(self, tile: Tile<A, B>, rows: usize);
 
-    /// Adds a tile of [`winograd`]'s to `sums`. The rows and the columns have the same steps, and at least one.
+    /// Multiplies a tile of the shape of [`Isa::PAIRING`] by [`winograd`]'s identity.
     #[inline(always)]
-    fn multiply_in_pairs(self, rows: &[RowStep], columns: &[ColumnStep], sums: &mut [Self::Vector; TILE_ROWS]) {
-        winograd::multiply_in_pairs(self, rows, columns, sums);
+    fn multiply_in_pairs(self, tile: PairedTile<'_>) {
+        tile.multiply::<Self, 4, 1>(self);
     }
 
     /// Keeps the multipliers busy from registers alone, and returns the floating-point operations done.

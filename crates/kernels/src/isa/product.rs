@@ -10,6 +10,7 @@ use super::{CACHE_LINE, Element, Isa, LANES};
 
 /// A panel's width, and the multiple to which every depth is padded.
 pub(crate) const PANEL: usize = 32;
+pub(crate) const PANEL_VECTORS: usize = PANEL / LANES;
 
 /// A product may read and write up to this many rows past those asked for, so buffers leave room.
 pub(crate) const ROW_SLACK: usize = 32;

@@ -2,13 +2,12 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Element, Isa, LANES, PANEL, Tile, even_part};
+use super::{Element, Isa, LANES, PANEL, PANEL_VECTORS, Tile, even_part};
 
 /// The height of the tiles that widen, and of those that take the last rows. It is the least that keeps the multipliers
 /// busy, and it leaves registers for widening.
 pub(super) const SHORT_ROWS: usize = 4;
 
-const PANEL_VECTORS: usize = PANEL / LANES;
 /// This much of one panel takes 20 KiB in f32, and stays in a 32 KiB L1 cache beside a tile's rows.
 const RESIDENT_DEPTH: usize = 5 * PANEL;
 /// Two panels stream from L2 instead. A part that fitted L1 would be so short that its sums' loads and stores counted.

@@ -251,21 +251,19 @@ fn rows_and_columns_of_very_different_sizes_keep_their_precision() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn the_assembly_of_winograds_tile_gives_the_bits_of_its_definition() {
-    use crate::isa::Isa;
-    use crate::isa::winograd::{self, ColumnStep, RowStep};
+    use crate::isa::winograd::PairedTile;
+    use crate::isa::{Isa, LANES, PANEL, vectors};
 
     let Some(isa) = crate::isa::avx2::Avx2::detect() else { return };
     let mut random = fastrand::Rng::with_seed(1);
     let values = Vec::from_iter((0..2000).map(|_| random.f32() - 0.5));
-    let rows: &[RowStep] = bytemuck::cast_slice(&values[..3 * 128]);
-    let columns: &[ColumnStep] = bytemuck::cast_slice(&values[400..][..3 * 512]);
-    let mut sums = [[isa.splat(0.25); _]; 2];
-    isa.multiply_in_pairs(rows, columns, &mut sums[0]);
-    winograd::multiply_in_pairs(isa, rows, columns, &mut sums[1]);
-    let [found, expected] = sums.map(|sums| {
-        let mut lanes = [[0.0; _]; winograd::TILE_ROWS];
-        lanes.iter_mut().zip(sums).for_each(|(lanes, sum)| isa.store(sum, lanes));
-        lanes
-    });
-    assert_eq!(found, expected);
+    let rows = &values.as_chunks::<PANEL>().0[..3 * 4];
+    let columns = &vectors(&values[400..])[..3 * PANEL];
+    for accumulate in [false, true] {
+        let mut found = [[0.25; LANES]; 4];
+        let mut expected = found;
+        isa.multiply_in_pairs(PairedTile { rows, columns, sums: &mut found, accumulate });
+        PairedTile { rows, columns, sums: &mut expected, accumulate }.multiply::<_, 4, 1>(isa);
+        assert_eq!(found, expected);
+    }
 }

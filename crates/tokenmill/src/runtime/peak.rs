@@ -17,7 +17,7 @@ pub struct Peak {
 
 impl Peak {
     pub fn measure(context: &Context) -> Result<Self> {
-        let kernel = Kernel::chosen().map_err(tokenmill_model::Error::from)?;
+        let kernel = Kernel::chosen(Precision::Bf16).map_err(tokenmill_model::Error::from)?;
         let pool = context.pool()?;
         let [f32, bf16] = [Precision::F32, Precision::Bf16].map(|precision| pool.install(|| kernel.peak(precision)));
         Ok(Self { kernel: kernel.name(), threads: context.threads(), f32, bf16 })
