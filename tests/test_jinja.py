@@ -48,6 +48,10 @@ dict(table, c=1, b=2); dict([('a', 1)], **{'b': 2}); range(*[9, 0, -4]) | list; 
 [{'a': 'x', 'b': 2}, {'a': 'X', 'b': 1}] | groupby('a') | map(attribute='list.1.b') | list; [[2, 1]] | sum(0)
 '<' + s | safe | replace('a', 'b'); '<' + s | safe | upper; ('<' | safe | list)[0] + '>'
 [{1: 'x'}] | join(attribute='1')
+'<%5s%r%d' | safe % ('<', '<', 1) + '>'; ('<{}{:3}{}' | safe).format('<', '<', '<' | safe) + '>'; '<' | safe * 2 + '>'
+('<' | safe).join(['>', '>' | safe]); '-'.join(['<' | safe]) + '>'; ['<'] | join('<' | safe) + '>'
+(s | safe).replace('a', '<'); '%s' | e | format('<'); '<' | safe | center(3) + '>'; ('<' | safe).ljust(2) + '>'
+1e30 | int
 'a\n\nb\n' | indent(2); 'a\r\n\nb' | indent('> ', blank=true); '' | indent(2, true); '%(a)s' | format(a=1)
 '\U0001F600\a\v\/\\U0001F600\x41\u00e9'
 """
@@ -111,6 +115,16 @@ STATEMENTS = {
     "{{ c.current }}{% endfor %}",
     "a sum is text so far": "{% macro m() %}x{{ 'y' + 'z' }}{% endmacro %}"
     "{{ 'a' + m() + ('b' ~ m() | upper) + '<' | safe + '>' }}",
+    "a macro's name": "{% macro m() %}{% endmacro %}{{ m.name }}{% for n in [1] %}{{ loop is iterable }}{% endfor %}",
+    "autoescape by a variable": "{% for flag in [true, false] %}{% autoescape flag %}{{ '<' ~ flag }}"
+    "{% autoescape false %}{{ '<' }}{% endautoescape %}{% endautoescape %}{% endfor %}{{ '<' }}",
+    "autoescape and macros": "{% macro raw(a) %}<{{ a }}{{ caller() if caller }}{% endmacro %}{% autoescape true %}"
+    "{% macro own(a) %}<{{ a }}{% endmacro %}{{ raw('>') }}{{ own('>') + '&' }}"
+    "{% call raw('>') %}<{{ '>' }}{% endcall %}"
+    "{% set j = joiner('<') %}{{ j() }}{{ j() }}{% for n in [['<']] recursive %}>{{ loop(n) if n != '<' else n }}"
+    "{% endfor %}{% endautoescape %}",
+    "autoescape and blocks": "{% autoescape true %}{% set a %}<{{ '>' }}{% endset %}{{ a }}"
+    "{% set b | upper %}<{% endset %}{{ b }}{% filter replace('a', '<') %}<a{% endfilter %}{% endautoescape %}",
     "what is not reached": "{% if false %}{{ 1 | unknown }}{{ 1 is unknown }}{% include 'other' %}{% endif %}a",
     "whitespace": "a\r\n  {% if true %}\r\n b {%+ endif %} \n{#- c #}\n{% raw %}{% generation %}{% endraw %}"
     "{{ '{% generation %}' }}",
@@ -136,12 +150,13 @@ _.get('a'); _.get(_, _); _.split(_); _.rsplit(_, _); _.strip(_); _.startswith(_)
 """
 
 
-def random_expression(rng, depth):
+def random_expression(rng, depth, leaves=LEAVES, forms=FORMS):
     if depth == 0:
         # The condition keeps Jinja2 from working out constants ahead, which it does by looser rules.
-        return f"({rng.choice(LEAVES.split('; '))} if n)"
-    first, *rest = rng.choice(FORMS.strip().replace("\n", "; ").split("; ")).split("_")
-    return "(" + first + "".join(random_expression(rng, rng.randrange(depth)) + piece for piece in rest) + ")"
+        return f"({rng.choice(leaves.split('; '))} if n)"
+    first, *rest = rng.choice(forms.strip().replace("\n", "; ").split("; ")).split("_")
+    filled = (random_expression(rng, rng.randrange(depth), leaves, forms) + piece for piece in rest)
+    return "(" + first + "".join(filled) + ")"
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
@@ -159,6 +174,28 @@ def test_random_expressions_give_what_they_give_in_jinja2(model, seed):
         "text"
     ]
     assert dict(zip(expected, found.split("\n"), strict=True)) == expected
+
+
+MARKUP_FORMS = """
+_ + _; _ ~ _; _ * 2; _ % _; _[1:]; _[::-1]; _[0]; _ if _ else _; _ | safe; _ | e; _ | forceescape; _ | string; _ | trim
+_ | upper; _ | title; _ | capitalize; _ | replace(_, _); [_, _] | join; [_, _] | join(_); _ | format(_); _ | center(9)
+_ | reverse; _ | indent(2, true); _ | truncate(5, true, _, 0); _ | tojson; _ | first; _ | last; _ | default(_)
+_.join([_, _]); _.format(_); _.replace(_, _); _.split(_)[0]; _.rsplit(_)[0]; _.partition(_)[0]; _.splitlines()[0]
+_.strip(_); _.title(); _.lower(); _.swapcase(); _.capitalize(); _.zfill(9); _.rjust(9); _.expandtabs(); _.casefold()
+"""
+
+
+@pytest.mark.parametrize("autoescape", ["true", "false"])
+def test_random_uses_of_markup_give_what_they_give_in_jinja2(model, autoescape):
+    leaves = "'<'; '<' | safe; '%s>'; '%s>' | safe; '{}&'; '{}&' | safe; '<a> <b> c'; '<a> <b> c' | safe"
+    rng, expected = random.Random(0), {}
+    while len(expected) < 1000:
+        expression = random_expression(rng, 2, leaves, MARKUP_FORMS)
+        source = f"{{% autoescape {autoescape} %}}{{{{ {expression} + '>' }}}}{{% endautoescape %}};"
+        with contextlib.suppress(Exception):
+            expected[source] = _compile_jinja_template(source).render(**VALUES)
+    found = render(model, "\n".join(expected) + "{{ messages[0].content }}", template_arg=VALUES, train_on="all")
+    assert dict(zip(expected, found["text"].split("\n"), strict=True)) == expected
 
 
 FORMATTED = [
@@ -242,6 +279,14 @@ def test_what_jinja2_refuses_is_refused_with_its_line(model, code, message):
         _compile_jinja_template(source).render(**chat(""))
     with pytest.raises(tokenmill.Error, match=message + r".* \(its line 2\)"):
         render(model, source)
+
+
+def test_an_answer_that_the_template_escapes_is_learned(model):
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    prompt = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    row = render(model, "{% autoescape true %}" + turns + prompt + "{% endautoescape %}", chat("a < b", "b > a"))
+    learned = [label for label in row["labels"] if label != -100]
+    assert transformers.AutoTokenizer.from_pretrained(model).decode(learned) == "b &gt; a<|im_end|>"
 
 
 def grown(start, step, end="", passes=60):

@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 
 use memchr::memmem;
 
-use crate::builtins::{escaped, percent_format};
+use crate::builtins::markup::escaped;
+use crate::builtins::percent_format;
 use crate::{Budget, Error, Number, Result, Value};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,7 +114,7 @@ impl Arithmetic {
             }
             (Self::Add, ..) if let (Some(own), Some(other)) = (left.as_str(), right.as_str()) => {
                 budget.new_bytes(own.len() + other.len())?;
-                if matches!(left, Value::Markup(_)) || matches!(right, Value::Markup(_)) {
+                if left.is_markup() || right.is_markup() {
                     return Ok(Value::Markup((escaped(left, budget)? + &escaped(right, budget)?).into()));
                 }
                 Ok([own, other].concat().into())
@@ -130,7 +131,7 @@ impl Arithmetic {
             {
                 repeat(right, count, budget)
             }
-            (Self::Remainder, ..) if let Some(pattern) = left.as_str() => percent_format(pattern, right, budget),
+            (Self::Remainder, ..) if left.as_str().is_some() => percent_format(left, right, budget),
             _ => Err(Error::invalid(format!("`{}` cannot take {} and {}", self.sign(), left.kind(), right.kind()))),
         }
     }
@@ -195,10 +196,10 @@ fn repeat<'a>(sequence: &Value<'a>, count: i64, budget: &Budget) -> Result<Value
     }
     let text = sequence.to_str()?;
     budget.new_bytes(text.len().saturating_mul(count))?;
-    Ok(text.repeat(count).into())
+    Ok(sequence.substring(&text.repeat(count)))
 }
 
-fn overflow() -> Error {
+pub(crate) fn overflow() -> Error {
     Error::invalid("an integer is over the limit of 128 bits for arithmetic")
 }
 

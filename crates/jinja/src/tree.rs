@@ -61,6 +61,8 @@ pub(crate) struct Call {
     pub arguments: Vec<Argument>,
     /// How deep the call lies in its macro.
     pub nesting: usize,
+    /// Within `{% autoescape true %}`, what a macro writes is markup.
+    pub autoescapes: bool,
 }
 
 pub(crate) enum Argument {
@@ -130,6 +132,7 @@ pub(crate) struct For {
 }
 
 pub struct Macro {
+    pub(crate) name: Box<str>,
     /// They have the first slots. Each has its default.
     pub(crate) parameters: Vec<(Box<str>, Expr)>,
     /// The slots of these three, where the body reads them.

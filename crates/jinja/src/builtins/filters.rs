@@ -1,7 +1,8 @@
 //! Every filter by its name, and those on text.
 
 use super::strings::{self, Side};
-use super::{Filter, borrowed, format, json, methods, numbers, sequences, sorting};
+use super::{Filter, borrowed, format, json, markup, methods, numbers, sequences, sorting};
+use crate::operators::Arithmetic;
 use crate::{Arguments, Budget, Error, Result, Value};
 
 pub(crate) fn filter(name: &str) -> Result<Filter> {
@@ -17,17 +18,19 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
         "tojson" => json::to_json,
 
         "string" => string,
-        "safe" => safe,
-        "e" | "escape" => |value, _, budget| Ok(Value::Markup(escaped(value, budget)?.into())),
-        "forceescape" => |value, _, budget| Ok(Value::Markup(escape(&value.text(budget)?, budget)?.into())),
+        "safe" => markup::safe,
+        "e" | "escape" => markup::escape,
+        "forceescape" => |value, arguments, budget| markup::escape(&value.unmarked(), arguments, budget),
         "trim" => trim,
         "lower" => |value, arguments, budget| in_case(value, str::to_lowercase, arguments, budget),
         "upper" => |value, arguments, budget| in_case(value, str::to_uppercase, arguments, budget),
-        "replace" => replace,
+        "replace" => |value, arguments, budget| replace_in(&value.unmarked(), arguments, budget),
         "center" => center,
         "truncate" => truncate,
         "wordcount" => word_count,
-        "capitalize" => minijinjas!("capitalize"),
+        "capitalize" => {
+            |value, arguments, budget| Ok(value.marking(borrowed::filter("capitalize", value, arguments, budget)?))
+        }
         "title" => minijinjas!("title"),
         "indent" => indent,
         "format" => format::filter,
@@ -45,7 +48,7 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
         "length" | "count" => |value, arguments, _| arguments.bind([]).and(value.length()).map(Value::from),
         "list" => sequences::list,
         "items" => sequences::items,
-        "first" => |value, arguments, budget| sequences::end(value, 0, arguments, budget),
+        "first" => |value, arguments, budget| sequences::end(&value.unmarked(), 0, arguments, budget),
         "last" => |value, arguments, budget| sequences::end(value, -1, arguments, budget),
         "reverse" => sequences::reverse,
         "join" => sequences::join,
@@ -70,6 +73,15 @@ pub(crate) fn filter(name: &str) -> Result<Filter> {
     })
 }
 
+/// The same within `{% autoescape true %}`.
+pub(crate) fn autoescaping_filter(name: &str) -> Result<Filter> {
+    match name {
+        "join" => Ok(markup::join),
+        "replace" => Ok(markup::replace),
+        _ => filter(name),
+    }
+}
+
 fn default<'a>(value: &Value<'a>, arguments: &Arguments<'a>, _: &Budget) -> Result<Value<'a>> {
     let [default, replaces_false] = arguments.bind(["default_value", "boolean"])?;
     let is_replaced = value.is_undefined() || replaces_false.is_true() && !value.is_true();
@@ -85,40 +97,20 @@ fn string<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> 
     Ok(value.substring(&value.text(budget)?))
 }
 
-fn safe<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    arguments.bind([])?;
-    Ok(Value::Markup(value.text(budget)?.into()))
-}
-
-/// A value's text for HTML. Markup is that already.
-pub(crate) fn escaped(value: &Value, budget: &Budget) -> Result<String> {
-    if let Value::Markup(text) = value { Ok(text.to_string()) } else { escape(&value.text(budget)?, budget) }
-}
-
-fn escape(text: &str, budget: &Budget) -> Result<String> {
-    const ENTITIES: [(&str, &str); 5] = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&#34;"), ("'", "&#39;")];
-    budget.spell(&Value::Str(text))?;
-    Ok(ENTITIES.into_iter().fold(text.into(), |text, (character, entity)| text.replace(character, entity)))
-}
-
 fn trim<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [characters] = arguments.bind(["chars"])?;
     Ok(value.substring(strings::strip(&value.text(budget)?, Side::Both, characters.optional_str()?, budget)?))
 }
 
-fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+pub(super) fn replace_in<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [old, new, count] = arguments.bind(["old", "new", "count"])?;
     if arguments.values().count() < 2 {
         return Err(Error::invalid("`replace` takes the old text and the new"));
     }
+    let new = markup::text_within(value, new, budget)?;
     let text = value.text(budget)?;
-    Ok(value.unmarked().substring(&strings::replace(
-        &text,
-        &old.text(budget)?,
-        &new.text(budget)?,
-        count.to_limit()?,
-        budget,
-    )?))
+    let replaced = strings::replace(&text, &old.text(budget)?, &new, count.to_limit()?, budget)?;
+    Ok(value.substring(&replaced))
 }
 
 fn in_case<'a>(
@@ -152,21 +144,29 @@ fn indent<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> 
 
 fn center<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [width] = arguments.bind(["width"])?;
-    Ok(strings::pad(&value.text(budget)?, Side::Both, width.optional_i64()?.unwrap_or(80), ' ', budget)?.into())
+    Ok(value.substring(&strings::pad(
+        &value.text(budget)?,
+        Side::Both,
+        width.optional_i64()?.unwrap_or(80),
+        ' ',
+        budget,
+    )?))
 }
 
 fn truncate<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [length, cuts_words, end, leeway] = arguments.bind(["length", "killwords", "end", "leeway"])?;
     let size = |given: &Value, default| if given.is_absent() { Ok(default) } else { given.to_limit() };
     let length = size(length, 255)?;
-    let end = end.optional_str()?.unwrap_or("...");
+    let end = if end.is_absent() { &Value::Str("...") } else { end };
+    let room = length.saturating_sub(end.to_str()?.chars().count());
     let text = value.text(budget)?;
     if text.chars().count() <= length.saturating_add(size(leeway, 5)?) {
         return Ok(value.substring(&text));
     }
-    let start: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
+    let start: String = text.chars().take(room).collect();
     let whole_words = start.rsplit_once(' ').map_or(&*start, |(words, _)| words);
-    Ok(format!("{}{end}", if cuts_words.is_true() { &start } else { whole_words }).into())
+    let kept = value.substring(if cuts_words.is_true() { &start } else { whole_words });
+    Arithmetic::Add.apply(&kept, end, budget)
 }
 
 fn word_count<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {

@@ -1,5 +1,6 @@
 //! The methods of Python's strings, lists and dicts that change nothing. The sandbox refuses the others.
 
+use super::filters::replace_in;
 use super::sequences::joined;
 use super::strings::{self, Side, is_cased, is_space};
 use super::{Filter, borrowed, format, from_keys};
@@ -63,7 +64,8 @@ fn of_sequences(name: &str) -> Option<Filter> {
         "rindex" => |value, arguments, budget| search(value, Side::Right, arguments, budget)?.ok_or_else(not_found),
         "replace" => replace,
         "join" => |value, arguments, budget| {
-            joined(arguments.bind(["iterable"])?[0], value.to_str()?, &Value::Undefined, budget)
+            value.to_str()?;
+            joined(arguments.bind(["iterable"])?[0], value, &Value::Undefined, budget)
         },
         "format" => format::method,
         "center" => |value, arguments, budget| pad(value, Side::Both, arguments, budget),
@@ -255,8 +257,9 @@ fn not_found() -> Error {
 }
 
 fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    let [old, new, count] = arguments.bind(["old", "new", "count"])?;
-    Ok(value.substring(&strings::replace(value.to_str()?, old.to_str()?, new.to_str()?, count.to_limit()?, budget)?))
+    let [old, new, _] = arguments.bind(["old", "new", "count"])?;
+    [value, old, new].into_iter().try_for_each(|text| text.to_str().map(drop))?;
+    replace_in(value, arguments, budget)
 }
 
 fn pad<'a>(value: &Value<'a>, side: Side, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {

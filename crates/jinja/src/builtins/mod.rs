@@ -5,6 +5,7 @@ mod filters;
 mod format;
 mod globals;
 mod json;
+pub(crate) mod markup;
 mod methods;
 mod numbers;
 mod sequences;
@@ -12,7 +13,7 @@ mod sorting;
 mod strings;
 mod tests;
 
-pub(crate) use filters::{escaped, filter};
+pub(crate) use filters::{autoescaping_filter, filter};
 pub(crate) use format::percent as percent_format;
 pub use globals::{Global, is_global};
 pub(crate) use globals::{from_keys, range};

@@ -1,6 +1,6 @@
 //! The filters on numbers.
 
-use crate::operators::negate;
+use crate::operators::{negate, overflow};
 use crate::{Arguments, Budget, Error, Number, Result, Value};
 
 pub(super) fn abs<'a>(value: &Value<'a>, arguments: &Arguments<'a>, _: &Budget) -> Result<Value<'a>> {
@@ -31,8 +31,15 @@ pub(super) fn int<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Bud
     budget.visit(value)?;
     let digits = value.as_str().unwrap_or_default().trim().to_lowercase();
     let exact = i128::from_str_radix(digits.strip_prefix(prefix).unwrap_or(&digits), base).ok();
-    let rounded = || parsed(value).filter(|number| number.is_finite()).map(|number| number as i128);
-    Ok(exact.or_else(rounded).map_or_else(|| given_or(default, Value::Int(0)), Value::from))
+    Ok(match exact {
+        Some(integer) => integer.into(),
+        None if let Some(number) = parsed(value).filter(|number| number.is_finite()) => whole_part(number)?,
+        None => given_or(default, Value::Int(0)),
+    })
+}
+
+fn whole_part<'a>(number: f64) -> Result<Value<'a>> {
+    if number.abs() < i128::MAX as f64 { Ok((number as i128).into()) } else { Err(overflow()) }
 }
 
 pub(super) fn float<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
@@ -61,5 +68,5 @@ pub(super) fn round<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &B
         "common" => (number * scale).round_ties_even() / scale,
         _ => return Err(Error::invalid("the method must be common, ceil or floor")),
     };
-    Ok(if value.is_integer() { (rounded as i128).into() } else { Value::Float(rounded) })
+    Ok(if value.is_integer() { whole_part(rounded)? } else { Value::Float(rounded) })
 }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::markup::text_within;
 use super::{Test, apply, filter, test};
 use crate::operators::Arithmetic;
 use crate::value::List;
@@ -35,32 +36,33 @@ pub(super) fn reverse<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: 
     arguments.bind([])?;
     match value {
         Value::None => Err(value.is_not("a value that is iterable")),
-        _ if let Some(text) = value.as_str() => Ok(String::from_iter(text.chars().rev()).into()),
+        _ if let Some(text) = value.as_str() => Ok(value.substring(&String::from_iter(text.chars().rev()))),
         _ => Value::list(value.all_items(budget)?.items.iter().rev().cloned().collect()),
     }
 }
 
 pub(super) fn join<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [separator, attribute] = arguments.bind(["d", "attribute"])?;
-    joined(value, &separator.text(budget)?, attribute, budget)
+    joined(value, &separator.unmarked(), attribute, budget)
 }
 
 pub(super) fn joined<'a>(
     value: &Value<'a>,
-    separator: &str,
+    separator: &Value<'a>,
     attribute: &Value<'a>,
     budget: &Budget,
 ) -> Result<Value<'a>> {
     let list = value.all_items(budget)?;
-    budget.new_bytes(separator.len().saturating_mul(list.items.len()))?;
+    let between = separator.text(budget)?;
+    budget.new_bytes(between.len().saturating_mul(list.items.len()))?;
     let mut joined = String::new();
     for (index, item) in list.items.iter().enumerate() {
         let item = item.at_path(attribute, budget)?;
-        let text = item.text(budget)?;
+        let text = text_within(separator, &item, budget)?;
         budget.new_bytes(text.len())?;
-        joined.extend([if index > 0 { separator } else { "" }, &text]);
+        joined.extend([if index > 0 { &between } else { "" }, &text]);
     }
-    Ok(joined.into())
+    Ok(separator.substring(&joined))
 }
 
 /// What is undefined is left out.

@@ -45,9 +45,10 @@ pub(crate) fn test(name: &str) -> Result<Test> {
         "float" => Plain(|value| matches!(value, Value::Float(_))),
         "number" => Plain(|value| value.is_integer() || matches!(value, Value::Bool(_) | Value::Float(_))),
         "string" => Plain(|value| value.as_str().is_some()),
-        "escaped" | "safe" => Plain(|value| matches!(value, Value::Markup(_))),
+        "escaped" | "safe" => Plain(|value| value.is_markup()),
         "mapping" => Plain(|value| matches!(value, Value::Dict(_))),
-        "sequence" | "iterable" => Plain(is_sequence),
+        "sequence" => Plain(is_sequence),
+        "iterable" => Plain(|value| is_sequence(value) || is_loop(value)),
         "callable" => Plain(is_callable),
         "filter" => Plain(|value| value.as_str().is_some_and(|name| filter(name).is_ok())),
         "test" => Plain(|value| value.as_str().is_some_and(|name| test(name).is_ok())),
@@ -75,6 +76,10 @@ pub(crate) fn test(name: &str) -> Result<Test> {
 /// Jinja2's undefined acts as an empty one.
 fn is_sequence(value: &Value) -> bool {
     value.as_str().is_some() || matches!(value, Value::List(_) | Value::Dict(_) | Value::Undefined)
+}
+
+fn is_loop(value: &Value) -> bool {
+    matches!(value, Value::Object(object) if matches!(**object, Object::Loop(_)))
 }
 
 fn is_callable(value: &Value) -> bool {

@@ -4,10 +4,11 @@ use minijinja::machinery::ast::{self, BinOpKind, CallArg, CompareOpKind, UnaryOp
 use minijinja::value::ValueKind;
 
 use super::Compiler;
+use crate::builtins::markup;
 use crate::operators::{Arithmetic, Comparison};
 use crate::tree::{Argument, Call, Expr};
 use crate::value::Loop;
-use crate::{Error, Result, builtins};
+use crate::{Error, Filter, Result, builtins};
 
 /// A part of an expression is less work than a step, and a long literal more.
 const LITERAL_BYTES_FOR_A_NODE: usize = 64;
@@ -97,6 +98,10 @@ impl<'s> Compiler<'s> {
     fn operation(&mut self, binary: &ast::BinOp<'s>) -> Result<Expr> {
         match binary.op {
             BinOpKind::Add => self.expressions(terms(binary)).map(Expr::Sum),
+            BinOpKind::Concat if self.autoescapes => {
+                let terms = Expr::Tuple(self.expressions(terms(binary))?);
+                self.filtered(terms, markup::join)
+            }
             BinOpKind::Concat => self.expressions(terms(binary)).map(Expr::Concat),
             BinOpKind::ScAnd => self.expressions(terms(binary)).map(Expr::And),
             BinOpKind::ScOr => self.expressions(terms(binary)).map(Expr::Or),
@@ -138,8 +143,17 @@ impl<'s> Compiler<'s> {
     fn filter(&mut self, filter: &ast::Filter<'s>, subject: Expr) -> Result<Expr> {
         let call = self.call_of(subject, &filter.args)?;
         let own = self.own_filters.iter().find(|(name, _)| *name == filter.name);
-        let found = own.map_or_else(|| builtins::filter(filter.name), |&(_, own)| Ok(own));
+        let found = match own {
+            Some(&(_, own)) => Ok(own),
+            None if self.autoescapes => builtins::autoescaping_filter(filter.name),
+            None => builtins::filter(filter.name),
+        };
         Ok(found.map_or_else(refused, |filter| Expr::Filter(filter, call)))
+    }
+
+    /// By a filter that the source does not name.
+    pub(super) fn filtered(&mut self, subject: Expr, filter: Filter) -> Result<Expr> {
+        Ok(Expr::Filter(filter, self.call_of(subject, &[])?))
     }
 
     /// A block's filters. The parser leaves out their first subject.
@@ -177,7 +191,7 @@ impl<'s> Compiler<'s> {
             CallArg::KwargSplat(entries) => self.expression(entries).map(Argument::SpreadNamed),
         };
         let arguments = arguments.iter().map(argument).collect::<Result<_>>()?;
-        Ok(Box::new(Call { subject, arguments, nesting: self.nesting }))
+        Ok(Box::new(Call { subject, arguments, nesting: self.nesting, autoescapes: self.autoescapes }))
     }
 }
 

@@ -21,6 +21,10 @@ struct Compiler<'s> {
     nodes: usize,
     open_captures: usize,
     generation_blocks: GenerationBlocks,
+    /// Whether the present code lies within `{% autoescape true %}`.
+    autoescapes: bool,
+    /// Whether it lies within an `autoescape` whose flag is not a literal. That is compiled both ways.
+    is_doubled: bool,
 }
 
 pub(crate) fn template(source: &str) -> Result<Template> {
@@ -55,6 +59,8 @@ impl<'s> Compiler<'s> {
             nodes: 0,
             open_captures: 0,
             generation_blocks: GenerationBlocks::None,
+            autoescapes: false,
+            is_doubled: false,
         }
     }
 

@@ -4,6 +4,7 @@ use minijinja::machinery::ast::{self, Stmt};
 
 use super::Compiler;
 use super::source::GENERATION;
+use crate::builtins::markup;
 use crate::tree::{Action, Argument, Branch, Call, Expr, For, Macro, Scope, Slot, Statement, Target, Variable};
 use crate::{Error, GenerationBlocks, Result};
 
@@ -35,6 +36,10 @@ impl<'s> Compiler<'s> {
     fn actions(&mut self, statement: &Stmt<'s>) -> Result<Vec<Action>> {
         let action = match statement {
             Stmt::EmitRaw(text) => Action::Write(Expr::Str(text.raw.into())),
+            Stmt::EmitExpr(emitted) if self.autoescapes => {
+                let value = self.expression(&emitted.expr)?;
+                Action::Write(self.filtered(value, markup::escape)?)
+            }
             Stmt::EmitExpr(emitted) => Action::Write(self.expression(&emitted.expr)?),
             Stmt::IfCond(choice) => Action::If(self.branches(choice)?),
             Stmt::ForLoop(parsed) if parsed.recursive => {
@@ -52,6 +57,7 @@ impl<'s> Compiler<'s> {
             }
             Stmt::SetBlock(block) => {
                 let (capture, text) = self.capture(&block.body, block.filter.as_ref())?;
+                let text = self.block_text(text)?;
                 return Ok(vec![capture, Action::Set(self.target(&block.target)?, text)]);
             }
             Stmt::FilterBlock(block) if matches!(&block.filter, ast::Expr::Filter(filter) if filter.name == GENERATION) =>
@@ -75,10 +81,7 @@ impl<'s> Compiler<'s> {
             }
             Stmt::Do(parsed) => Action::Do(self.call(&parsed.call, None)?),
             Stmt::Block(block) => Action::Scoped(self.scope(&block.body)?),
-            Stmt::AutoEscape(block) if block.enabled.as_const().is_some_and(|flag| !flag.is_true()) => {
-                Action::Scoped(self.scope(&block.body)?)
-            }
-            Stmt::AutoEscape(_) => Action::Do(Expr::Refused("`autoescape` is not supported".into())),
+            Stmt::AutoEscape(block) => self.autoescape(block, line_of(statement))?,
             Stmt::Template(_) | Stmt::Import(_) | Stmt::FromImport(_) | Stmt::Extends(_) | Stmt::Include(_) => {
                 Action::Do(Expr::Refused("a chat template cannot load another".into()))
             }
@@ -171,8 +174,37 @@ impl<'s> Compiler<'s> {
         let body = self.body_of_scope(statements)?;
         self.open_captures -= 1;
         // The filters see what the block sets.
-        let text = self.filters_of_block(filters, local(slot))?;
+        let text = self.block_text(local(slot))?;
+        let text = self.filters_of_block(filters, text)?;
         Ok((Action::Capture(self.close_scope(body), slot), text))
+    }
+
+    fn block_text(&mut self, text: Expr) -> Result<Expr> {
+        if self.autoescapes { self.filtered(text, markup::safe) } else { Ok(text) }
+    }
+
+    fn autoescape(&mut self, block: &ast::AutoEscape<'s>, line: usize) -> Result<Action> {
+        if let Some(flag) = block.enabled.as_const() {
+            return self.autoescaped(flag.is_true(), &block.body);
+        }
+        if self.is_doubled {
+            return Ok(Action::Do(Expr::Refused("a second `autoescape` within one takes only true or false".into())));
+        }
+        self.is_doubled = true;
+        let mut branches = Vec::new();
+        for (condition, flag) in [(self.expression(&block.enabled)?, true), (Expr::Bool(true), false)] {
+            let action = self.autoescaped(flag, &block.body)?;
+            branches.push(Branch { condition, line, body: vec![Statement { action, line, steps: 1 }] });
+        }
+        self.is_doubled = false;
+        Ok(Action::If(branches))
+    }
+
+    fn autoescaped(&mut self, flag: bool, statements: &[Stmt<'s>]) -> Result<Action> {
+        let outer = std::mem::replace(&mut self.autoescapes, flag);
+        let scope = self.scope(statements)?;
+        self.autoescapes = outer;
+        Ok(Action::Scoped(scope))
     }
 
     /// Each value is that outside the block.
@@ -220,6 +252,7 @@ impl<'s> Compiler<'s> {
         let action = self.for_loop(parsed, local(items), Some(depth))?;
         self.open_captures -= 1;
         let definition = Macro {
+            name: LOOP.into(),
             parameters: ["items", "depth"].map(|name| (name.into(), Expr::Undefined)).into(),
             caller: None,
             varargs: None,
@@ -228,7 +261,12 @@ impl<'s> Compiler<'s> {
             slots: self.scopes.close_macro(),
             body: Scope { inherited: Vec::new(), body: vec![Statement { action, line, steps: 1 }] },
         };
-        Ok(Expr::Call(Box::new(Call { subject: Expr::Macro(definition.into()), arguments, nesting: self.nesting })))
+        Ok(Expr::Call(Box::new(Call {
+            subject: Expr::Macro(definition.into()),
+            arguments,
+            nesting: self.nesting,
+            autoescapes: false,
+        })))
     }
 
     fn macro_of(&mut self, parsed: &ast::Macro<'s>) -> Result<Expr> {
@@ -259,6 +297,7 @@ impl<'s> Compiler<'s> {
         let body = self.close_scope(body);
         self.open_captures -= 1;
         Ok(Expr::Macro(Box::new(Macro {
+            name: parsed.name.into(),
             parameters,
             caller,
             varargs,

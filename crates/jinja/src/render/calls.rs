@@ -52,10 +52,10 @@ impl<'a> Renderer<'a, '_> {
             (Value::Object(_), _) | (Value::Dict(_), Some(Method { is_of_dicts: false, .. })) | (_, None) => {
                 match subject.attribute(name)? {
                     Value::Undefined => Err(Error::invalid(format!("{} has no method `{name}`", subject.kind()))),
-                    callee => self.invoke(&callee, arguments, call.nesting).map(|result| self.value_of(result)),
+                    callee => self.invoke(&callee, arguments, call).map(|result| self.value_of(result)),
                 }
             }
-            (_, Some(method)) => apply(method.code, &subject, &arguments, &self.budget),
+            (_, Some(method)) => Ok(subject.marking(apply(method.code, &subject, &arguments, &self.budget)?)),
         }
     }
 
@@ -93,20 +93,20 @@ impl<'a> Renderer<'a, '_> {
     pub(super) fn call(&mut self, call: &'a Call) -> Result<Made<'a>> {
         let callee = self.evaluate(&call.subject)?;
         let arguments = self.arguments(call)?;
-        self.invoke(&callee, arguments, call.nesting)
+        self.invoke(&callee, arguments, call)
     }
 
-    fn invoke(&mut self, callee: &Value<'a>, mut arguments: Arguments<'a>, nesting: usize) -> Result<Made<'a>> {
+    fn invoke(&mut self, callee: &Value<'a>, mut arguments: Arguments<'a>, call: &Call) -> Result<Made<'a>> {
         let result =
             match callee {
-                Value::Macro(closure) => return self.run_macro(*closure, arguments, nesting),
+                Value::Macro(closure) => return self.run_macro(*closure, arguments, call),
                 Value::Object(object)
                     if let Object::Loop(state) = &**object
                         && let Some(closure) = state.recursion =>
                 {
                     arguments.bind(["iterable"])?;
                     arguments.positional.push(Value::Int(state.depth + 1));
-                    return self.run_macro(closure, arguments, nesting);
+                    return self.run_macro(closure, arguments, call);
                 }
                 Value::Object(object) if let Object::Joiner { separator, is_used } = &**object => {
                     if is_used.replace(true) { Value::String(separator.clone()) } else { Value::Str("") }
@@ -165,18 +165,21 @@ impl<'a> Renderer<'a, '_> {
         outer.map_or(0, |index| self.frames[index].base)
     }
 
-    fn run_macro(&mut self, closure: Closure<'a>, arguments: Arguments<'a>, nesting: usize) -> Result<Made<'a>> {
+    fn run_macro(&mut self, closure: Closure<'a>, arguments: Arguments<'a>, call: &Call) -> Result<Made<'a>> {
         let definition = closure.definition;
         self.budget.steps(definition.steps)?;
         self.budget.read_bytes(definition.slots * size_of::<Value>())?;
         let caller_base = self.base;
-        self.open_frame(closure, nesting)?;
+        self.open_frame(closure, call.nesting)?;
         self.bind(definition, arguments)?;
         let start = self.output.len();
         self.run_captured(&definition.body)?.outside_loops()?;
         self.frames.pop();
         self.slots.truncate(self.base);
         self.base = caller_base;
+        if call.autoescapes {
+            return Ok(Made::Value(Value::Markup(self.output.split_off(start).into())));
+        }
         Ok(Made::Written { start })
     }
 

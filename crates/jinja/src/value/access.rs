@@ -14,6 +14,7 @@ impl<'a> Value<'a> {
             Self::Object(object) => object.attribute(name),
             Self::List(group) if group.kind == ListKind::Group && name == "grouper" => group.items[0].clone(),
             Self::List(group) if group.kind == ListKind::Group && name == "list" => group.items[1].clone(),
+            Self::Macro(closure) if name == "name" => Self::Str(&closure.definition.name),
             Self::Undefined => return Err(within_undefined(name)),
             _ => Self::Undefined,
         })
@@ -70,9 +71,8 @@ impl<'a> Value<'a> {
             }
             budget.spell(self)?;
             let characters = Vec::from_iter(text.chars());
-            return Ok(
-                String::from_iter(positions(characters.len(), start, stop, step).map(|at| characters[at])).into()
-            );
+            let picked = positions(characters.len(), start, stop, step).map(|at| characters[at]);
+            return Ok(self.substring(&String::from_iter(picked)));
         }
         match self {
             Self::List(list) => {
@@ -126,6 +126,15 @@ impl<'a> Value<'a> {
     /// Markup as a plain string. Any other value stays as it is.
     pub(crate) fn unmarked(&self) -> Self {
         if let Self::Markup(text) = self { Self::String(text.clone()) } else { self.clone() }
+    }
+
+    /// Text that was made from this value is markup if this value is.
+    #[inline]
+    pub(crate) fn marking(&self, made: Self) -> Self {
+        match (self, made.as_str()) {
+            (Self::Markup(_), Some(text)) => Self::Markup(text.into()),
+            _ => made,
+        }
     }
 
     /// `part` as a value, which is markup if this one is.

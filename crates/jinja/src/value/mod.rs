@@ -161,6 +161,10 @@ impl<'a> Value<'a> {
         matches!(self, Self::None)
     }
 
+    pub(crate) fn is_markup(&self) -> bool {
+        matches!(self, Self::Markup(_))
+    }
+
     /// Whether an optional argument is left to its default.
     pub(crate) fn is_absent(&self) -> bool {
         matches!(self, Self::Undefined | Self::None)

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use spec::Spec;
 
+use super::markup::text_within;
 use crate::{Arguments, Budget, Dict, Error, Result, Value};
 
 static PERCENT_FIELD: LazyLock<Regex> = LazyLock::new(|| {
@@ -22,13 +23,13 @@ static BRACE_FIELD: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// `pattern % values`
-pub(crate) fn percent<'a>(pattern: &str, values: &Value<'a>, budget: &Budget) -> Result<Value<'a>> {
+pub(crate) fn percent<'a>(pattern: &Value<'a>, values: &Value<'a>, budget: &Budget) -> Result<Value<'a>> {
     let (positional, may_be_unused) = match values {
         Value::List(list) if list.is_tuple() => (&list.items[..], false),
         _ => (std::slice::from_ref(values), matches!(values, Value::Dict(_) | Value::List(_) | Value::Undefined)),
     };
     let mut positional = positional.iter();
-    let text = replace_fields(&PERCENT_FIELD, pattern, budget, |field| {
+    let text = replace_fields(&PERCENT_FIELD, &pattern.text(budget)?, budget, |field| {
         if &field[0] == "%%" {
             return Ok("%".into());
         }
@@ -38,12 +39,12 @@ pub(crate) fn percent<'a>(pattern: &str, values: &Value<'a>, budget: &Budget) ->
             Some(key) => values.to_dict()?.field(key.as_str()).ok_or_else(|| no_value(key.as_str()))?,
             None => next()?,
         };
-        spec.write_for_percent(value, budget)
+        spec.write_for_percent(pattern, value, budget)
     })?;
     if positional.next().is_some() && !may_be_unused {
         return Err(Error::invalid("the format has fewer fields than values"));
     }
-    Ok(text.into())
+    Ok(pattern.substring(&text))
 }
 
 /// `pattern | format(…)`
@@ -53,15 +54,16 @@ pub(super) fn filter<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget:
         ([], named) => Dict::new(named.into(), budget)?.into(),
         _ => return Err(Error::invalid("`format` takes its values by position or by name, and not both")),
     };
-    percent(&pattern.text(budget)?, &values, budget)
+    percent(pattern, &values, budget)
 }
 
 /// `pattern.format(…)`
 pub(super) fn method<'a>(pattern: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
-    Ok(Braces { arguments, unnamed_fields: 0, budget }.fill(pattern.to_str()?)?.into())
+    Ok(Braces { pattern, arguments, unnamed_fields: 0, budget }.fill(pattern.to_str()?)?.into())
 }
 
 struct Braces<'c, 'a> {
+    pattern: &'c Value<'a>,
     arguments: &'c Arguments<'a>,
     /// So far.
     unnamed_fields: usize,
@@ -86,10 +88,8 @@ impl<'a> Braces<'_, 'a> {
         };
         // A spec may have fields of its own, as in `{:>{}}`.
         let spec = self.fill(field.name("spec").map_or("", |spec| spec.as_str()))?;
-        if spec.is_empty() {
-            return Ok(value.text(self.budget)?.into());
-        }
-        Spec::of_braces(&spec)?.write(&value, self.budget)
+        let written = if spec.is_empty() { value } else { Spec::of_braces(&spec)?.write(&value, self.budget)?.into() };
+        Ok(text_within(self.pattern, &written, self.budget)?.into())
     }
 
     /// That of a name such as `0`, `tool.name` or `parts[1]`.

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::{digits, repr};
+use crate::builtins::markup::text_within;
 use crate::builtins::strings::{Side, pad};
 use crate::{Budget, Error, Number, Result, Value};
 
@@ -89,11 +90,13 @@ impl Spec {
     }
 
     /// As `%` does. Its text lies to the right, and its integers may have a least number of digits.
-    pub fn write_for_percent(self, value: &Value, budget: &Budget) -> Result<String> {
+    pub fn write_for_percent(self, pattern: &Value, value: &Value, budget: &Budget) -> Result<String> {
         let for_text = Self { has_zeros: false, ..self };
         let (is_negative, digits) = match (self.kind, value.as_number()) {
-            (Some('s'), _) => return for_text.write_text(&value.text(budget)?, '>', budget),
-            (Some('r'), _) => return for_text.write_text(&repr(value, budget)?, '>', budget),
+            (Some('s'), _) => return for_text.write_text(&text_within(pattern, value, budget)?, '>', budget),
+            (Some('r'), _) => {
+                return for_text.write_text(&text_within(pattern, &repr(value, budget)?.into(), budget)?, '>', budget);
+            }
             (Some('c'), _) => return Self { precision: None, ..for_text }.write_text(&character(value)?, '>', budget),
             (Some('e' | 'E' | 'f' | 'F' | 'g' | 'G'), _) => return self.write(value, budget),
             (Some('d' | 'i' | 'u' | 'o' | 'x' | 'X'), Some(Number::Int(integer))) => {
