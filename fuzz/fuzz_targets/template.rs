@@ -1,36 +1,3 @@
-//! Any template is refused, or is compiled, rendered and searched for its answers without a panic.
 #![no_main]
 
-use std::sync::LazyLock;
-
-use serde_json::json;
-use tokenmill_fuzz::Jobs;
-
-static JOBS: LazyLock<Jobs<1>> = LazyLock::new(|| {
-    let messages = json!([
-        {"role": "user", "content": "é "},
-        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]},
-        {"role": "tool", "content": "日"},
-        {"role": "assistant", "content": "unlearned", "weight": 0},
-        {"role": "assistant", "content": " <b>ü"},
-    ]);
-    let jobs = Jobs::new(
-        ["preview rows --model=. --chat-template=template"],
-        Some(&json!({"messages": messages}).to_string()),
-    );
-    let model = json!({"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"});
-    let tokenizer =
-        json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model});
-    std::fs::write("tokenizer.json", tokenizer.to_string()).unwrap();
-    std::fs::write("tokenizer_config.json", json!({"eos_token": "?"}).to_string()).unwrap();
-    let sound = "{% for message in messages %}{{ message.content }}{{ message.tool_calls }}.{% endfor %}";
-    std::fs::write("template", sound).unwrap();
-    assert_eq!(jobs.run(0).unwrap().summary.rows_written, 1);
-    jobs
-});
-
-libfuzzer_sys::fuzz_target!(|source: &str| {
-    let jobs = &*JOBS;
-    std::fs::write("template", source).unwrap();
-    _ = jobs.run(0);
-});
+libfuzzer_sys::fuzz_target!(|source: &str| tokenmill_fuzz::template::check(source));

@@ -1,25 +1,24 @@
-//! What the fuzzers share: jobs that are parsed once, in a folder of their own.
-#![cfg(feature = "fuzzing")]
+//! What each fuzzer checks of an input.
 
-use std::num::NonZeroUsize;
+mod jobs;
+pub mod rows;
+pub mod split;
+pub mod state;
+pub mod template;
 
-use tokenmill::{Command, Context, Finished, Memory, Result};
-
-pub struct Jobs<const N: usize> {
-    commands: [Command; N],
-    context: Context,
-}
-
-impl<const N: usize> Jobs<N> {
-    /// Makes a new folder the current one. `rows` stands in for the data.
-    pub fn new(lines: [&str; N], rows: Option<&str>) -> Self {
-        std::env::set_current_dir(tempfile::tempdir().unwrap().keep()).unwrap();
-        let rows = rows.map(|rows| Memory::JsonLines(rows.as_bytes().into()));
-        let context = Context { rows, threads: Some(NonZeroUsize::MIN), ..Context::default() };
-        Self { commands: lines.map(|line| Command::from_words(line.split(' ')).unwrap()), context }
+/// It is one test, since each fuzzer changes the process's current folder.
+#[test]
+fn each_fuzzer_starts_and_passes_its_seeds() {
+    fn seeds(fuzzer: &str) -> Vec<String> {
+        let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(fuzzer);
+        let files = std::fs::read_dir(folder).unwrap();
+        let seeds = Vec::from_iter(files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()));
+        assert!(!seeds.is_empty());
+        seeds
     }
 
-    pub fn run(&self, index: usize) -> Result<Finished> {
-        self.commands[index].run(&self.context)
-    }
+    seeds("rows").iter().for_each(|seed| rows::check(seed.as_bytes()));
+    seeds("split").iter().for_each(|seed| split::check(seed));
+    seeds("state").iter().for_each(|seed| state::check(seed.as_bytes()));
+    seeds("template").iter().for_each(|seed| template::check(seed));
 }
