@@ -360,15 +360,20 @@ def test_the_environment_is_read_as_huggingface_hub_reads_it(cli, model):
         cli("modules", "me/gated", code=1, env=env | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
 
 
-def test_a_shard_downloads_only_its_own_files_and_the_first(cli):
+@pytest.mark.parametrize(
+    ("selection", "files"), [(["--shard", "4/4"], [0, 3]), (["--indices", "indices.txt"], [0, 1, 3])]
+)
+def test_a_selection_downloads_only_its_own_files_and_the_first(cli, selection, files):
+    Path("indices.txt").write_text("3000, 1999")
+
     def parquet(first):
         pq.write_table(pa.table({"text": [str(first + index) for index in range(1000)]}), file := io.BytesIO())
         return file.getvalue()
 
     with serve({"datasets/me/data": {f"train-{index}.parquet": parquet(1000 * index) for index in range(4)}}) as hub:
-        cli("inspect", "me/data", "--shard", "4/4", env=hub.env)
+        cli("inspect", "me/data", *selection, env=hub.env)
     names = sorted(path.name for path in Path(hub.env["HF_HUB_CACHE"]).glob("*/snapshots/*/*"))
-    assert names == ["train-0.parquet", "train-3.parquet"]
+    assert names == [f"train-{index}.parquet" for index in files]
 
 
 @pytest.mark.parametrize("method", ["GET", "HEAD"])

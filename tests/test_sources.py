@@ -3,8 +3,10 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import os
+import random
 import resource
 import threading
 from pathlib import Path
@@ -279,8 +281,42 @@ def test_unused_columns_and_earlier_row_groups_are_not_decoded(model):
     for options in [{"shard": "8/8"}, {"split": "train[-1024:]"}, {"indices": range(8191, 7167, -1)}]:
         found = tokenmill.tokenize("a.parquet", model, with_text=True, **options).table.to_pydict()
         assert sorted(found["row"]) == list(range(7168, 8192)) and found["text"] == list(map(str, found["row"]))
+    found = tokenmill.tokenize("a.parquet", model, with_text=True, indices=[8000, 5, 4096])
+    assert found.table["text"].to_pylist() == ["8000", "5", "4096"]
     with pytest.raises(tokenmill.Error, match="damaged"):
         tokenmill.tokenize("a.parquet", model, split="train[-1024:]", keep="blob")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_listed_rows_of_parquet_files_are_those_that_pyarrow_takes(seed):
+    rng = random.Random(seed)
+    parts = lambda: [{"a": rng.choice([None, "x" * rng.randrange(9)])} for _ in range(rng.randrange(4))]  # noqa: E731
+    records = [{"text": f"row {n}", "parts": rng.choice([None, parts()]), "n": n % 7 or None} for n in range(900)]
+    table = pa.Table.from_pylist(records)
+    cuts = [0, *sorted(rng.choices(range(1, 900), k=3)), 900]
+    for number, (start, end) in enumerate(itertools.pairwise(cuts)):
+        encodings = {"text": rng.choice(["PLAIN", "DELTA_BYTE_ARRAY"]), "n": "DELTA_BINARY_PACKED"}
+        pq.write_table(
+            table[start:end],
+            f"{number}.parquet",
+            row_group_size=rng.choice([1, 50, 1000]),
+            data_page_size=64,
+            write_batch_size=8,
+            data_page_version=rng.choice(["1.0", "2.0"]),
+            **rng.choice([{}, {"use_dictionary": False, "column_encoding": encodings}]),
+        )
+    for count in [1, 6, 600]:
+        indices = rng.choices(range(900), k=count)
+        found = tokenmill.convert("*.parquet", indices=indices, keep="parts,n").table
+        assert found["row"].to_pylist() == indices
+        assert found.drop_columns("row").to_pylist() == table.take(indices).to_pylist()
+
+
+def test_a_bad_listed_row_is_named_by_its_place_in_its_file():
+    pq.write_table(pa.table({"text": ["a"] * 200}), "a.parquet")
+    pq.write_table(pa.table({"text": ["b"] * 70 + [None]}), "b.parquet", row_group_size=20)
+    with pytest.raises(tokenmill.Error, match=r"b\.parquet, row 71"):
+        tokenmill.convert("*.parquet", indices=[3, 205, 270])
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])

@@ -147,7 +147,7 @@ impl Selection {
     pub fn rows<'a>(&'a self, source: &'a Source, unread: &Unread) -> Rows<'a> {
         match &self.picks {
             Picks::Range(rows) => Box::new(source.rows(rows.start, unread).take((rows.end - rows.start) as usize)),
-            Picks::List(rows) if rows.is_sorted_by(|a, b| a < b) => listed(source, rows, unread),
+            Picks::List(rows) if rows.is_sorted_by(|a, b| a < b) => source.listed(rows, unread),
             Picks::List(rows) => match self.spool(source, rows, unread) {
                 Ok(spool) => Box::new(rows.iter().map(move |&row| spool.read(row))),
                 Err(error) => Box::new([Err(error)].into_iter()),
@@ -165,7 +165,7 @@ impl Selection {
         let mut ascending = rows.to_vec();
         ascending.sort_unstable();
         ascending.dedup();
-        let spool = Arc::new(Spool::write(listed(source, &ascending, unread))?);
+        let spool = Arc::new(Spool::write(source.listed(&ascending, unread))?);
         *last = Some((spool.clone(), unread.clone()));
         Ok(spool)
     }
@@ -221,15 +221,6 @@ impl Selection {
         };
         Err(Error::input(&source.name, cause))
     }
-}
-
-/// The rows of an ascending list. Reading stops at the last of them.
-fn listed<'a>(source: &'a Source, wanted: &'a [u64], unread: &Unread) -> Rows<'a> {
-    let mut rows = source.rows(wanted.first().copied().unwrap_or(0), unread);
-    Box::new(wanted.iter().map(move |&index| {
-        let found = rows.find(|row| row.as_ref().map_or(true, |row| row.index == index));
-        found.unwrap_or_else(|| Err(Error::input(&source.name, format!("it has no row {index}"))))
-    }))
 }
 
 /// The filters, with each value as its column would hold it.

@@ -10,6 +10,7 @@ mod file_names;
 mod format;
 mod json;
 mod lines;
+mod listed;
 mod locate;
 mod memory;
 mod parquet;
@@ -180,19 +181,18 @@ impl Source {
         *self.layout_columns.lock().expect("no holder has panicked") = columns;
     }
 
-    fn readable_batches(&self, part: &Part, first: u64, unread: &Unread) -> Result<table::Batches> {
+    fn checked_for_layout(&self, part: &Part, batches: table::Batches) -> table::Batches {
         let columns = self.layout_columns.lock().expect("no holder has panicked").clone();
         let file = part.name.clone();
-        let batches = self.batches(part, first, unread)?;
         let mut is_checked = false;
-        Ok(Box::new(batches.map(move |batch| {
+        Box::new(batches.map(move |batch| {
             let batch = batch?;
             if !is_checked && batch.num_rows() > 0 {
                 declared::check_readable(batch.schema_ref(), &columns).map_err(|cause| Error::input(&file, cause))?;
                 is_checked = true;
             }
             Ok(batch)
-        })))
+        }))
     }
 
     /// The rows from the index `first` on. Those before it are not decoded, as far as the format allows.
@@ -205,14 +205,18 @@ impl Source {
         let is_table = self.parts.get(first_part).is_some_and(|part| part.format.is_table());
         let skipped = if is_table { first - before } else { 0 };
         let contents = self.parts.iter().enumerate().skip(first_part).flat_map(move |(index, part)| {
-            self.current_part.store(index as u64, Ordering::Relaxed);
-            self.share.store(0, Ordering::Relaxed);
+            self.begin_part(index);
             let rows = self.open_part(part, if index == first_part { skipped } else { 0 }, &unread, &mut Vec::new());
             rows.unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
         });
         let numbered = contents.zip(before + skipped..);
         let rows = numbered.map(|(content, index)| content.map(|(place, content)| Row { index, place, content }));
         Box::new(rows.filter(move |row| row.as_ref().map_or(true, |row| row.index >= first)))
+    }
+
+    fn begin_part(&self, position: usize) {
+        self.current_part.store(position as u64, Ordering::Relaxed);
+        self.share.store(0, Ordering::Relaxed);
     }
 
     /// The first part that may hold the row `index`, and the rows before that part.
@@ -337,7 +341,10 @@ impl Source {
     fn batches(&self, part: &Part, first: u64, unread: &Unread) -> Result<table::Batches> {
         let whole: table::Batches = match (&part.origin, part.format) {
             (Origin::Memory(Memory::Table(batches)), _) => Box::new(batches.clone().into_iter().map(Ok)),
-            (_, Format::Parquet) => return parquet::batches(&part.path()?, self.reading(part), first, unread),
+            (_, Format::Parquet) => {
+                let rest = first..u64::MAX;
+                return parquet::batches(&part.path()?, self.reading(part), &[rest], unread);
+            }
             _ => table::arrow(&part.path()?, self.reading(part))?,
         };
         Ok(dictionaries::decoded(table::narrowed(whole, first, unread), self.reading(part)))
@@ -355,7 +362,8 @@ impl Source {
             Format::Text => Ok(lines::rows(text()?, Content::Text)),
             Format::Csv { separator } => csv::rows(text()?, separator, &self.mapped, notes),
             Format::Parquet | Format::Arrow => {
-                Ok(table::rows(self.readable_batches(part, first, unread)?, reading, first))
+                let batches = self.checked_for_layout(part, self.batches(part, first, unread)?);
+                Ok(table::rows(batches, reading, first..))
             }
         }
     }

@@ -1,11 +1,14 @@
-//! Parquet files, of which only the wanted columns and row groups are decoded.
+//! Parquet files, of which only the wanted columns and rows are decoded.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader, RowGroupMetaData};
 use tokenmill_hub::Repo;
@@ -61,8 +64,8 @@ pub(super) fn count_remote(repo: &Repo, file: &str, size: u64, reading: &Reading
     Ok(metadata.map_err(|error| damaged(&error))?.file_metadata().num_rows() as u64)
 }
 
-/// The rows from `first` on.
-pub(super) fn batches(path: &Path, reading: Reading, first: u64, unread: &Unread) -> Result<Batches> {
+/// The rows in these ranges, which ascend and may reach past the end.
+pub(super) fn batches(path: &Path, reading: Reading, rows: &[Range<u64>], unread: &Unread) -> Result<Batches> {
     let builder = builder(path, &reading)?;
     let wanted = unread.wanted_positions(builder.schema());
     let schema = Arc::new(builder.schema().project(&wanted).expect("the positions are the schema's own"));
@@ -73,28 +76,44 @@ pub(super) fn batches(path: &Path, reading: Reading, first: u64, unread: &Unread
     if widest as usize > reading.max_row_bytes.saturating_add(1 << 10) {
         return Err(reading.too_long(&reading.file));
     }
-    let mut first_group = 0;
-    let mut offset = first;
-    while let Some(group) = groups.get(first_group).filter(|group| group.num_rows() as u64 <= offset) {
-        offset -= group.num_rows() as u64;
-        first_group += 1;
-    }
-    let later_groups = (first_group..groups.len()).collect();
-
-    let total = builder.metadata().file_metadata().num_rows() as u64;
-    let mut builder = builder.with_projection(projection).with_row_groups(later_groups);
-    if offset > 0 {
-        builder = builder.with_offset(offset as usize);
-    }
+    let (wanted_groups, selection) = locate(rows, groups);
+    let total = selection.row_count() as u64;
+    // A mask would hold the rows between the wanted ones in memory too.
+    let builder = builder
+        .with_projection(projection)
+        .with_row_groups(wanted_groups)
+        .with_row_selection(selection)
+        .with_row_selection_policy(RowSelectionPolicy::Selectors);
     let reader = builder.with_batch_size((BATCH_BYTES / widest).clamp(1, 1024) as usize).build();
     let reader = reader.map_err(|error| damaged(&reading, "Parquet", error))?;
-    let mut done = first;
+    let mut done = 0;
     Ok(Box::new(then_empty_batch(reader).map(move |batch| {
         done += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64);
         reading.report(done, total);
         // The reader's batches lack the file's metadata.
         batch.and_then(|batch| batch.with_schema(schema.clone())).map_err(|error| damaged(&reading, "Parquet", error))
     })))
+}
+
+/// The row groups that hold some of these rows, and where the rows lie among those groups' own.
+fn locate(mut rows: &[Range<u64>], groups: &[RowGroupMetaData]) -> (Vec<usize>, RowSelection) {
+    let mut wanted_groups = Vec::new();
+    let mut places = Vec::new();
+    let mut start = 0;
+    let mut rows_in_wanted_groups = 0;
+    for (index, group) in groups.iter().enumerate() {
+        let end = group.num_rows().cast_unsigned().saturating_add(start);
+        rows = &rows[rows.partition_point(|range| range.end <= start)..];
+        let within = &rows[..rows.partition_point(|range| range.start < end)];
+        if !within.is_empty() {
+            let place = |row: u64| rows_in_wanted_groups + (row.clamp(start, end) - start) as usize;
+            places.extend(within.iter().map(|range| place(range.start)..place(range.end)));
+            rows_in_wanted_groups = place(end);
+            wanted_groups.push(index);
+        }
+        start = end;
+    }
+    (wanted_groups, RowSelection::from_consecutive_ranges(places.into_iter(), rows_in_wanted_groups))
 }
 
 fn bytes_per_row(group: &RowGroupMetaData, projection: &ProjectionMask) -> i64 {

@@ -16,11 +16,14 @@ use crate::{Error, Result};
 
 pub(super) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
-/// `before` is how many of the file's rows lie before the batches.
-pub(super) fn rows(mut batches: Batches, reading: Reading, before: u64) -> FileRows {
+/// `positions` are those of the batches' rows in their file, from 0.
+pub(super) fn rows(
+    mut batches: Batches,
+    reading: Reading,
+    mut positions: impl Iterator<Item = u64> + Send + 'static,
+) -> FileRows {
     let mut current = None::<Arc<RecordBatch>>;
     let mut row = 0;
-    let mut number = before;
     lines::until_error(move || {
         while current.as_ref().is_none_or(|batch| row == batch.num_rows()) {
             let Some(batch) = batches.next().transpose()? else { return Ok(None) };
@@ -30,7 +33,7 @@ pub(super) fn rows(mut batches: Batches, reading: Reading, before: u64) -> FileR
         let batch = current.clone().expect("the loop has found a batch");
         let bytes = batch.columns().iter().map(|column| cells::bytes(column, row..row + 1)).sum();
         row += 1;
-        number += 1;
+        let number = 1 + positions.next().expect("each row has a position");
         if bytes > reading.max_row_bytes {
             return Err(reading.too_long(reading.place("row", number)));
         }
