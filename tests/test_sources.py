@@ -312,6 +312,27 @@ def test_listed_rows_of_parquet_files_are_those_that_pyarrow_takes(seed):
         assert found.drop_columns("row").to_pylist() == table.take(indices).to_pylist()
 
 
+@pytest.mark.parametrize(("name", "step"), [("a.parquet", 1), ("a.arrow", 8)])
+def test_a_table_with_one_byte_damaged_is_read_or_refused_by_name(name, step, capfd):
+    """In Arrow, the bytes are those that hold the signs of its lengths."""
+    table = pa.table({"text": ["a", "b", "c"]})
+    if name == "a.parquet":
+        pq.write_table(table, name, compression="none", store_schema=False)
+    else:
+        with pa.ipc.new_file(name, table.schema) as writer:
+            writer.write_table(table)
+    sound, messages = Path(name).read_bytes(), []
+    for position, byte in itertools.product(range(step - 1, len(sound), step), [b"\x00", b"\x7f", b"\xff"]):
+        Path(name).write_bytes(sound[:position] + byte + sound[position + 1 :])
+        try:
+            tokenmill.convert(name, indices=[2])
+        except tokenmill.Error as error:
+            messages.append(str(error))
+    # The format's own reader panics on these.
+    assert any(name in message and "its parts contradict each other" in message for message in messages)
+    assert "panicked" not in capfd.readouterr().err
+
+
 def test_a_bad_listed_row_is_named_by_its_place_in_its_file():
     pq.write_table(pa.table({"text": ["a"] * 200}), "a.parquet")
     pq.write_table(pa.table({"text": ["b"] * 70 + [None]}), "b.parquet", row_group_size=20)

@@ -3,6 +3,7 @@
 mod card;
 pub(crate) mod cells;
 mod csv;
+mod damage;
 pub(crate) mod declared;
 mod decode;
 mod dictionaries;

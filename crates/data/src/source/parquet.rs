@@ -13,8 +13,9 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader, RowGroupMetaData};
 use tokenmill_hub::Repo;
 
+use super::damage::{damaged, decode};
 use super::dictionaries::{has_dictionary, without_dictionaries};
-use super::table::{Batches, damaged, open, then_empty_batch};
+use super::table::{Batches, batches_of, open};
 use super::{Reading, Unread};
 use crate::{Error, Result};
 
@@ -25,13 +26,10 @@ const TAIL_BYTES: u64 = 64 << 10;
 
 fn builder(path: &Path, reading: &Reading) -> Result<ParquetRecordBatchReaderBuilder<File>> {
     let (file, head) = open(path, reading)?;
-    let metadata = metadata(&file).map_err(|error| {
-        if head.starts_with(b"PAR1") {
-            damaged(reading, "Parquet", error)
-        } else {
-            Error::input(&reading.file, "this is not a Parquet file")
-        }
-    })?;
+    let metadata = match decode(reading, "Parquet", || metadata(&file)) {
+        Err(_) if !head.starts_with(b"PAR1") => return Err(Error::input(&reading.file, "this is not a Parquet file")),
+        decoded => decoded?,
+    };
     Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata))
 }
 
@@ -60,8 +58,9 @@ pub(super) fn count_remote(repo: &Repo, file: &str, size: u64, reading: &Reading
         tail = last(length as u64)?;
     }
     let start = tail.len().checked_sub(length).ok_or_else(|| damaged(&"its footer is longer than it"))?;
-    let metadata = ParquetMetaDataReader::decode_metadata(&tail[start..tail.len() - end_length]);
-    Ok(metadata.map_err(|error| damaged(&error))?.file_metadata().num_rows() as u64)
+    let footer = &tail[start..tail.len() - end_length];
+    let metadata = decode(reading, "Parquet", || ParquetMetaDataReader::decode_metadata(footer))?;
+    Ok(metadata.file_metadata().num_rows() as u64)
 }
 
 /// The rows in these ranges, which ascend and may reach past the end.
@@ -84,14 +83,14 @@ pub(super) fn batches(path: &Path, reading: Reading, rows: &[Range<u64>], unread
         .with_row_groups(wanted_groups)
         .with_row_selection(selection)
         .with_row_selection_policy(RowSelectionPolicy::Selectors);
-    let reader = builder.with_batch_size((BATCH_BYTES / widest).clamp(1, 1024) as usize).build();
-    let reader = reader.map_err(|error| damaged(&reading, "Parquet", error))?;
+    let builder = builder.with_batch_size((BATCH_BYTES / widest).clamp(1, 1024) as usize);
+    let reader = decode(&reading, "Parquet", || builder.build())?;
     let mut done = 0;
-    Ok(Box::new(then_empty_batch(reader).map(move |batch| {
+    Ok(Box::new(batches_of(reader, reading.clone(), "Parquet").map(move |batch| {
         done += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64);
         reading.report(done, total);
         // The reader's batches lack the file's metadata.
-        batch.and_then(|batch| batch.with_schema(schema.clone())).map_err(|error| damaged(&reading, "Parquet", error))
+        batch?.with_schema(schema.clone()).map_err(|error| damaged(&reading, "Parquet", error))
     })))
 }
 

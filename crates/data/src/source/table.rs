@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use arrow_array::{RecordBatch, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
-use arrow_schema::ArrowError;
 use tokenmill_hub::refuse_lfs_pointer;
 
+use super::damage::{damaged, decode};
 use super::row::Content;
 use super::{FileRows, Reading, Unread, cells, lines};
 use crate::{Error, Result};
@@ -70,7 +70,7 @@ pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
     let length = file.metadata().map_err(Error::io(path))?.len();
     let mut cursor = file.try_clone().map_err(Error::io(path))?;
     let reader: Box<dyn RecordBatchReader + Send> = if head.starts_with(b"ARROW1") {
-        Box::new(FileReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
+        Box::new(decode(&reading, "Arrow", || FileReader::try_new(file, None))?)
     } else {
         // A stream that stops between two batches reads as whole, so its end marker is checked.
         let mut end = [1; 4];
@@ -79,22 +79,25 @@ pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
         if end != [0; 4] {
             return Err(damaged(&reading, "Arrow", "it has no end marker"));
         }
-        Box::new(StreamReader::try_new(file, None).map_err(|error| damaged(&reading, "Arrow", error))?)
+        Box::new(decode(&reading, "Arrow", || StreamReader::try_new(file, None))?)
     };
-    Ok(Box::new(then_empty_batch(reader).map(move |batch| {
-        reading.report(cursor.stream_position().unwrap_or(0), length);
-        batch.map_err(|error| damaged(&reading, "Arrow", error))
-    })))
+    let batches = batches_of(reader, reading.clone(), "Arrow");
+    Ok(Box::new(batches.inspect(move |_| reading.report(cursor.stream_position().unwrap_or(0), length))))
 }
 
-/// So that even a table with no rows gives its types.
-pub(super) fn then_empty_batch(
-    reader: impl RecordBatchReader,
-) -> impl Iterator<Item = Result<RecordBatch, ArrowError>> {
-    let empty = RecordBatch::new_empty(reader.schema());
-    reader.chain([Ok(empty)])
-}
-
-pub(super) fn damaged(reading: &Reading, format: &str, cause: impl std::fmt::Display) -> Error {
-    Error::input(&reading.file, format!("the {format} file is truncated or damaged ({cause})"))
+/// They end at an error, or with an empty batch, so that even a table with no rows gives its types.
+pub(super) fn batches_of(
+    mut reader: impl RecordBatchReader,
+    reading: Reading,
+    format: &'static str,
+) -> impl Iterator<Item = Result<RecordBatch>> {
+    let mut has_ended = false;
+    std::iter::from_fn(move || {
+        if has_ended {
+            return None;
+        }
+        let next = decode(&reading, format, || reader.next().transpose());
+        has_ended = !matches!(next, Ok(Some(_)));
+        Some(next.map(|batch| batch.unwrap_or_else(|| RecordBatch::new_empty(reader.schema()))))
+    })
 }
