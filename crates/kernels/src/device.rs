@@ -49,6 +49,9 @@ pub trait Device: Send + Sized + 'static {
         indices.map(|index| load(self, index)).collect()
     }
 
+    /// Gives up the memory of dropped matrices, if the device has kept it for those that are loaded next.
+    fn free_dropped_weights(&mut self) {}
+
     /// For a matrix that a device may not round below its precision: an LM head, or a router.
     fn load_sensitive_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix> {
         self.load_matrix(weights)

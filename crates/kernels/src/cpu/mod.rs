@@ -136,6 +136,10 @@ impl Device for Cpu {
         loaded.into_iter().collect()
     }
 
+    fn free_dropped_weights(&mut self) {
+        self.weight_memory.clear();
+    }
+
     /// The page cache holds the rows that are in use.
     fn load_table(&mut self, table: Table, _has_room: bool) -> Result<Table> {
         Ok(table)
@@ -277,8 +281,6 @@ impl Device for Cpu {
         first_part: usize,
         steps: &[HeadSteps<'_, Self>],
     ) -> Result<Vec<Heads>> {
-        // A layer that runs is loaded, so what it has not taken is not needed.
-        self.weight_memory.clear();
         let shapes = check::linear_heads(self, input, matrix, nodes, first_part, steps)?;
         let first_head = shapes[..first_part].iter().map(|shape| shape.heads).sum();
         let mut projections = Vec::new();

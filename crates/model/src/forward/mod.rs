@@ -144,6 +144,8 @@ impl<D: Device> Model<D> {
                 &streamed
             }
         };
+        // This layer has taken what it can use of the last one's memory.
+        device.free_dropped_weights();
         let goes_on = runs.iter().any(|run| depth + 1 < run.read_outs.depth);
         std::thread::scope(|scope| {
             if goes_on && layers[depth + 1] >= first_uncached {
