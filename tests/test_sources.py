@@ -333,6 +333,19 @@ def test_a_table_with_one_byte_damaged_is_read_or_refused_by_name(name, step, ca
     assert "panicked" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("count", [20, 30, 50])
+def test_a_parquet_footer_whose_counts_disagree_is_refused(count):
+    pq.write_table(pa.table({"text": ["a"] * 50}), "a.parquet", row_group_size=30)
+    content = Path("a.parquet").read_bytes()
+    # In Thrift, this is the field after the last, as an i64 in zigzag form.
+    before, field, after = content.rpartition(bytes([0x16, 2 * count]))
+    Path("a.parquet").write_bytes(before + bytes([field[0], field[1] - 2]) + after)
+    footer = pq.read_metadata("a.parquet")
+    assert footer.num_rows != footer.row_group(0).num_rows + footer.row_group(1).num_rows
+    with pytest.raises(tokenmill.Error, match=r"a\.parquet.*row groups do not add up"):
+        tokenmill.convert("a.parquet")
+
+
 def test_a_bad_listed_row_is_named_by_its_place_in_its_file():
     pq.write_table(pa.table({"text": ["a"] * 200}), "a.parquet")
     pq.write_table(pa.table({"text": ["b"] * 70 + [None]}), "b.parquet", row_group_size=20)

@@ -10,7 +10,7 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
 };
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{FooterTail, ParquetMetaDataReader, RowGroupMetaData};
+use parquet::file::metadata::{FooterTail, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData};
 use tokenmill_hub::Repo;
 
 use super::damage::{damaged, decode};
@@ -30,6 +30,7 @@ fn builder(path: &Path, reading: &Reading) -> Result<ParquetRecordBatchReaderBui
         Err(_) if !head.starts_with(b"PAR1") => return Err(Error::input(&reading.file, "this is not a Parquet file")),
         decoded => decoded?,
     };
+    row_count(metadata.metadata(), reading)?;
     Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata))
 }
 
@@ -43,7 +44,7 @@ fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
 }
 
 pub(super) fn count(path: &Path, reading: &Reading) -> Result<u64> {
-    Ok(builder(path, reading)?.metadata().file_metadata().num_rows() as u64)
+    row_count(builder(path, reading)?.metadata(), reading)
 }
 
 /// The rows of a file on the Hub, from its footer alone.
@@ -60,7 +61,16 @@ pub(super) fn count_remote(repo: &Repo, file: &str, size: u64, reading: &Reading
     let start = tail.len().checked_sub(length).ok_or_else(|| damaged(&"its footer is longer than it"))?;
     let footer = &tail[start..tail.len() - end_length];
     let metadata = decode(reading, "Parquet", || ParquetMetaDataReader::decode_metadata(footer))?;
-    Ok(metadata.file_metadata().num_rows() as u64)
+    row_count(&metadata, reading)
+}
+
+/// Rows are found by these counts, so one that is wrong would lose or misnumber some.
+fn row_count(metadata: &ParquetMetaData, reading: &Reading) -> Result<u64> {
+    let add = |sum: u64, group: &RowGroupMetaData| sum.checked_add(group.num_rows().try_into().ok()?);
+    match metadata.row_groups().iter().try_fold(0, add) {
+        Some(sum) if metadata.file_metadata().num_rows().try_into() == Ok(sum) => Ok(sum),
+        _ => Err(damaged(reading, "Parquet", "its row groups do not add up to its number of rows")),
+    }
 }
 
 /// The rows in these ranges, which ascend and may reach past the end.
@@ -101,7 +111,7 @@ fn locate(mut rows: &[Range<u64>], groups: &[RowGroupMetaData]) -> (Vec<usize>, 
     let mut start = 0;
     let mut rows_in_wanted_groups = 0;
     for (index, group) in groups.iter().enumerate() {
-        let end = group.num_rows().cast_unsigned().saturating_add(start);
+        let end = start + group.num_rows() as u64;
         rows = &rows[rows.partition_point(|range| range.end <= start)..];
         let within = &rows[..rows.partition_point(|range| range.start < end)];
         if !within.is_empty() {
