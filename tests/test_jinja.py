@@ -51,7 +51,7 @@ dict(table, c=1, b=2); dict([('a', 1)], **{'b': 2}); range(*[9, 0, -4]) | list; 
 '<%5s%r%d' | safe % ('<', '<', 1) + '>'; ('<{}{:3}{}' | safe).format('<', '<', '<' | safe) + '>'; '<' | safe * 2 + '>'
 ('<' | safe).join(['>', '>' | safe]); '-'.join(['<' | safe]) + '>'; ['<'] | join('<' | safe) + '>'
 (s | safe).replace('a', '<'); '%s' | e | format('<'); '<' | safe | center(3) + '>'; ('<' | safe).ljust(2) + '>'
-1e30 | int
+1e30 | int; -1e40 | int; '123456e78' | int(-1) > 0; ('-' ~ '12' * 30) | int; ('9' * 50) | int > 1; '-' | int
 'a\n\nb\n' | indent(2); 'a\r\n\nb' | indent('> ', blank=true); '' | indent(2, true); '%(a)s' | format(a=1)
 '\U0001F600\a\v\/\\U0001F600\x41\u00e9'
 """

@@ -57,7 +57,7 @@ enum Action {
         after_help = "Example:\n  tokenmill completions bash > ~/.local/share/bash-completion/completions/tokenmill"
     )]
     Completions { shell: clap_complete::Shell },
-    /// The CPU kernel in use, and the most operations a second that it can do, as JSON
+    /// The fastest CPU kernel, and the most multiply-add operations a second that it can do, as JSON
     Peak,
 }
 

@@ -199,7 +199,7 @@ fn repeat<'a>(sequence: &Value<'a>, count: i64, budget: &Budget) -> Result<Value
     Ok(sequence.substring(&text.repeat(count)))
 }
 
-pub(crate) fn overflow() -> Error {
+fn overflow() -> Error {
     Error::invalid("an integer is over the limit of 128 bits for arithmetic")
 }
 

@@ -12,6 +12,10 @@ pub(crate) fn safe<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Bu
 }
 
 pub(crate) fn escape<'a>(value: &Value<'a>, _: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    to_markup(value, budget)
+}
+
+fn to_markup<'a>(value: &Value, budget: &Budget) -> Result<Value<'a>> {
     Ok(Value::Markup(escaped(value, budget)?.into()))
 }
 
@@ -37,12 +41,12 @@ pub(crate) fn join<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Bu
     let list = value.all_items(budget)?;
     let parts = list.items.iter().map(|item| item.at_path(attribute, budget)).collect::<Result<Vec<_>>>()?;
     let has_markup = parts.iter().any(Value::is_markup);
-    let separator = if has_markup { escape(separator, arguments, budget)? } else { separator.clone() };
+    let separator = if has_markup { to_markup(separator, budget)? } else { separator.clone() };
     sequences::joined(&Value::list(parts)?, &separator, &Value::Undefined, budget)
 }
 
 pub(super) fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let has_markup = arguments.values().any(Value::is_markup);
-    let host = if has_markup { escape(value, arguments, budget)? } else { value.clone() };
+    let host = if has_markup { to_markup(value, budget)? } else { value.clone() };
     replace_in(&host, arguments, budget)
 }

@@ -63,10 +63,7 @@ fn of_sequences(name: &str) -> Option<Filter> {
         }
         "rindex" => |value, arguments, budget| search(value, Side::Right, arguments, budget)?.ok_or_else(not_found),
         "replace" => replace,
-        "join" => |value, arguments, budget| {
-            value.to_str()?;
-            joined(arguments.bind(["iterable"])?[0], value, &Value::Undefined, budget)
-        },
+        "join" => join,
         "format" => format::method,
         "center" => |value, arguments, budget| pad(value, Side::Both, arguments, budget),
         "ljust" => |value, arguments, budget| pad(value, Side::Right, arguments, budget),
@@ -258,8 +255,18 @@ fn not_found() -> Error {
 
 fn replace<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [old, new, _] = arguments.bind(["old", "new", "count"])?;
-    [value, old, new].into_iter().try_for_each(|text| text.to_str().map(drop))?;
+    require_strings(&[value, old, new])?;
     replace_in(value, arguments, budget)
+}
+
+fn join<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
+    require_strings(&[value])?;
+    joined(arguments.bind(["iterable"])?[0], value, &Value::Undefined, budget)
+}
+
+/// A filter would take any value as its text, and a method does not.
+fn require_strings(values: &[&Value]) -> Result<()> {
+    values.iter().try_for_each(|value| value.to_str().map(drop))
 }
 
 fn pad<'a>(value: &Value<'a>, side: Side, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {

@@ -1,6 +1,6 @@
 //! The filters on numbers.
 
-use crate::operators::{negate, overflow};
+use crate::operators::negate;
 use crate::{Arguments, Budget, Error, Number, Result, Value};
 
 pub(super) fn abs<'a>(value: &Value<'a>, arguments: &Arguments<'a>, _: &Budget) -> Result<Value<'a>> {
@@ -30,16 +30,26 @@ pub(super) fn int<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Bud
     };
     budget.visit(value)?;
     let digits = value.as_str().unwrap_or_default().trim().to_lowercase();
-    let exact = i128::from_str_radix(digits.strip_prefix(prefix).unwrap_or(&digits), base).ok();
-    Ok(match exact {
-        Some(integer) => integer.into(),
-        None if let Some(number) = parsed(value).filter(|number| number.is_finite()) => whole_part(number)?,
-        None => given_or(default, Value::Int(0)),
-    })
+    if let Ok(integer) = i128::from_str_radix(digits.strip_prefix(prefix).unwrap_or(&digits), base) {
+        return Ok(integer.into());
+    }
+    let unsigned = digits.strip_prefix('-').unwrap_or(&digits);
+    if base == 10 && unsigned.starts_with(|first| first != '0') && unsigned.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Ok(Value::BigInt(digits.into()));
+    }
+    match parsed(value).filter(|number| number.is_finite()) {
+        Some(number) => whole_part(number, budget),
+        None => Ok(given_or(default, Value::Int(0))),
+    }
 }
 
-fn whole_part<'a>(number: f64) -> Result<Value<'a>> {
-    if number.abs() < i128::MAX as f64 { Ok((number as i128).into()) } else { Err(overflow()) }
+fn whole_part<'a>(number: f64, budget: &Budget) -> Result<Value<'a>> {
+    if number.abs() < i128::MAX as f64 {
+        return Ok((number as i128).into());
+    }
+    let digits = format!("{number:.0}");
+    budget.steps(digits.len())?;
+    Ok(Value::BigInt(digits.into()))
 }
 
 pub(super) fn float<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
@@ -68,5 +78,5 @@ pub(super) fn round<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &B
         "common" => (number * scale).round_ties_even() / scale,
         _ => return Err(Error::invalid("the method must be common, ceil or floor")),
     };
-    Ok(if value.is_integer() { whole_part(rounded)? } else { Value::Float(rounded) })
+    Ok(if value.is_integer() { whole_part(rounded, budget)? } else { Value::Float(rounded) })
 }

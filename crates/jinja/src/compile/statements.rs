@@ -188,7 +188,7 @@ impl<'s> Compiler<'s> {
             return self.autoescaped(flag.is_true(), &block.body);
         }
         if self.is_doubled {
-            return Ok(Action::Do(Expr::Refused("a second `autoescape` within one takes only true or false".into())));
+            return Ok(Action::Do(Expr::Refused("two nested `autoescape` blocks cannot both take a variable".into())));
         }
         self.is_doubled = true;
         let mut branches = Vec::new();

@@ -40,6 +40,7 @@ impl Operand<'_> {
     }
 
     /// A row of an f32 tensor with its padding, and one more value of no meaning. `spare` has room for just that.
+    /// After the last row, that value lies in the tensor's slack.
     #[inline(always)]
     pub fn row<'a, S: Isa>(&'a self, isa: S, row: usize, spare: &'a mut [f32]) -> &'a [f32] {
         if self.is_ready::<f32>() {

@@ -42,6 +42,7 @@ impl PairedTile<'_> {
     /// The definition of [`Isa::multiply_in_pairs`].
     #[inline(always)]
     pub fn multiply<S: Isa, const ROWS: usize, const WIDE: usize>(self, isa: S) {
+        const { assert!(ROWS == S::PAIRING.tile_rows && WIDE == S::PAIRING.tile_vectors) };
         let group = S::PAIRING.group;
         let groups = PANEL / group;
         let mut sums = self.load_sums::<S, ROWS, WIDE>(isa);
