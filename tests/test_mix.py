@@ -213,3 +213,23 @@ def test_the_summary_counts_what_each_dataset_gives_the_holdout():
     result = tokenmill.mix(data, weights=[1, 1], rows=1000, holdout="5%")
     held = result.validation.table["source"].to_pylist()
     assert f"{held.count('big')} of big, {held.count('small')} of small" in str(result)
+
+
+def test_a_held_out_file_whose_name_is_of_two_splits_is_noted():
+    Path("data").mkdir()
+    mixed = tokenmill.mix([CHATS], holdout="20%", out="data/train.jsonl")
+    assert any("`train-validation.jsonl` in each of the splits" in note for note in mixed.summary["notes"])
+    theirs = datasets.data_files.DataFilesDict.from_patterns(datasets.data_files.get_data_patterns("data"), "data")
+    assert all(
+        any(file.endswith("train-validation.jsonl") for file in theirs[split]) for split in ["train", "validation"]
+    )
+    notes = tokenmill.convert("data", split="train").summary["notes"]
+    assert any("`train-validation.jsonl` is in the split `validation` as well" in note for note in notes)
+
+
+def test_datasets_in_memory_are_named_by_their_place_in_the_call():
+    for bad in [[{"text": "a"}, {"text": None}], {"text": ["a", None]}]:
+        with pytest.raises(tokenmill.Error, match="^dataset 1, row 1: field `text`"):
+            tokenmill.mix([[{"text": "a"}], bad])
+    with pytest.raises(tokenmill.Error, match="^dataset 0 of `against` has no text"):
+        tokenmill.dedup(CHATS, against=[{"text": "short"}])

@@ -538,3 +538,12 @@ def test_written_scores_that_displace_the_sources_ratings_are_named():
     options = {"by": "scores|max", "with_scores": True}
     assert "by the new `scores`, and not by `ratings`" in str(tokenmill.select(data, scores, **options))
     assert "ratings" not in str(tokenmill.select(data, {"rm": scores}, **options))
+
+
+def test_scores_that_contradict_each_other_or_lie_past_the_end_are_noted():
+    data = {"text": ["a", "b", "c"]}
+    Path("own.csv").write_text("row,scores\n1,5\n1,5\n2,1\n2,9\n3,2\n")
+    result = tokenmill.select(data, "own.csv", highest=1)
+    assert picked(result) == [1]
+    assert "own.csv has differing values for 1 row, such as row 2. The first of each counts" in result.summary["notes"]
+    assert "own.csv has a row 3, but the input has 3 rows, numbered from 0" in result.summary["notes"]

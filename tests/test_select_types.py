@@ -149,3 +149,18 @@ def test_a_shard_with_no_rows_says_so():
         tokenmill.dedup(data, shard="3/3")
     with pytest.raises(tokenmill.Error, match="no rows for shard 00002-of-00002"):
         tokenmill.select(data, by="row", highest=1, shard="2/2")
+
+
+def test_files_that_number_their_classes_differently_are_not_read_by_the_first_ones_names(small):
+    for number, names in enumerate([["neg", "pos"], ["neg", "pos", "other"], ["pos", "neg"]]):
+        labelled = datasets.Dataset.from_dict(
+            {"text": [f"a {name} text" for name in names], "label": range(len(names))}
+        )
+        labelled.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(f"{number}.parquet")
+    assert picked(tokenmill.select("*.parquet", if_="label == 'pos'", keep="text", limit=5)) == [1, 3]
+    refusal = r"2\.parquet: `label` has the classes `pos`, `neg` here, and `neg`, `pos` in the first file"
+    for selection in [{}, {"split": "train[5:]"}, {"indices": [6, 0]}]:
+        with pytest.raises(tokenmill.Error, match=refusal):
+            tokenmill.select("*.parquet", if_="label == 'pos'", keep="text", **selection)
+        with pytest.raises(tokenmill.Error, match=refusal):
+            tokenmill.logprobs("*.parquet", small("qwen3"), group_by="label", **selection)

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -132,6 +133,24 @@ def test_indices_may_come_through_a_pipe(cli):
     threading.Thread(target=Path("pipe").write_text, args=["2, 0"], daemon=True).start()
     cli("convert", "a.txt", "--indices", "pipe", "--out", "piped.jsonl", timeout=60)
     assert [row["text"] for row in read_rows("piped.jsonl")] == ["c", "a"]
+
+
+def test_indices_are_read_as_numpy_pandas_and_arrow_give_them_or_are_refused():
+    data = {"text": list("abcdef")}
+    np.savetxt("floats.txt", [3, 5])
+    pd.Series([3, 5]).to_csv("plain.csv", index=False, header=False)
+    Path("wrapped.txt").write_text("3,\n5,\n")
+    for indices in ["floats.txt", "plain.csv", "wrapped.txt", pa.chunked_array([[3], [5]]), pd.Series([3, 5])]:
+        assert tokenmill.convert(data, indices=indices).table["row"].to_pylist() == [3, 5]
+    pd.Series([3, 5]).to_csv("indexed.csv")
+    pd.Series([3, 5]).to_csv("headless.csv", header=False)
+    np.save("binary.npy", [3, 5])
+    np.savetxt("fractions.txt", [0.5])
+    refusals = [("indexed.csv", "two columns"), ("headless.csv", "two columns"), ("binary.npy", "not UTF-8 text")]
+    refusals += [("fractions.txt", "is not a row index"), (pd.DataFrame([3, 5]), "DataFrame"), (5, "one column")]
+    for indices, cause in refusals:
+        with pytest.raises(tokenmill.Error, match=cause):
+            tokenmill.convert(data, indices=indices)
 
 
 def test_bytes_are_not_taken_for_text():

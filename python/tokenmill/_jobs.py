@@ -1,10 +1,11 @@
 """One function for each command. With `out` a job writes a file, and resumes; without it the result is in memory."""
 
+import contextlib
 import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from tokenmill import options
@@ -79,7 +80,7 @@ def select(
 def dedup(data: Data, **keywords: Unpack[options.Dedup]) -> Result:
     """The rows without duplicates, and without those that overlap a test set."""
     against = keywords.get("against")
-    with tempfile.TemporaryDirectory() as folder:
+    with _folder_for_rows() as folder:
         test_sets = [] if against is None else each_dataset(against)
         paths = [saved(each, pathlib.Path(folder, f"against-{index}")) for index, each in enumerate(test_sets)]
         return run("dedup", data, None, {**keywords, "against": sum(paths, [])})
@@ -97,7 +98,7 @@ def mix(
         named = list(data.items())
     else:
         named = [(each if is_path(each) else f"dataset {index}", each) for index, each in enumerate(each_dataset(data))]
-    with tempfile.TemporaryDirectory() as folder:
+    with _folder_for_rows() as folder:
         paths = [saved(each, pathlib.Path(folder, f"dataset-{index}")) for index, (_, each) in enumerate(named)]
         if not paths or any(len(own) > 1 for own in paths):
             raise UsageError("`mix` takes datasets, each of which is one path, glob, Hub id or table")
@@ -166,3 +167,19 @@ def _path(result: object, folder: str, name: str) -> str:
     if not is_path(result):
         raise UsageError(f"expected a job's result or its path, and got a {type(result).__name__}")
     return str(result)
+
+
+@contextlib.contextmanager
+def _folder_for_rows() -> Iterator[str]:
+    """For datasets in memory that a job takes only as files. Errors name them as the caller knows them."""
+
+    def own_name(found: re.Match[str]) -> str:
+        name = f"dataset {found['index']}" if found["stem"] == "dataset" else f"dataset {found['index']} of `against`"
+        return f"{name}, row {int(found['number']) - 1}" if found["number"] else name
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield folder
+        except Error as error:
+            file = r"(?P<stem>dataset|against)-(?P<index>\d+)\.\w+(?:, (?:line|row) (?P<number>\d+))?"
+            raise type(error)(re.sub(re.escape(folder + os.sep) + file, own_name, str(error))) from None

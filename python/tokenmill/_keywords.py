@@ -56,11 +56,16 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, object]:
     return plain
 
 
-def row_numbers(indices: Iterable[Any]) -> list[int]:
-    plain = _plain(indices) if hasattr(indices, "tolist") else list(map(_plain, indices))
+def row_numbers(indices: Any) -> list[int]:
+    if hasattr(indices, "to_pylist"):
+        indices = indices.to_pylist()
+    # A frame would give the names of its columns.
+    if hasattr(indices, "columns") or not isinstance(indices := _plain(indices), Iterable):
+        raise UsageError(f"`indices` takes a list or one column of numbers, and got `{type(indices).__name__}`")
+    plain = list(map(_plain, indices))
     if not all(type(index) is int for index in plain):
         raise UsageError("`indices` takes the rows' numbers, and no mask or fractions")
-    return list(plain)
+    return plain
 
 
 def with_keywords(message: str) -> str:

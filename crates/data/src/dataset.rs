@@ -4,7 +4,8 @@ use arrow_schema::SchemaRef;
 use tokenmill_hub::Hub;
 use tokenmill_record::quoted;
 
-use crate::source::declared::{check_readable, class_names};
+use crate::classes::ClassesInUse;
+use crate::source::declared::check_readable;
 use crate::{
     Error, Fields, InputOptions, Layout, Mapping, Memory, Reader, Result, Rows, Selection, Shard, Source, Unread,
 };
@@ -18,6 +19,7 @@ pub struct Dataset {
     pub selection: Selection,
     /// The source's first sound rows. They are the same for every shard and selection, so its layout is too.
     pub sample: Vec<Fields>,
+    classes: ClassesInUse,
 }
 
 impl Dataset {
@@ -30,11 +32,11 @@ impl Dataset {
         if selection.most_rows() == Some(0) {
             return Err(Self::no_rows(&source, options.shard));
         }
-        Ok(Self { source, selection, sample })
+        Ok(Self { source, selection, sample, classes: ClassesInUse::default() })
     }
 
     pub fn rows(&self, unread: &Unread) -> Rows<'_> {
-        self.selection.rows(&self.source, unread)
+        self.classes.checking(self.selection.rows(&self.source, unread))
     }
 
     /// Settles the layout, among those that a job can use.
@@ -55,14 +57,10 @@ impl Dataset {
         Ok(reader)
     }
 
-    /// What the indices in a `ClassLabel` column stand for. Any other column has none.
-    pub fn class_names(&self, column: &str) -> Vec<String> {
-        self.source.schema.as_ref().map_or(Vec::new(), |schema| class_names(schema, column))
-    }
-
-    /// That of the first rows, if they are a table's.
-    pub fn schema(&self) -> Option<&SchemaRef> {
-        self.source.schema.as_ref()
+    /// What the indices of a `ClassLabel` stand for, in a column or in the `fields` within it. Any other value has none.
+    /// From here on, a row is refused if its file names them otherwise.
+    pub fn class_names(&self, column: &str, fields: &[&str]) -> Vec<String> {
+        self.source.schema.as_ref().map_or(Vec::new(), |schema| self.classes.take(schema, column, fields))
     }
 
     /// What a table's schema says of a column under `key`.

@@ -3,6 +3,7 @@
 //! A [`Dataset`] yields [`Row`]s, a [`Reader`] turns each into a record, and a [`sink::Sink`] writes results.
 
 mod cell;
+mod classes;
 mod dataset;
 mod error;
 mod fields;
@@ -26,5 +27,6 @@ pub use layout::{
 pub use options::{InputOptions, InputSettings, Shard, Split};
 pub use selection::Selection;
 pub use source::declared::class_names_within;
+pub use source::file_names::splits_by_name;
 pub use source::{Memory, Row, Rows, Source, Unread};
 pub use spill::{Spill, SpillWriter};

@@ -1,10 +1,10 @@
 //! Which rows a job takes, and in what order.
 
+mod indices;
 mod random;
 mod reorder;
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use arrow_schema::{DataType, Schema};
@@ -94,9 +94,9 @@ impl Selection {
         let mut indices_hash = None;
         if let Some(path) = &options.indices {
             let count = picks.count(source)?;
-            let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
-            indices_hash = Some(xxh3_64(text.as_bytes()));
-            picks = picks.gather(parse_indices(path, &text, count)?);
+            let bytes = std::fs::read(path).map_err(Error::io(path))?;
+            indices_hash = Some(xxh3_64(&bytes));
+            picks = picks.gather(indices::parse(path, &bytes, count)?);
         }
         let mut notes = Vec::new();
         if let Some(sample) = options.sample {
@@ -259,19 +259,4 @@ fn holds(value: &Value, wanted: &str) -> bool {
         Value::Number(number) if number.is_f64() || wanted.contains('.') => wanted.parse().ok() == number.as_f64(),
         other => json::compact(other).eq_ignore_ascii_case(wanted),
     }
-}
-
-/// Whole numbers, as a JSON array or apart by commas or lines. A negative one counts from the end.
-fn parse_indices(path: &Path, text: &str, count: u64) -> Result<Vec<u64>> {
-    let mut indices = Vec::new();
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
-        for word in line.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty()) {
-            let fault = |cause| Error::input(format!("{}, line {number}", path.display()), cause);
-            let index: i64 = word.parse().map_err(|_| fault(format!("`{word}` is not a row index")))?;
-            let index = if index < 0 { count.checked_add_signed(index) } else { Some(index as u64) };
-            let index = index.filter(|&index| index < count);
-            indices.push(index.ok_or_else(|| fault(format!("{word} is out of range for {count} rows")))?);
-        }
-    }
-    Ok(indices)
 }

@@ -20,7 +20,7 @@ pub(crate) fn feature(schema: &Schema, column: &str) -> Option<Value> {
 }
 
 /// A `ClassLabel` column holds indices into these. Any other has none.
-pub(crate) fn class_names(schema: &Schema, column: &str) -> Vec<String> {
+fn class_names(schema: &Schema, column: &str) -> Vec<String> {
     let names = feature(schema, column).map(|mut feature| serde_json::from_value(feature["names"].take()));
     names.and_then(Result::ok).unwrap_or_default()
 }

@@ -29,6 +29,11 @@ pub(super) fn splits(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Spli
     splits
 }
 
+/// The splits that a file of this name belongs to, when its folder is read.
+pub fn splits_by_name(file: &str) -> Vec<String> {
+    by_file_names(&[file.into()], "").into_iter().map(|(split, _)| split).collect()
+}
+
 pub(super) fn note_on_unassigned(repo: &Repo, folder: &str, splits: &Splits) -> Option<String> {
     let assigned = HashSet::<&String>::from_iter(splits.iter().flat_map(|(_, files)| files));
     let mut others = data_files(repo, folder, &mut Vec::new());

@@ -7,7 +7,7 @@ mod damage;
 pub(crate) mod declared;
 mod decode;
 mod dictionaries;
-mod file_names;
+pub(crate) mod file_names;
 mod format;
 mod json;
 mod lines;

@@ -1,5 +1,7 @@
 //! Which files of a folder or Hub dataset make up a split, by the rules of `datasets`.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenmill_hub::Repo;
@@ -43,7 +45,18 @@ pub(super) fn files(
     } else if split.is_none() && wanted != "train" {
         notes.push(format!("read the split `{wanted}`, which is the only one"));
     }
-    non_empty(repo, of_one_format(splits.swap_remove(index).1, notes))
+    let files = of_one_format(splits.remove(index).1, notes);
+    notes.extend(note_on_shared_files(&wanted, &files, &splits));
+    non_empty(repo, files)
+}
+
+/// A name such as `train-validation.jsonl` puts held-out rows among those for training.
+fn note_on_shared_files(wanted: &str, files: &[String], others: &Splits) -> Option<String> {
+    let own = HashSet::<&String>::from_iter(files);
+    others.iter().find_map(|(other, theirs)| {
+        let shared = theirs.iter().find(|file| own.contains(file))?;
+        Some(format!("`{shared}` is in the split `{other}` as well as in `{wanted}`, as it is for `datasets`"))
+    })
 }
 
 fn non_empty(repo: &Repo, files: Vec<String>) -> Result<Vec<String>> {

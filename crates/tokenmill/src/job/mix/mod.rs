@@ -6,7 +6,7 @@ mod kept;
 mod part;
 mod pool;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use draw::Contribution;
 use form::Form;
@@ -14,7 +14,8 @@ use part::MixWriter;
 use pool::Pool;
 use serde_json::json;
 use tokenmill_data::sink::Format;
-use tokenmill_data::{InputOptions, Layout, Reader};
+use tokenmill_data::{InputOptions, Layout, Reader, splits_by_name};
+use tokenmill_record::quoted;
 use tokenmill_text::TextOptions;
 
 use super::encoding::Encoding;
@@ -125,6 +126,7 @@ impl Mix {
                 self.contributions(&pool, &held).into_iter().map(|own| format!("{} of {}", own.rows, own.name));
             let of_sources = Vec::from_iter(of_sources).join(", ");
             plan.notes.push(format!("held out {}{beside}: {of_sources}", counted(held.len() as u64, "row")));
+            plan.notes.extend(destination.path.as_deref().and_then(note_on_split_of));
             plan.details.insert("validation".into(), json!({"rows": held.len(), "output": destination.path}));
             held_out = Some((destination, plan.clone(), held));
         } else if let Some(path) = self.validation_path(destination.format)
@@ -272,4 +274,12 @@ impl Mix {
         }
         Destination::claim(&options, None, context)
     }
+}
+
+fn note_on_split_of(validation: &Path) -> Option<String> {
+    let name = validation.file_name()?.to_str()?;
+    let splits = splits_by_name(name);
+    (splits.len() > 1).then(|| {
+        format!("a reader of the folder would put `{name}` in each of the splits {}, so name the files", quoted(splits))
+    })
 }

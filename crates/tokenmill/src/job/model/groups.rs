@@ -15,7 +15,7 @@ pub(super) struct Groups {
 impl Groups {
     pub fn by(name: &str, input: &Input) -> Result<Self> {
         let column = input.column_key("--group-by", name)?;
-        Ok(Self { class_names: input.dataset.class_names(&column), column })
+        Ok(Self { class_names: input.dataset.class_names(&column, &[]), column })
     }
 
     /// The name of a row's group.

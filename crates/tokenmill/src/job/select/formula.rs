@@ -137,7 +137,9 @@ impl Scope<'_> {
         let (schema, column) = match self.result_named(name) {
             Some(result) => (self.results[result].schema.as_ref(), self.results[result].key(fields.next()?)?.clone()),
             None => match self.column(name).ok()?? {
-                Binding::Source { column, .. } => (self.input.dataset.schema(), column),
+                Binding::Source { column, .. } => {
+                    return Some(self.input.dataset.class_names(&column, &Vec::from_iter(fields)));
+                }
                 Binding::Column { result, column } => (self.results[result].schema.as_ref(), column),
                 _ => return None,
             },

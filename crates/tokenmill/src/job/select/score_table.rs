@@ -154,6 +154,26 @@ impl ScoreTable {
         self.rows.iter().map(|&(row, _)| row).collect()
     }
 
+    /// The rows that are there again with other values, in rising order.
+    pub fn contradicted_rows(&self) -> data::Result<Vec<u64>> {
+        let mut contradicted = Vec::new();
+        for repeats in self.rows.chunk_by(|one, next| one.0 == next.0).filter(|repeats| repeats.len() > 1) {
+            let (row, first_entry) = repeats[0];
+            let first: Vec<u8> = self.values.read(first_entry)?;
+            for &(_, entry) in &repeats[1..] {
+                if self.values.read::<u8>(entry)? != first {
+                    contradicted.push(row);
+                    break;
+                }
+            }
+        }
+        Ok(contradicted)
+    }
+
+    pub fn last_row(&self) -> u64 {
+        self.rows.last().expect("a result has rows").0
+    }
+
     fn entry(&self, row: u64) -> Option<usize> {
         let &(found, entry) = self.rows.get(self.rows.partition_point(|&(own, _)| own < row))?;
         (found == row).then_some(entry)
