@@ -108,7 +108,8 @@ impl Device for Cpu {
         let least = if hidden <= 1024 { 4096 } else { 2048 };
         let threads = rayon::current_num_threads();
         // Loading a weight from a fast disk takes as long as each core needs to multiply it by about 100 rows.
-        let streaming_nodes = (1024 * threads).max(8192);
+        // From the page cache, it takes as long as 150 rows on two cores. So a narrow model's sweeps are longer.
+        let streaming_nodes = (1024 * threads).max(4 * least);
         BatchLimits { target_nodes: (256 * threads).max(least), most_nodes: usize::MAX, streaming_nodes }
     }
 

@@ -143,7 +143,11 @@ impl WeightFile {
     /// Brings a tensor into the page cache.
     pub fn read_ahead(&self, entry: &Entry) -> Result<()> {
         const STEP: usize = 1 << 18;
-        let Place::Bytes(_) = entry.place else { return Ok(()) };
+        let Place::Bytes(range) = &entry.place else { return Ok(()) };
+        // Its ends tell less, since they share pages with its neighbours.
+        if tokenmill_os::is_cached(&self.open()?.file, range.start.midpoint(range.end)) {
+            return Ok(());
+        }
         let bytes = self.bytes(entry, Share::WHOLE)?;
         let mut buffer = vec![0; STEP.min(entry.bytes())];
         for offset in (0..entry.bytes()).step_by(STEP) {
