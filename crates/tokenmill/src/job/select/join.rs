@@ -13,6 +13,7 @@ use super::formula::{Formula, JoinedRow, QUANTILE, Scope};
 use super::origin::check_rows;
 use super::score_table::{ScoreFile, ScoreTable};
 use crate::account::quantile;
+use crate::account::wording::counted;
 use crate::input::{Input, Outcome, Pass};
 use crate::output::Destination;
 use crate::{Error, Result};
@@ -83,6 +84,20 @@ impl<'a> Join<'a> {
     /// The first result that lacks the row.
     pub fn lacking(&self, row: u64) -> Option<&ScoreFile<'a>> {
         self.tables.iter().position(|table| !table.has(row)).map(|result| &self.files[result])
+    }
+
+    /// They are the sign of rows that are numbered from 1. A result that has its metadata is checked by that instead.
+    pub fn notes_on_rows_past(&self, source_rows: u64) -> Vec<String> {
+        let rows = counted(source_rows, "row");
+        let mut notes = Vec::new();
+        for (file, table) in self.files.iter().zip(&self.tables) {
+            let last = table.last_row();
+            if file.meta.is_none() && last >= source_rows {
+                let path = file.scores.path.display();
+                notes.push(format!("{path} has a row {last}, but the input has {rows}, numbered from 0"));
+            }
+        }
+        notes
     }
 
     /// The values that are to be written.

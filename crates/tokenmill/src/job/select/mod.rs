@@ -58,6 +58,11 @@ impl Select {
         let by = choice.goes_by(self.with_scores && !files.iter().any(ScoreFile::has_default_value));
         let join = Join::new(&mut input, files, choice.condition.as_deref(), by, self.with_scores, &destination)?;
         let mut verdicts = Verdicts::evaluate(choice, &join, &input)?;
+        if input.dataset.selection.most_rows().is_none() {
+            // Without a bound, the verdicts reach to the source's last row.
+            let source_rows = verdicts.rows().last().map_or(0, |last| last + 1);
+            input.notes.extend(join.notes_on_rows_past(source_rows));
+        }
         let reader = self.response_reader(&verdicts, &mut input)?;
         if let Some(reader) = &reader {
             self.check_responses(&join, &options, reader)?;

@@ -1,7 +1,6 @@
 //! Whether a result's values belong to the rows and responses that they are joined to.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 
@@ -53,20 +52,7 @@ pub(super) fn check_rows(input: &mut Input, file: &ScoreFile, table: &ScoreTable
     input
         .notes
         .push(format!("no .{META} lies beside {}, so nothing shows that it came from this input", path.display()));
-    input.notes.extend(note_on_rows_past_the_end(input, path, table)?);
     Ok(())
-}
-
-/// That is the sign of rows that are numbered from 1. The input is counted only if the job reads all of it anyway.
-fn note_on_rows_past_the_end(input: &Input, path: &Path, table: &ScoreTable) -> Result<Option<String>> {
-    if input.dataset.selection.most_rows().is_some() {
-        return Ok(None);
-    }
-    let last = table.last_row();
-    let count = input.dataset.source.count()?;
-    let rows = counted(count, "row");
-    Ok((last >= count)
-        .then(|| format!("{} has a row {last}, but the input has {rows}, numbered from 0", path.display())))
 }
 
 /// Whether the input has a column `row` that is not each row's position, and that holds all of the table's rows.
