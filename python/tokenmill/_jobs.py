@@ -62,18 +62,14 @@ def select(
     **keywords: Unpack[options.Select],
 ) -> Result:
     """The source rows that scores or a condition pick. `scores` is a result, or a list or dict of them."""
-    with tempfile.TemporaryDirectory() as folder:
+    with _folder_for_rows() as folder:
         if isinstance(scores, Mapping):
             paths = (_path(each, folder, f"scores-{index}") for index, each in enumerate(scores.values()))
             given: dict[str, Any] = {"named_scores": dict(zip(scores, paths, strict=True))}
         else:
             listed = scores if isinstance(scores, list | tuple) else [] if scores is None else [scores]
             given = {"scores": [_path(each, folder, f"scores-{index}") for index, each in enumerate(listed)]}
-        try:
-            return run("select", data, None, given | keywords)
-        except Error as error:
-            saved_scores = re.escape(os.path.join(folder, "scores-")) + r"(\d+)\.parquet"
-            raise type(error)(re.sub(saved_scores, r"result \1 of `scores`", str(error))) from None
+        return run("select", data, None, given | keywords)
 
 
 @documented
@@ -171,15 +167,16 @@ def _path(result: object, folder: str, name: str) -> str:
 
 @contextlib.contextmanager
 def _folder_for_rows() -> Iterator[str]:
-    """For datasets in memory that a job takes only as files. Errors name them as the caller knows them."""
+    """For rows in memory that a job takes only as files. Errors name them as the caller knows them."""
+    names = {"dataset": "dataset {}", "against": "dataset {} of `against`", "scores": "result {} of `scores`"}
 
     def own_name(found: re.Match[str]) -> str:
-        name = f"dataset {found['index']}" if found["stem"] == "dataset" else f"dataset {found['index']} of `against`"
+        name = names[found["stem"]].format(found["index"])
         return f"{name}, row {int(found['number']) - 1}" if found["number"] else name
 
     with tempfile.TemporaryDirectory() as folder:
         try:
             yield folder
         except Error as error:
-            file = r"(?P<stem>dataset|against)-(?P<index>\d+)\.\w+(?:, (?:line|row) (?P<number>\d+))?"
+            file = rf"(?P<stem>{'|'.join(names)})-(?P<index>\d+)\.[a-z]+(?:, (?:line|row) (?P<number>\d+))?"
             raise type(error)(re.sub(re.escape(folder + os.sep) + file, own_name, str(error))) from None
