@@ -20,8 +20,10 @@ pub(super) fn rows(mut text: Text, content: fn(Vec<u8>) -> Content) -> FileRows 
     })
 }
 
-/// Calls `next` until it has no more rows or has failed.
-pub(super) fn until_error(mut next: impl FnMut() -> Result<Option<(Place, Content)>> + Send + 'static) -> FileRows {
+/// Calls `next` until it has no more or has failed.
+pub(super) fn until_error<T>(
+    mut next: impl FnMut() -> Result<Option<T>> + Send + 'static,
+) -> Box<dyn Iterator<Item = Result<T>> + Send> {
     let mut failed = false;
     Box::new(std::iter::from_fn(move || {
         let row = if failed { None } else { next().transpose() };

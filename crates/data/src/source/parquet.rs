@@ -44,7 +44,7 @@ fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
 }
 
 pub(super) fn count(path: &Path, reading: &Reading) -> Result<u64> {
-    row_count(builder(path, reading)?.metadata(), reading)
+    Ok(builder(path, reading)?.metadata().file_metadata().num_rows() as u64)
 }
 
 /// The rows of a file on the Hub, from its footer alone.

@@ -85,19 +85,12 @@ pub(super) fn arrow(path: &Path, reading: Reading) -> Result<Batches> {
     Ok(Box::new(batches.inspect(move |_| reading.report(cursor.stream_position().unwrap_or(0), length))))
 }
 
-/// They end at an error, or with an empty batch, so that even a table with no rows gives its types.
+/// They end with an empty batch, so that even a table with no rows gives its types.
 pub(super) fn batches_of(
-    mut reader: impl RecordBatchReader,
+    mut reader: impl RecordBatchReader + Send + 'static,
     reading: Reading,
     format: &'static str,
 ) -> impl Iterator<Item = Result<RecordBatch>> {
-    let mut has_ended = false;
-    std::iter::from_fn(move || {
-        if has_ended {
-            return None;
-        }
-        let next = decode(&reading, format, || reader.next().transpose());
-        has_ended = !matches!(next, Ok(Some(_)));
-        Some(next.map(|batch| batch.unwrap_or_else(|| RecordBatch::new_empty(reader.schema()))))
-    })
+    let empty = RecordBatch::new_empty(reader.schema());
+    lines::until_error(move || decode(&reading, format, || reader.next().transpose())).chain([Ok(empty)])
 }

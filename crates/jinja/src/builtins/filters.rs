@@ -144,13 +144,8 @@ fn indent<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> 
 
 fn center<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
     let [width] = arguments.bind(["width"])?;
-    Ok(value.substring(&strings::pad(
-        &value.text(budget)?,
-        Side::Both,
-        width.optional_i64()?.unwrap_or(80),
-        ' ',
-        budget,
-    )?))
+    let padded = strings::pad(&value.text(budget)?, Side::Both, width.optional_i64()?.unwrap_or(80), ' ', budget)?;
+    Ok(value.marking(padded.into()))
 }
 
 fn truncate<'a>(value: &Value<'a>, arguments: &Arguments<'a>, budget: &Budget) -> Result<Value<'a>> {
