@@ -352,6 +352,20 @@ def test_a_table_with_one_byte_damaged_is_read_or_refused_by_name(name, step, ca
     assert "panicked" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_a_parquet_page_that_fails_its_checksum_is_refused(version, use_dictionary):
+    table = pa.table({"text": ["pay 100", "thanks"]})
+    options = {"data_page_version": version, "use_dictionary": use_dictionary, "write_statistics": False}
+    pq.write_table(table, "a.parquet", compression="none", write_page_checksum=True, **options)
+    assert tokenmill.convert("a.parquet").table["text"] == table["text"]
+    Path("a.parquet").write_bytes(Path("a.parquet").read_bytes().replace(b"pay 100", b"pay 900"))
+    with pytest.raises(OSError, match="CRC"):
+        pq.read_table("a.parquet", page_checksum_verification=True)
+    with pytest.raises(tokenmill.Error, match=r"a\.parquet.*checksum"):
+        tokenmill.convert("a.parquet")
+
+
 @pytest.mark.parametrize("count", [20, 30, 50])
 def test_a_parquet_footer_whose_counts_disagree_is_refused(count):
     pq.write_table(pa.table({"text": ["a"] * 50}), "a.parquet", row_group_size=30)
