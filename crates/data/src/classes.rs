@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use arrow_schema::{Schema, SchemaRef};
 use tokenmill_record::quoted;
 
-use crate::{Error, Result, Row, Rows, class_names_within};
+use crate::{Error, Result, Row, Rows, class_names};
 
 #[derive(Default)]
 pub(crate) struct ClassesInUse(Mutex<Vec<Classes>>);
@@ -19,7 +19,7 @@ struct Classes {
 
 impl ClassesInUse {
     pub fn take(&self, schema: &Schema, column: &str, fields: &[&str]) -> Vec<String> {
-        let names = class_names_within(schema, column, fields.iter().copied());
+        let names = class_names(schema, column, fields.iter().copied());
         if !names.is_empty() {
             let fields = fields.iter().map(ToString::to_string).collect();
             let classes = Classes { column: column.into(), fields, names: names.clone() };
@@ -51,7 +51,7 @@ impl ClassesInUse {
 impl Classes {
     fn check(&self, schema: &Schema, row: &Row) -> Result<()> {
         let Self { column, fields, names } = self;
-        let own = class_names_within(schema, column, fields.iter().map(String::as_str));
+        let own = class_names(schema, column, fields.iter().map(String::as_str));
         if own.iter().zip(names).all(|(own, first)| own == first) {
             return Ok(());
         }

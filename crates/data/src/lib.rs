@@ -26,7 +26,7 @@ pub use layout::{
 };
 pub use options::{InputOptions, InputSettings, Shard, Split};
 pub use selection::Selection;
-pub use source::declared::class_names_within;
+pub use source::declared::class_names;
 pub use source::file_names::splits_by_name;
 pub use source::{Memory, Row, Rows, Source, Unread};
 pub use spill::{Spill, SpillWriter};

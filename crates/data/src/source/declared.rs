@@ -19,14 +19,8 @@ pub(crate) fn feature(schema: &Schema, column: &str) -> Option<Value> {
     Some(metadata.get_mut("info")?.get_mut("features")?.get_mut(column)?.take())
 }
 
-/// A `ClassLabel` column holds indices into these. Any other has none.
-fn class_names(schema: &Schema, column: &str) -> Vec<String> {
-    let names = feature(schema, column).map(|mut feature| serde_json::from_value(feature["names"].take()));
-    names.and_then(Result::ok).unwrap_or_default()
-}
-
-/// The same for the classes that a column's `fields` lead to, also within lists.
-pub fn class_names_within<'a>(schema: &Schema, column: &str, fields: impl Iterator<Item = &'a str>) -> Vec<String> {
+/// The names of the `ClassLabel` that a column's `fields` lead to, also within lists. Any other feature has none.
+pub fn class_names<'a>(schema: &Schema, column: &str, fields: impl Iterator<Item = &'a str>) -> Vec<String> {
     fn item(feature: &Value) -> &Value {
         let of_list = if feature["_type"].is_string() { feature.get("feature") } else { feature.get(0) };
         of_list.map_or(feature, item)
@@ -40,7 +34,7 @@ pub fn class_names_within<'a>(schema: &Schema, column: &str, fields: impl Iterat
 pub(crate) fn stored_value(schema: &Schema, column: &str, text: &str) -> Option<Value> {
     let field = schema.field_with_name(column).ok()?;
     if !matches!(field.data_type(), DataType::Timestamp(..)) {
-        let classes = class_names_within(schema, column, std::iter::empty());
+        let classes = class_names(schema, column, std::iter::empty());
         return Some(classes.iter().position(|class| class == text)?.into());
     }
     // Arrow takes no time that lacks its seconds.
@@ -59,7 +53,7 @@ fn check_column(schema: &Schema, column: &str) -> Result<(), String> {
             "`{column}` holds bytes, and only text can be read. If they are UTF-8, cast them to strings"
         ));
     }
-    let classes = class_names(schema, column);
+    let classes = class_names(schema, column, std::iter::empty());
     let is_other_number =
         |(index, name): (usize, &String)| name.parse().is_ok_and(|number: f64| number != index as f64);
     if classes.iter().enumerate().any(is_other_number) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use serde_json::Value as Json;
-use tokenmill_data::{Fields, class_names_within, column, column_key, column_names, csv_value};
+use tokenmill_data::{Fields, class_names, column, column_key, column_names, csv_value};
 use tokenmill_jinja::{self as jinja, Dict, Function, Value, is_global};
 use tokenmill_record::{Fault, Rejection, quoted};
 use tokenmill_text::{Expression, MISSING_VALUE_WORDS, Purpose};
@@ -144,7 +144,7 @@ impl Scope<'_> {
                 _ => return None,
             },
         };
-        Some(class_names_within(schema?, &column, fields))
+        Some(class_names(schema?, &column, fields))
     }
 
     fn result_named(&self, name: &str) -> Option<usize> {
