@@ -363,6 +363,12 @@ def test_what_is_not_plain_lora_is_refused_by_name(model, changes, message):
         tokenmill.embed(ROWS, "adapter")
 
 
+def test_settings_that_peft_passes_over_change_nothing(model):
+    network = trained(causal(model), target_modules=["q_proj"])
+    edit_config(loftq_config={"loftq_bits": 4}, merge_weights=True)
+    assert_close(tokenmill.logprobs(ROWS, "adapter"), whole_forward(network, model, ROWS))
+
+
 def test_an_adapter_of_another_architecture_is_refused(small):
     trained(causal(small("phi3")), target_modules=["qkv_proj"])
     edit_config(base_model_name_or_path=small())

@@ -1,5 +1,6 @@
 """No part of a checkpoint is left out in silence, and no two versions of one are mixed."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from binary import BINARY, write_rows
 from checkpoints import random_pairs
 from helpers import altered, assert_close, rows
 from peer import Peer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tokenmill
 
@@ -137,9 +138,21 @@ def test_a_tied_table_that_is_saved_as_the_head_alone(small, architecture):
     assert_close(tokenmill.logprobs(ROWS, altered(model, tensors=as_head)), Peer("logprobs", model).run(ROWS))
 
 
-def test_a_config_that_names_other_weights_is_refused(model):
-    with pytest.raises(tokenmill.Error, match="transformers_weights"):
-        tokenmill.embed(ROWS, altered(model, lambda config: config | {"transformers_weights": "ema.safetensors"}))
+@pytest.mark.parametrize("name", ["ema.safetensors", "model.safetensors.index.json"])
+def test_the_weights_that_a_config_names_win_over_the_usual_file(model, name):
+    folder = altered(model, lambda config: config | {"transformers_weights": name})
+    with pytest.raises(tokenmill.Error, match=name):
+        tokenmill.embed(ROWS, folder)
+    others = {key: tensor.flip(0) for key, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(others, folder / "ema.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(others, "ema.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_close(tokenmill.logprobs(ROWS, folder), Peer("logprobs", folder).run(ROWS))
+
+
+def test_a_config_that_names_other_configs_is_refused(model):
+    with pytest.raises(tokenmill.Error, match="configuration_files"):
+        tokenmill.embed(ROWS, altered(model, lambda config: config | {"configuration_files": ["config.4.0.0.json"]}))
 
 
 def test_a_body_that_is_saved_under_two_names_must_be_the_same_body(small):

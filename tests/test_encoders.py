@@ -12,6 +12,7 @@ import torch
 import transformers
 from binary import write_rows
 from helpers import altered, assert_close, chat, reasons, rows
+from safetensors.torch import load_file
 
 import tokenmill
 
@@ -20,7 +21,8 @@ DOCUMENTS = [{"text": text} for text in TEXTS]
 PAIRS = [{"prompt": TEXTS[a], "chosen": TEXTS[b], "rejected": TEXTS[6]} for a, b in [(0, 1), (3, 4), (6, 2)]]
 OWN_POSITIONS = {"pos_att_type": ["c2p", "p2c"], "share_att_key": False, "position_buckets": -1, "type_vocab_size": 2}
 OWN_POSITIONS |= {"position_biased_input": True, "norm_rel_ebd": "none"}
-BIASED = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_pooling": "cls"}
+BIASED = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_bias": True}
+BIASED |= {"classifier_pooling": "cls"}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +73,7 @@ def bert(word_piece):
     ("architecture", "settings"),
     [
         ("modernbert", {"is_causal": False, "sliding_window": 3, "num_key_value_heads": 1}),
+        ("modernbert", {"layer_types": None, "global_attn_every_n_layers": 1, "local_attention": -1}),
         ("deberta-v2", {"pos_att_type": "P2C | c2p"}),
         ("deberta-v2", {"pos_att_type": ["P2C", "c2p"]}),
         ("deberta-v2", {"pos_att_type": "p2c"}),
@@ -111,6 +114,37 @@ def test_shards_with_and_without_token_types_do_not_merge(bert):
     tokenmill.score(pairs, bert, shard="2/2", out="out.jsonl")
     with pytest.raises(tokenmill.Error, match="token types"):
         tokenmill.merge(sorted(Path().glob("out-*.jsonl")), out="all.jsonl")
+
+
+def test_a_null_local_theta_is_the_global_one_as_in_transformers_4(word_piece):
+    folder = checkpoints.save(checkpoints.small_encoder("modernbert"), "model", word_piece)
+    thetas = {"rope_parameters": None, "global_rope_theta": 50, "local_rope_theta": 50}
+    spelled_out = altered(folder, lambda config: config | thetas)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(spelled_out)
+    logits = [forward(network, word_piece, text)[0] for text in TEXTS]
+    with_null = altered(spelled_out, lambda config: config | {"local_rope_theta": None})
+    assert_close(tokenmill.score(DOCUMENTS, with_null), {"scores": torch.stack(logits)[:, None]})
+
+
+@pytest.mark.parametrize("architecture", checkpoints.ENCODERS)
+def test_a_head_that_lacks_a_bias_is_refused(word_piece, architecture):
+    folder = checkpoints.save(checkpoints.small_encoder(architecture), "model", word_piece)
+    biases = [name for name in load_file(f"{folder}/model.safetensors") if re.search(r"(classifier|pooler).*bias", name)]
+    assert biases
+    for bias in biases:
+        damaged = altered(folder, tensors=lambda tensors, gone=bias: {k: v for k, v in tensors.items() if k != gone})
+        with pytest.raises(tokenmill.Error, match=f"`{bias}` is missing"):
+            tokenmill.score(DOCUMENTS, damaged)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"classifier_pooling": "last"}, "`classifier_pooling` is `last`"), ({"classifier_bias": False}, "head.dense.bias")],
+)
+def test_a_head_that_its_config_does_not_describe_is_refused(word_piece, settings, message):
+    folder = checkpoints.save(checkpoints.small_encoder("modernbert", **BIASED), "model", word_piece)
+    with pytest.raises(tokenmill.Error, match=message):
+        tokenmill.score(DOCUMENTS, altered(folder, lambda config: config | settings))
 
 
 def test_distances_that_would_divide_by_zero_are_refused(word_piece):

@@ -56,6 +56,13 @@ def test_gemma4_embeds_a_placeholder_as_the_pad_token(model, tokenizer, key, eng
     assert_close(tokenmill.logprobs(ROWS, folder, engine=engine), whole_forward(network, model, ROWS))
 
 
+def test_a_text_tower_is_of_its_wrappers_family_whatever_type_it_names(model):
+    folder = checkpoints.save(multimodal("gemma3"), "model")
+    folder = altered(folder, lambda config: config | {"text_config": config["text_config"] | {"model_type": "gemma3"}})
+    network = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    assert_close(tokenmill.logprobs(ROWS, folder), whole_forward(network, model, ROWS))
+
+
 def test_a_nested_mistral_has_its_window_in_every_layer(model):
     text = checkpoints.small_config("mistral").to_dict()
     text["layer_types"] = ["full_attention"] * text["num_hidden_layers"]
@@ -129,6 +136,21 @@ def test_narrow_weights_give_the_values_of_the_widened_ones(small, architecture,
     sizes = {"hidden_size": 96, "intermediate_size": 64} if architecture == "gpt_oss" else {}
     narrow, wide = narrowed(small(architecture, **sizes))
     assert rows(tokenmill.logprobs(ROWS, narrow, dtype=dtype)) == rows(tokenmill.logprobs(ROWS, wide, dtype=dtype))
+
+
+def test_fp8_blocks_that_do_not_divide_a_matrix_have_the_default_size(small):
+    narrow, wide = fp8(small("qwen3", intermediate_size=192), [128, 128])
+    unsized = altered(narrow, lambda config: config | {"quantization_config": {"quant_method": "fp8"}})
+    assert rows(tokenmill.logprobs(ROWS, unsized, dtype="f32")) == rows(tokenmill.logprobs(ROWS, wide))
+
+
+def test_fp8_settings_within_the_text_config():
+    def nested(config):
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+        return config
+
+    narrow, wide = fp8(checkpoints.save(multimodal("gemma3"), "model"), [48, 48])
+    assert rows(tokenmill.logprobs(ROWS, altered(narrow, nested), dtype="f32")) == rows(tokenmill.logprobs(ROWS, wide))
 
 
 def test_compressed_tensors_in_their_naive_format(small):

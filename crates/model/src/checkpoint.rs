@@ -9,7 +9,7 @@ use tokenmill_hub::Repo;
 use tokenmill_kernels::Float;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::families::Architecture;
 use crate::modules::{Module, Stored, body_modules};
 use crate::spec::{FeedForward, KeySource, LinearSpec, Mixer, ModelSpec};
@@ -56,8 +56,8 @@ impl Checkpoint {
         let mut architecture = Architecture::of(&config).map_err(config_fault)?;
         let spec = &mut architecture.spec;
         let quantization = Quantization::parse(&config).map_err(config_fault)?;
-        refuse_other_weights_file(&config).map_err(config_fault)?;
-        let mut weights = WeightSource::open(repo, quantization, &spec.other_modules)?;
+        let named_file: Option<String> = config.get("transformers_weights").map_err(config_fault)?;
+        let mut weights = WeightSource::open(repo, named_file.as_deref(), quantization, &spec.other_modules)?;
         if spec.ties_lm_head && body_prefixes(&weights, spec).is_empty() {
             let first_layer = spec.layer_prefix("", 0);
             let prefix = weights.names().find_map(|name| Some(name.split_once(&first_layer)?.0)).unwrap_or_default();
@@ -312,15 +312,6 @@ pub fn encoder_length(repo: &Repo) -> Option<usize> {
     let config = Config::parse(&repo.read("config.json").ok()?).ok()?;
     let spec = Architecture::of(&config).ok()?.spec;
     spec.encoder.is_some().then(|| spec.context.min(spec.hard_limit().unwrap_or(usize::MAX)))
-}
-
-fn refuse_other_weights_file(config: &Config) -> config::Result<()> {
-    match config.get::<String>("transformers_weights")? {
-        Some(file) if file.trim_end_matches(".index.json") != "model.safetensors" => {
-            Err(format!("`transformers_weights` is `{file}`, which is not supported. Name that file model.safetensors"))
-        }
-        _ => Ok(()),
-    }
 }
 
 fn choose_expert_layouts(spec: &mut ModelSpec, weights: &WeightSource, prefix: &str) {

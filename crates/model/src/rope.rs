@@ -179,7 +179,9 @@ impl RopeParameters {
         };
         let mut low = pair_with(self.nonzero("beta_fast")?.unwrap_or(32.0));
         let mut high = pair_with(self.nonzero("beta_slow")?.unwrap_or(1.0));
-        if self.own.flag("truncate")? || !self.own.fields.contains_key("truncate") {
+        // Null turns it off.
+        let truncates = if self.own.fields.contains_key("truncate") { self.own.flag("truncate")? } else { true };
+        if truncates {
             low = low.floor();
             high = high.ceil();
         }

@@ -3,7 +3,8 @@
 use super::blocks::{Blocks, Family};
 use crate::config::{Config, Result};
 use crate::spec::{
-    EncoderSpec, HeadActivation, HeadStep, LayerSpec, LinearSpec, MlpSpec, ModelSpec, NormKind, Sublayer, TableSpec,
+    Bias, EncoderSpec, HeadActivation, HeadStep, LayerSpec, LinearSpec, MlpSpec, ModelSpec, NormKind, Sublayer,
+    TableSpec,
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -37,9 +38,9 @@ pub(super) const NAMES: Names = Names {
 
 fn spec(config: &Config) -> Result<ModelSpec> {
     let classifier = vec![
-        HeadStep::DenseInBody("pooler.dense"),
+        HeadStep::DenseInBody("pooler.dense", Bias::Present),
         HeadStep::Activation(HeadActivation::Tanh),
-        HeadStep::Dense("classifier"),
+        HeadStep::Dense("classifier", Bias::Present),
     ];
     // The heads that it was pretrained with.
     Ok(ModelSpec { other_modules: vec!["cls"], ..encoder(config, NAMES, classifier)? })

@@ -30,6 +30,20 @@ pub(super) const JOINED_EXPERTS: ExpertLayout = ExpertLayout {
     storage: ExpertStorage::Stacked { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
 };
 
+/// The config's keys for a mixture's sizes.
+#[derive(Clone, Copy)]
+pub(super) struct ExpertKeys {
+    pub count: &'static str,
+    pub top_k: &'static str,
+    pub width: &'static str,
+}
+
+impl ExpertKeys {
+    pub const MIXTRAL: Self =
+        Self { count: "num_local_experts", top_k: "num_experts_per_tok", width: "intermediate_size" };
+    pub const QWEN: Self = Self { count: "num_experts", top_k: "num_experts_per_tok", width: "moe_intermediate_size" };
+}
+
 pub(super) struct Family {
     pub model_type: &'static str,
     /// What the names of its classes start with in transformers.
@@ -132,14 +146,14 @@ impl<'a> Blocks<'a> {
         })
     }
 
-    /// Experts whose weights are a softmax over the chosen ones. The keys are those of their count, of how many are
-    /// chosen, and of their width.
+    /// Experts whose weights are a softmax over the chosen ones.
     pub fn experts(
         &self,
-        [count_key, top_k_key, width_key]: [&str; 3],
+        keys: ExpertKeys,
         activation: Activation,
         layouts: &'static [ExpertLayout],
     ) -> Result<ExpertsSpec> {
+        let ExpertKeys { count: count_key, top_k: top_k_key, width: width_key } = keys;
         let count = self.config.size(count_key)?;
         let top_k = self.config.size(top_k_key)?;
         if top_k > count {

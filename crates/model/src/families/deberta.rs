@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::bert::{self, Names};
 use super::blocks::{Blocks, Family};
 use crate::config::{Config, Result};
-use crate::spec::{AttentionSpec, HeadStep, LinearSpec, Mixer, ModelSpec, NormKind, RelativeSpec, TableSpec};
+use crate::spec::{AttentionSpec, Bias, HeadStep, LinearSpec, Mixer, ModelSpec, NormKind, RelativeSpec, TableSpec};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "deberta-v2",
@@ -38,9 +38,9 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         return Err("`embedding_size` is not `hidden_size`, which is not supported".into());
     }
     let classifier = vec![
-        HeadStep::Dense("pooler.dense"),
+        HeadStep::Dense("pooler.dense", Bias::Present),
         blocks.head_activation("pooler_hidden_act")?,
-        HeadStep::Dense("classifier"),
+        HeadStep::Dense("classifier", Bias::Present),
     ];
     let mut model = bert::encoder(config, NAMES, classifier)?;
     model.other_modules = vec!["cls", "lm_predictions", "mask_predictions"];

@@ -3,7 +3,7 @@
 use super::bert::{self, Names};
 use super::blocks::Family;
 use crate::config::{Config, Result};
-use crate::spec::{HeadActivation, HeadStep, ModelSpec};
+use crate::spec::{Bias, HeadActivation, HeadStep, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "distilbert",
@@ -36,9 +36,9 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         .without(&["hidden_act", "intermediate_size", "layer_norm_eps", "type_vocab_size"])
         .with_aliases(&ALIASES);
     let classifier = vec![
-        HeadStep::Dense("pre_classifier"),
+        HeadStep::Dense("pre_classifier", Bias::Present),
         HeadStep::Activation(HeadActivation::Relu),
-        HeadStep::Dense("classifier"),
+        HeadStep::Dense("classifier", Bias::Present),
     ];
     let other_modules = vec!["vocab_transform", "vocab_layer_norm", "vocab_projector"];
     Ok(ModelSpec { other_modules, ..bert::encoder(&config, NAMES, classifier)? })

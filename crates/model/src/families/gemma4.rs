@@ -6,7 +6,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use serde_json::{Map, Value};
 
-use super::blocks::{Blocks, Family};
+use super::blocks::{Blocks, ExpertKeys, Family};
 use crate::config::{Config, Result};
 use crate::rope::RopeParameters;
 use crate::spec::{
@@ -131,7 +131,7 @@ fn attention(config: &Config, slides: bool, key_source: KeySource) -> Result<Att
 }
 
 fn add_experts(blocks: &Blocks, layer: &mut LayerSpec) -> Result<()> {
-    let keys = ["num_experts", "top_k_experts", "moe_intermediate_size"];
+    let keys = ExpertKeys { top_k: "top_k_experts", ..ExpertKeys::QWEN };
     let mut experts = blocks.experts(keys, blocks.activation("hidden_activation")?, LAYOUTS)?;
     experts.router_norm = Some(NormSpec { kind: NormKind::RmsOverRootWidth, ..blocks.norm("router.scale") });
     experts.expert_scales = Some("router.per_expert_scale");

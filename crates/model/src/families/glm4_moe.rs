@@ -2,7 +2,7 @@
 
 use tokenmill_kernels::{RouterScores, Routing};
 
-use super::blocks::{Blocks, EXPERT_LAYOUTS, Family};
+use super::blocks::{Blocks, EXPERT_LAYOUTS, ExpertKeys, Family};
 use crate::config::{Config, Result};
 use crate::spec::{ExpertsSpec, ModelSpec};
 
@@ -41,7 +41,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
 }
 
 fn experts(config: &Config, blocks: &Blocks) -> Result<ExpertsSpec> {
-    let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
+    let keys = ExpertKeys { count: "n_routed_experts", ..ExpertKeys::QWEN };
     let experts = blocks.experts(keys, blocks.activation("hidden_act")?, EXPERT_LAYOUTS)?;
     let top_k = experts.routing.top_k;
     let groups = config.size("n_group")?;

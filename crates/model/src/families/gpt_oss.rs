@@ -2,7 +2,7 @@
 
 use tokenmill_kernels::Activation;
 
-use super::blocks::{Blocks, Family};
+use super::blocks::{Blocks, ExpertKeys, Family};
 use crate::config::{Config, Result};
 use crate::spec::{ExpertLayout, ExpertStorage, ExpertsSpec, ModelSpec};
 
@@ -32,8 +32,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
         let mut attention = blocks.attention(config.flag("attention_bias")?)?;
         attention.sinks = Some("self_attn.sinks");
         attention.scores.window = blocks.window(index, index % 2 == 0)?;
-        let keys = ["num_local_experts", "num_experts_per_tok", "intermediate_size"];
-        let experts = ExpertsSpec { has_bias: true, ..blocks.experts(keys, activation, LAYOUTS)? };
+        let experts = ExpertsSpec { has_bias: true, ..blocks.experts(ExpertKeys::MIXTRAL, activation, LAYOUTS)? };
         Ok(blocks.pre_norm_layer(attention, experts))
     })
 }

@@ -1,6 +1,6 @@
 //! Granite: Llama with multipliers on the embeddings, the attention scores, each sublayer's output and the logits.
 
-use super::blocks::{Blocks, Family};
+use super::blocks::{Blocks, ExpertKeys, Family};
 use crate::config::{Config, Result};
 use crate::spec::{ExpertLayout, ExpertStorage, FeedForward, ModelSpec};
 
@@ -38,8 +38,7 @@ fn dense(config: &Config) -> Result<ModelSpec> {
 
 fn mixture(config: &Config) -> Result<ModelSpec> {
     let blocks = Blocks::with_rms_norm(config)?;
-    let keys = ["num_local_experts", "num_experts_per_tok", "intermediate_size"];
-    spec(config, &blocks, blocks.experts(keys, blocks.activation("hidden_act")?, LAYOUTS)?.into())
+    spec(config, &blocks, blocks.experts(ExpertKeys::MIXTRAL, blocks.activation("hidden_act")?, LAYOUTS)?.into())
 }
 
 fn spec(config: &Config, blocks: &Blocks, feed_forward: FeedForward) -> Result<ModelSpec> {

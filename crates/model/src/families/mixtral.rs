@@ -1,6 +1,6 @@
 //! Mixtral: Mistral with a mixture of experts in each layer.
 
-use super::blocks::{Blocks, Family, JOINED_EXPERTS};
+use super::blocks::{Blocks, ExpertKeys, Family, JOINED_EXPERTS};
 use crate::config::{Config, Result};
 use crate::spec::{ExpertLayout, ExpertStorage, ModelSpec};
 
@@ -32,7 +32,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     blocks.model(|_| {
         let mut attention = blocks.attention(false)?;
         attention.scores.window = blocks.window_if(true)?;
-        let keys = ["num_local_experts", "num_experts_per_tok", "intermediate_size"];
-        Ok(blocks.pre_norm_layer(attention, blocks.experts(keys, blocks.activation("hidden_act")?, LAYOUTS)?))
+        Ok(blocks
+            .pre_norm_layer(attention, blocks.experts(ExpertKeys::MIXTRAL, blocks.activation("hidden_act")?, LAYOUTS)?))
     })
 }

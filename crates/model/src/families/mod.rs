@@ -90,6 +90,9 @@ pub(crate) struct Architecture {
 
 impl Architecture {
     pub fn of(config: &Config) -> Result<Self> {
+        if config.fields.contains_key("configuration_files") {
+            return Err("`configuration_files` is not supported. Save the one to use as config.json, without it".into());
+        }
         let model_type: String = config.require("model_type")?;
         let Some(multimodal) = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type) else {
             return Self::of_text_model(config);

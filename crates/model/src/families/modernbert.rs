@@ -3,7 +3,7 @@
 use super::blocks::{Blocks, Family};
 use crate::config::{Config, Result};
 use crate::rope::RopeParameters;
-use crate::spec::{EncoderSpec, HeadStep, LayerSpec, LinearSpec, MlpSpec, ModelSpec, NormKind, Sublayer};
+use crate::spec::{Bias, EncoderSpec, HeadStep, LayerSpec, LinearSpec, MlpSpec, ModelSpec, NormKind, Sublayer};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "modernbert",
@@ -29,14 +29,19 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     model.final_norm = Some(blocks.norm("final_norm"));
     model.ties_lm_head = false;
     model.other_modules = vec!["decoder"];
+    let bias = if config.flag("classifier_bias")? { Bias::Present } else { Bias::Absent };
     let classifier = vec![
-        HeadStep::Dense("head.dense"),
+        HeadStep::Dense("head.dense", bias),
         blocks.head_activation("classifier_activation")?,
         HeadStep::Norm(blocks.norm("head.norm")),
-        HeadStep::Dense("classifier"),
+        HeadStep::Dense("classifier", Bias::Present),
     ];
-    model.encoder =
-        Some(EncoderSpec { classifier, pools_by_mean: config.require::<String>("classifier_pooling")? == "mean" });
+    let pools_by_mean = match config.require::<String>("classifier_pooling")?.as_str() {
+        "cls" => false,
+        "mean" => true,
+        other => return Err(format!("`classifier_pooling` is `{other}`, which is not supported")),
+    };
+    model.encoder = Some(EncoderSpec { classifier, pools_by_mean });
     Ok(model)
 }
 
@@ -44,7 +49,10 @@ fn layer(config: &Config, blocks: &Blocks, index: usize) -> Result<LayerSpec> {
     let hidden = blocks.hidden;
     let has_bias = config.flag("attention_bias")?;
     let slides = blocks.slides(index, !index.is_multiple_of(config.size("global_attn_every_n_layers")?))?;
-    let theta = config.require(if slides { "local_rope_theta" } else { "global_rope_theta" })?;
+    let mut theta = config.require("global_rope_theta")?;
+    if slides {
+        theta = config.nullable("local_rope_theta")?.unwrap_or(theta);
+    }
     let mut attention = blocks.attention_without_rope(has_bias)?;
     let width = attention.query.outputs;
     [attention.query, attention.key, attention.value] =
@@ -52,8 +60,10 @@ fn layer(config: &Config, blocks: &Blocks, index: usize) -> Result<LayerSpec> {
     attention.output.name = "attn.Wo".into();
     attention.rope = Some(RopeParameters::of_layer(config, slides, theta)?.whole(attention.head_dim)?);
     attention.scores.is_causal = false;
-    let reach = config.get("sliding_window")?.unwrap_or(config.size("local_attention")? / 2);
-    attention.scores.window = slides.then_some(reach.saturating_add(1));
+    if slides {
+        let reach = config.get("sliding_window")?.unwrap_or(config.size("local_attention")? / 2);
+        attention.scores.window = Some(reach.saturating_add(1));
+    }
 
     let has_bias = config.flag("mlp_bias")?;
     let intermediate = config.size("intermediate_size")?;

@@ -5,8 +5,9 @@ use crate::config::{Config, Result};
 
 pub(super) struct Multimodal {
     pub model_type: &'static str,
-    /// That of the text model, where its own config names none.
     text_type: &'static str,
+    /// Whether the text model's own config may name another type.
+    takes_any_text_model: bool,
     ties_by_default: bool,
     pub other_modules: &'static [&'static str],
     /// The text model's keys that transformers does not apply here.
@@ -18,6 +19,7 @@ pub(super) struct Multimodal {
 const PLAIN: Multimodal = Multimodal {
     model_type: "",
     text_type: "",
+    takes_any_text_model: false,
     ties_by_default: true,
     other_modules: &["vision_tower", "multi_modal_projector"],
     unread_keys: &[],
@@ -36,12 +38,15 @@ pub(super) const MULTIMODAL: [Multimodal; 5] = [
     },
     Multimodal { model_type: "qwen3_5", text_type: "qwen3_5_text", ..QWEN },
     Multimodal { model_type: "qwen3_5_moe", text_type: "qwen3_5_moe_text", ..QWEN },
-    Multimodal { model_type: "mistral3", text_type: "mistral", ..PLAIN },
+    Multimodal { model_type: "mistral3", text_type: "mistral", takes_any_text_model: true, ..PLAIN },
 ];
 
 impl Multimodal {
     pub fn text_config(&self, config: &Config) -> Result<Config> {
         let mut text = Config::new(config.require("text_config")?).without(self.unread_keys);
+        if !self.takes_any_text_model {
+            text.fields.remove("model_type");
+        }
         text.fields.entry("model_type").or_insert(self.text_type.into());
         // Only at the top of a config does transformers take a Mistral with `layer_types` for a Ministral.
         if text.fields["model_type"] == mistral::FAMILY.model_type {

@@ -1,6 +1,6 @@
 //! Qwen3's mixtures of experts.
 
-use super::blocks::{Blocks, EXPERT_LAYOUTS, Family};
+use super::blocks::{Blocks, EXPERT_LAYOUTS, ExpertKeys, Family};
 use crate::config::{Config, Result};
 use crate::spec::{ExpertsSpec, ModelSpec};
 
@@ -37,8 +37,7 @@ pub(super) fn is_sparse(config: &Config, layer: usize) -> Result<bool> {
 }
 
 pub(super) fn experts(blocks: &Blocks, normalizes: bool) -> Result<ExpertsSpec> {
-    let keys = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
-    let mut experts = blocks.experts(keys, blocks.activation("hidden_act")?, EXPERT_LAYOUTS)?;
+    let mut experts = blocks.experts(ExpertKeys::QWEN, blocks.activation("hidden_act")?, EXPERT_LAYOUTS)?;
     experts.routing.normalizes = normalizes;
     Ok(experts)
 }

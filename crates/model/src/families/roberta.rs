@@ -3,7 +3,7 @@
 use super::bert;
 use super::blocks::Family;
 use crate::config::{Config, Result};
-use crate::spec::{HeadActivation, HeadStep, ModelSpec};
+use crate::spec::{Bias, HeadActivation, HeadStep, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "roberta",
@@ -19,9 +19,9 @@ pub(super) const XLM_FAMILY: Family = Family { model_type: "xlm-roberta", class:
 
 fn spec(config: &Config) -> Result<ModelSpec> {
     let classifier = vec![
-        HeadStep::Dense("classifier.dense"),
+        HeadStep::Dense("classifier.dense", Bias::Present),
         HeadStep::Activation(HeadActivation::Tanh),
-        HeadStep::Dense("classifier.out_proj"),
+        HeadStep::Dense("classifier.out_proj", Bias::Present),
     ];
     let mut model = bert::encoder(config, bert::NAMES, classifier)?;
     model.unpositioned_token = Some(config.require("pad_token_id")?);

@@ -3,6 +3,7 @@
 use super::HeadReader;
 use super::stack::{Dense, dot};
 use crate::Result;
+use crate::spec::Bias;
 
 /// ArmoRM's objectives, in the order of its `regression_layer`.
 const ARMO_OBJECTIVES: [&str; 19] = [
@@ -49,12 +50,12 @@ impl Mixture {
         let config = &checkpoint.config;
         let fault = |cause: String| checkpoint.weights.fault(cause);
         let hidden = checkpoint.spec().hidden;
-        let regression = reader.dense("regression_layer", hidden)?;
+        let regression = reader.dense("regression_layer", hidden, Bias::AsStored)?;
         let objectives = regression.outputs();
         let mut gate: Vec<Dense> = Vec::new();
         for index in 0..=config.get("gating_n_hidden").map_err(fault)?.unwrap_or(3usize) {
             let inputs = gate.last().map_or(hidden, Dense::outputs);
-            gate.push(reader.dense(&format!("gating.layers.{index}"), inputs)?);
+            gate.push(reader.dense(&format!("gating.layers.{index}"), inputs, Bias::AsStored)?);
         }
         if gate.last().map(Dense::outputs) != Some(objectives) {
             return Err(fault(format!(

@@ -9,7 +9,7 @@ pub use mixture::{Mixture, MixtureOutput};
 use stack::Dense;
 pub use stack::Stack;
 
-use crate::spec::{HeadActivation, HeadStep};
+use crate::spec::{Bias, HeadActivation, HeadStep, LinearSpec};
 use crate::{Checkpoint, Result};
 
 /// The modules of the reward heads that are known, whether or not they can be run.
@@ -18,13 +18,17 @@ pub(crate) const REWARD_MODULES: [&str; 8] =
 
 /// A decoder's heads, each known by its last module.
 const DECODER_HEADS: [&[HeadStep]; 5] = [
-    &[HeadStep::Dense("score")],
+    &[HeadStep::Dense("score", Bias::AsStored)],
     // Qwen's reward models.
-    &[HeadStep::Dense("score.0"), HeadStep::Activation(HeadActivation::Relu), HeadStep::Dense("score.2")],
+    &[
+        HeadStep::Dense("score.0", Bias::AsStored),
+        HeadStep::Activation(HeadActivation::Relu),
+        HeadStep::Dense("score.2", Bias::AsStored),
+    ],
     // Starling's, TRL's and OpenRLHF's.
-    &[HeadStep::Dense("v_head")],
-    &[HeadStep::Dense("v_head.summary")],
-    &[HeadStep::Dense("value_head")],
+    &[HeadStep::Dense("v_head", Bias::AsStored)],
+    &[HeadStep::Dense("v_head.summary", Bias::AsStored)],
+    &[HeadStep::Dense("value_head", Bias::AsStored)],
 ];
 
 const TOKEN_CLASSIFIERS: [&str; 2] = ["ForTokenClassification", "ForProcessRewardModel"];
@@ -105,10 +109,14 @@ impl HeadReader<'_> {
     }
 
     /// A linear layer with as many outputs as the checkpoint gives it.
-    fn dense(&mut self, name: &str, inputs: usize) -> Result<Dense> {
+    fn dense(&mut self, name: &str, inputs: usize, bias: Bias) -> Result<Dense> {
         let weights = &self.checkpoint.weights;
         let outputs = weights.shape(&format!("{name}.weight")).and_then(<[_]>::first).map_or(1, |&rows| rows.max(1));
-        let spec = self.checkpoint.head(name, outputs, inputs);
+        let spec = match bias {
+            Bias::Present => LinearSpec::new(name, outputs, inputs, true),
+            Bias::Absent => LinearSpec::new(name, outputs, inputs, false),
+            Bias::AsStored => self.checkpoint.head(name, outputs, inputs),
+        };
         self.taken.extend(weights.check_linear(&spec)?);
         let linear = weights.linear(&spec)?;
         let mut weight = vec![0.0; outputs * inputs];

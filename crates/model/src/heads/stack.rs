@@ -31,9 +31,9 @@ impl Stack {
                     reader.taken.extend(norm.weight_name().into_iter().chain(norm.bias_name()));
                     Step::LayerNorm(checkpoint.weights.norm("", norm)?)
                 }
-                HeadStep::Dense(_) | HeadStep::DenseInBody(_) => {
-                    let dense =
-                        reader.dense(&spec.module(&checkpoint.prefix).expect("it has parameters"), stack.outputs)?;
+                HeadStep::Dense(_, bias) | HeadStep::DenseInBody(_, bias) => {
+                    let name = spec.module(&checkpoint.prefix).expect("it has parameters");
+                    let dense = reader.dense(&name, stack.outputs, *bias)?;
                     stack.outputs = dense.outputs();
                     Step::Dense(dense)
                 }

@@ -13,11 +13,19 @@ pub(crate) struct EncoderSpec {
 #[derive(Clone, Debug)]
 pub(crate) enum HeadStep {
     /// A linear layer, with as many outputs as the checkpoint gives it.
-    Dense(&'static str),
+    Dense(&'static str, Bias),
     /// The same, where its name follows the body's prefix.
-    DenseInBody(&'static str),
+    DenseInBody(&'static str, Bias),
     Activation(HeadActivation),
     Norm(NormSpec),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Bias {
+    Present,
+    Absent,
+    /// For a head that is known by its tensors alone.
+    AsStored,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,8 +40,8 @@ impl HeadStep {
     /// The full name of its module, if it has parameters.
     pub fn module(&self, prefix: &str) -> Option<String> {
         match self {
-            Self::Dense(name) => Some((*name).into()),
-            Self::DenseInBody(name) => Some(format!("{prefix}{name}")),
+            Self::Dense(name, _) => Some((*name).into()),
+            Self::DenseInBody(name, _) => Some(format!("{prefix}{name}")),
             Self::Norm(norm) => Some(norm.name.into()),
             Self::Activation(_) => None,
         }

@@ -7,7 +7,7 @@ mod mixers;
 mod tensors;
 
 pub(crate) use feed_forward::{ExpertLayout, ExpertStorage, ExpertsSpec, FeedForward, MlpSpec};
-pub(crate) use heads::{EncoderSpec, HeadActivation, HeadStep};
+pub(crate) use heads::{Bias, EncoderSpec, HeadActivation, HeadStep};
 pub(crate) use mixers::{AttentionSpec, DeltaNetSpec, KeySource, Mixer, RelativeSpec};
 pub(crate) use tensors::{LinearSpec, NormKind, NormSpec, RowSlice, Storage, TableSpec};
 use tokenmill_kernels::{Activation, Logits};

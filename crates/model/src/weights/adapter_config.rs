@@ -16,9 +16,10 @@ pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 
 /// The keys that are applied, or that the tensors show, or that matter only in training. Any other must be unset.
 const UNDERSTOOD_KEYS: &str = "alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
-    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
-    lora_dropout megatron_core modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision \
-    runtime_config target_modules target_parameters task_type trainable_token_indices use_dora use_rslora";
+    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config \
+    lora_alpha lora_dropout megatron_core merge_weights modules_to_save peft_type peft_version qalora_group_size r \
+    rank_pattern revision runtime_config target_modules target_parameters task_type trainable_token_indices use_dora \
+    use_rslora";
 /// The other ways to initialise an adapter change the base weights, as PEFT loads it too.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// PEFT heeds `ensure_weight_tying` only where the config names one of these.

@@ -33,7 +33,9 @@ use crate::spec::{LinearSpec, NormKind, NormSpec, Storage};
 use crate::{Error, Result};
 
 const PICKLE_FILE: &str = "pytorch_model.bin";
-const WEIGHT_FILES: [&str; 2] = ["model.safetensors", PICKLE_FILE];
+/// In the order in which transformers looks for them.
+const WEIGHT_FILES: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", PICKLE_FILE, "pytorch_model.bin.index.json"];
 /// LLaMA-Factory saves a reward model's head apart, beside its weights or its adapter.
 const VALUE_HEAD_FILES: [&str; 2] = ["value_head.safetensors", "value_head.bin"];
 const MAX_VALUE_HEAD_BYTES: u64 = 1 << 20;
@@ -67,8 +69,13 @@ impl Share {
 
 impl WeightSource {
     /// Reads the headers. A safetensors file that is not yet downloaded stays so. Tensors within `other_modules` are
-    /// left out, and so are the files that hold nothing else.
-    pub fn open(repo: Arc<Repo>, quantization: Quantization, other_modules: &[&str]) -> Result<Self> {
+    /// left out, and so are the files that hold nothing else. `named_file` takes the place of the usual file or index.
+    pub fn open(
+        repo: Arc<Repo>,
+        named_file: Option<&str>,
+        quantization: Quantization,
+        other_modules: &[&str],
+    ) -> Result<Self> {
         if let Some(file) = adapter::WEIGHT_FILES.iter().find(|file| repo.has(file) && !has_adapter(&repo)) {
             return Err(Error::file(&repo, file, "it is a PEFT adapter, and its adapter_config.json is missing"));
         }
@@ -76,7 +83,7 @@ impl WeightSource {
         let mut files = Vec::new();
         let mut tensors = BTreeMap::new();
         let mut stored_names = BTreeMap::new();
-        for name in file_names(&repo, is_wanted)? {
+        for name in file_names(&repo, named_file, is_wanted)? {
             let (file, entries) = WeightFile::read_header(repo.clone(), name)?;
             for (stored, entry) in entries {
                 let name = current_name(&stored);
@@ -357,37 +364,26 @@ fn current_name(name: &str) -> String {
     name.trim_start_matches(DDP_WRAPPER).to_owned()
 }
 
-/// safetensors where a checkpoint has them, else PyTorch's pickles.
-fn file_names(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
+fn file_names(repo: &Repo, named_file: Option<&str>, is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
 
-    for single in WEIGHT_FILES {
-        if repo.has(single) {
-            return Ok([single.into()].into());
-        }
-        let index_name = format!("{single}.index.json");
-        if let Some(text) = repo.read_optional(&index_name)? {
-            let index: Index = serde_json::from_str(&text).map_err(|error| Error::file(repo, &index_name, error))?;
-            return Ok(index
-                .weight_map
-                .into_iter()
-                .filter(|(tensor, _)| is_wanted(tensor))
-                .map(|(_, file)| file)
-                .collect());
-        }
+    let Some(name) = named_file.or_else(|| WEIGHT_FILES.into_iter().find(|name| repo.has(name))) else {
+        let cause = "there are no weights here: no model.safetensors, pytorch_model.bin or index of shards";
+        return Err(Error::checkpoint(repo.name(), cause));
+    };
+    if !name.ends_with(".index.json") {
+        return Ok([name.into()].into());
     }
-    Err(Error::checkpoint(
-        repo.name(),
-        "there are no weights here: no model.safetensors, pytorch_model.bin or index of shards",
-    ))
+    let index: Index = serde_json::from_str(&repo.read(name)?).map_err(|error| Error::file(repo, name, error))?;
+    Ok(index.weight_map.into_iter().filter(|(tensor, _)| is_wanted(tensor)).map(|(_, file)| file).collect())
 }
 
 fn has_weights(repo: &Arc<Repo>) -> Result<bool> {
-    let has_shards = WEIGHT_FILES.iter().any(|single| repo.has(&format!("{single}.index.json")));
-    Ok(has_shards || repo.has(WEIGHT_FILES[0]) || (repo.has(PICKLE_FILE) && !pickle_is_value_head(repo)?))
+    let has_other_file = WEIGHT_FILES.iter().any(|&name| name != PICKLE_FILE && repo.has(name));
+    Ok(has_other_file || (repo.has(PICKLE_FILE) && !pickle_is_value_head(repo)?))
 }
 
 /// Beside an adapter, TRL saves nothing but a value head under the name of a model's weights.

@@ -22,6 +22,7 @@ const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 
 const COMPRESSED_TENSORS: &str = "compressed-tensors";
 const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", COMPRESSED_TENSORS, "mxfp4"];
+const DEFAULT_FP8_BLOCK: [usize; 2] = [128, 128];
 const UNSUPPORTED: &str = "`quantization_config` is not supported";
 
 /// What `quantization_config` says beyond what the tensors show.
@@ -33,7 +34,10 @@ pub(crate) struct Quantization {
 
 impl Quantization {
     pub fn parse(config: &Config) -> config::Result<Self> {
-        let settings = config.section("quantization_config")?;
+        let mut settings = config.section("quantization_config")?;
+        if settings.fields.is_empty() {
+            settings = config.section("text_config")?.section("quantization_config")?;
+        }
         if settings.fields.is_empty() {
             return Ok(Self::default());
         }
@@ -44,6 +48,9 @@ impl Quantization {
                 "{UNSUPPORTED}: it is for `{method}`. FP8 and MXFP4 are read from {}",
                 quoted(METHODS)
             ));
+        }
+        if method == "fp8" {
+            block = block.or(Some(DEFAULT_FP8_BLOCK));
         }
         if method == COMPRESSED_TENSORS {
             let format: String = settings.require("format")?;
