@@ -129,7 +129,9 @@ def test_a_null_local_theta_is_the_global_one_as_in_transformers_4(word_piece):
 @pytest.mark.parametrize("architecture", checkpoints.ENCODERS)
 def test_a_head_that_lacks_a_bias_is_refused(word_piece, architecture):
     folder = checkpoints.save(checkpoints.small_encoder(architecture), "model", word_piece)
-    biases = [name for name in load_file(f"{folder}/model.safetensors") if re.search(r"(classifier|pooler).*bias", name)]
+    biases = [
+        name for name in load_file(f"{folder}/model.safetensors") if re.search(r"(classifier|pooler).*bias", name)
+    ]
     assert biases
     for bias in biases:
         damaged = altered(folder, tensors=lambda tensors, gone=bias: {k: v for k, v in tensors.items() if k != gone})
@@ -139,7 +141,10 @@ def test_a_head_that_lacks_a_bias_is_refused(word_piece, architecture):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"classifier_pooling": "last"}, "`classifier_pooling` is `last`"), ({"classifier_bias": False}, "head.dense.bias")],
+    [
+        ({"classifier_pooling": "last"}, "`classifier_pooling` is `last`"),
+        ({"classifier_bias": False}, "head.dense.bias"),
+    ],
 )
 def test_a_head_that_its_config_does_not_describe_is_refused(word_piece, settings, message):
     folder = checkpoints.save(checkpoints.small_encoder("modernbert", **BIASED), "model", word_piece)

@@ -238,6 +238,36 @@ def test_an_integer_over_64_bits_stays_exact(out):
         assert (found["messages"], str(found["id"])) == (row["messages"], rule["where"]["id"])
 
 
+@pytest.mark.parametrize("values", [["u", "v"], [True, False], [["u"], []], [{"a": 1}, {"a": 2}]])
+@pytest.mark.parametrize("missing", range(3))
+def test_a_nan_among_values_that_are_no_numbers_is_a_null_as_in_pandas(values, missing):
+    column = pd.Series([*values[:missing], math.nan, *values[missing:]], dtype=object)
+    records = pd.DataFrame({"text": list("abc"), "extra": column}).to_dict("records")
+    assert tokenmill.dedup(records).table["extra"].combine_chunks() == pa.array(column)
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out"])
+def test_a_nan_within_a_json_column_is_read_again_and_kept(out):
+    data = [{"messages": [user("NaN"), assistant("a", name=math.nan)], "more": {"x": [math.nan, -math.inf], "y": "a"}}]
+    tokenmill.dedup(data, out=out)
+    assert tokenmill.convert(out).table == tokenmill.convert(data).table
+    tokenmill.dedup(out, out="back.jsonl")
+    (found,) = read_rows("back.jsonl")
+    assert json.dumps({name: found[name] for name in data[0]}) == json.dumps(data[0])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5, 6)],
+        [datetime.datetime(2020, 1, 1), datetime.datetime.fromisoformat("2020-01-01T05:06+09:00")],
+    ],
+)
+def test_times_of_different_kinds_in_a_frame_lose_nothing(times):
+    frame = pd.DataFrame({"text": ["a", "b"], "time": pd.Series(times, dtype=object)})
+    assert tokenmill.convert(frame, keep="time").to_pandas()["time"].tolist() == [time.isoformat() for time in times]
+
+
 def test_a_tables_nan_is_not_made_null():
     source = parquet("a.parquet", text=["a"], x=[math.nan], y=[[{"z": math.inf}]])
     tokenmill.convert(source, keep="x,y", out="out.jsonl")

@@ -190,6 +190,23 @@ def test_what_people_hold_is_taken(pairs):
             tokenmill.convert(data)
 
 
+def test_a_frames_template_arguments_are_rendered_as_they_are(model):
+    arguments = [{"n": 1}, {"n": 2.5}]
+    frame = pd.DataFrame({"messages": [[user("a"), assistant("b")]] * 2, "chat_template_kwargs": arguments})
+    Path("t.jinja").write_text("{{ n }}{% for message in messages %}{{ message.content }}{% endfor %}")
+    for held in (frame, tokenmill.dedup(frame)):
+        result = tokenmill.tokenize(held, model, chat_template="t.jinja", with_text=True, train_on="all")
+        assert result.table["text"].to_pylist() == ["1ab", "2.5ab"]
+
+
+def test_weights_with_labels_go_to_the_datasets_of_those_names():
+    named = {"a": {"text": ["a"]}, "b": {"text": ["b"]}}
+    for weights in ({"b": 3, "a": 1}, pd.Series({"b": 3, "a": 1}), pd.Series([1, 3]), [1, 3]):
+        assert sorted(tokenmill.mix(named, weights=weights, rows=4).table["text"].to_pylist()) == list("abbb")
+    with pytest.raises(tokenmill.UsageError, match=r"`weights` names \['b', 'c'\]"):
+        tokenmill.mix(named, weights=pd.Series({"b": 3, "c": 1}), rows=4)
+
+
 def test_objects_go_into_a_frame_and_out_of_one_unchanged(model):
     def row(identifier, arguments):
         call = {"type": "function", "function": {"name": "pay", "arguments": arguments}}

@@ -349,6 +349,7 @@ def test_a_row_may_be_an_array_of_messages(indent):
         ({"prompt": "q", "chosen": "{'from': 'gpt', 'value': 'a'}", "rejected": "b"}, "Python's repr"),
         ({"id": "a1", "turns": [["q", "a"]]}, "no layout fits"),
         ({"system": "s", "count": 1}, "no layout fits"),
+        ({"query": "q", "response": ""}, "its first rows have nothing in `response`"),
         ({"source": "web", "data": {"exchange": ["a question", "its answer"]}}, "no layout fits"),
         ({"prompt": "q", "completions": ["step 1", "step 2"], "labels": [True, False]}, "no layout fits"),
     ],

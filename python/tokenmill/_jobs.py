@@ -88,10 +88,12 @@ def mix(
 ) -> Result:
     """Several datasets as one, by weight. `data` is a list of them, or a dict whose keys fill the column `source`.
 
-    The part that is held out is the result's `validation`.
+    With a dict, `weights` may be one with the same keys. The part that is held out is the result's `validation`.
     """
     if isinstance(data, Mapping):
         named = list(data.items())
+        if "weights" in keywords:
+            keywords["weights"] = _in_order_of(list(data), keywords["weights"])
     else:
         named = [(each if is_path(each) else f"dataset {index}", each) for index, each in enumerate(each_dataset(data))]
     with _folder_for_rows() as folder:
@@ -146,6 +148,16 @@ def merge(shards: Path | Sequence[Path | Result], **keywords: Unpack[options.Out
 def modules(model: Path, **keywords: Unpack[options.Modules]) -> Result:
     """A checkpoint's modules and shapes, from its headers alone. Print it."""
     return run("modules", None, model, keywords)
+
+
+def _in_order_of(names: list[str], weights: Any) -> Any:
+    """A Series goes by its labels, as a dict does, unless it has only the numbers of its rows."""
+    labels = list(weights.keys()) if hasattr(weights, "keys") else []
+    if set(labels) == set(names):
+        return [weights[name] for name in names]
+    if labels != list(range(len(labels))):
+        raise UsageError(f"`weights` names {labels}, and the datasets are {names}")
+    return weights
 
 
 def _shard_path(shard: Path | Result) -> Path:

@@ -50,7 +50,7 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, object]:
                 plain[name] = [(str(key), _mapped_value(name, item)) for key, item in value.items()]
         elif isinstance(value := _plain(value), list | tuple):
             if value:
-                plain[name] = [_scalar(name, item) for item in value]
+                plain[name] = [_scalar(name, _plain(item)) for item in value]
         elif value is not None:
             plain[name] = _scalar(name, value)
     return plain

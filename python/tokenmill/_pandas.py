@@ -1,6 +1,7 @@
 """Frames of Python objects, to Arrow and back, with tools and their calls unchanged."""
 
 import json
+from datetime import date, datetime
 from typing import Any
 
 import pandas as pd
@@ -10,6 +11,7 @@ EXTENSION_KEY = b"ARROW:extension:name"
 JSON_EXTENSION = "arrow.json"
 # A template writes these objects as they stand: a call's arguments, and a tool's schema.
 TOOL_FIELDS = {"arguments", "args", "input", "parameters", "input_schema", "inputSchema"}
+TEMPLATE_ARGUMENTS = "chat_template_kwargs"
 ROWS_TRIED = 256
 
 
@@ -53,19 +55,29 @@ def _is_unfit_for_arrow(column: pd.Series) -> bool:
         array = pa.array(column)
     except (pa.ArrowException, OverflowError, UnicodeError):
         return True
+    # Arrow takes the kind of the first time for all, and so drops a later one's hour or zone.
+    if pa.types.is_temporal(array.type):
+        return (
+            len({(isinstance(time, datetime), getattr(time, "tzinfo", None) is None) for time in column.dropna()}) > 1
+        )
     # Arrow gives each dict the keys of all, in one order, and makes 5 a float beside 2.5.
-    return _holds_tools(array.type) and _json_texts(pd.Series(array.to_pylist())) != _json_texts(column)
+    is_rendered = _holds_tools(array.type) or str(column.name).lower() == TEMPLATE_ARGUMENTS
+    return is_rendered and _json_texts(pd.Series(array.to_pylist())) != _json_texts(column)
 
 
 def _json_texts(column: pd.Series) -> list[str | None] | None:
     """It is None if a value has no form in JSON."""
-    encoder = json.JSONEncoder(allow_nan=False, default=lambda array: array.tolist())
+    encoder = json.JSONEncoder(allow_nan=False, default=_plain)
     try:
         return [
             None if is_null else encoder.encode(value) for value, is_null in zip(column, column.isna(), strict=True)
         ]
     except (AttributeError, TypeError, ValueError):
         return None
+
+
+def _plain(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date) else value.tolist()
 
 
 def _children(kind: pa.DataType) -> list[pa.Field]:

@@ -139,7 +139,7 @@ class Dedup(Input, Keep, total=False):
 
 
 class Mix(Input, Text, Keep, total=False):
-    weights: Sequence[float]
+    weights: Sequence[float] | Mapping[str, float]
     rows: int
     tokens: int
     holdout: int | str

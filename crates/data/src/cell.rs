@@ -9,6 +9,7 @@ use arrow_schema::{DataType, Field};
 use serde_json::Value;
 use tokenmill_record::json;
 
+use crate::python_json;
 use crate::source::cells;
 
 #[derive(Clone)]
@@ -35,6 +36,11 @@ impl Cell {
         }
     }
 
+    /// Of a value that has become JSON.
+    pub(crate) fn is_nan(&self) -> bool {
+        matches!(self, Self::Literal(text) if text == "NaN")
+    }
+
     pub(crate) fn into_json_text(self) -> String {
         match self.into_json() {
             Self::Json(value) => json::compact(&value),
@@ -55,6 +61,10 @@ fn with_not_finite(field: &Field, array: &dyn Array, row: usize) -> Option<Strin
         with_not_finite(field, array, row).unwrap_or_else(plain)
     };
     let number = match field.data_type() {
+        _ if cells::is_json(field) => {
+            let stored = cells::text(array, row)?;
+            return (python_json::as_nulls(stored) != stored).then(|| stored.into());
+        }
         DataType::Float16 => array.as_primitive::<Float16Type>().value(row).to_f64(),
         DataType::Float32 => array.as_primitive::<Float32Type>().value(row).into(),
         DataType::Float64 => array.as_primitive::<Float64Type>().value(row),

@@ -1,5 +1,6 @@
 //! What Python's `json` writes and a [`Value`] cannot hold: `NaN`, `Infinity` and half a surrogate pair.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use serde_json::value::RawValue;
@@ -12,10 +13,19 @@ use crate::Fields;
 /// The key of an object that stands for a column with a lone surrogate. It is a fault only if the column is used.
 const UNREADABLE: &str = "\0unreadable";
 
-/// A row that is not strictly JSON. `NaN` becomes null, which is what pandas means by it.
+/// `NaN` becomes null, which is what pandas means by it, and so does `Infinity`.
+pub(crate) fn as_nulls(text: &str) -> Cow<'_, str> {
+    if mentions_not_finite(text.as_bytes()) { replace_not_finite(text, |_| "null".into()).into() } else { text.into() }
+}
+
+fn mentions_not_finite(text: &[u8]) -> bool {
+    ["NaN", "Infinity"].iter().any(|word| memchr::memmem::find(text, word.as_bytes()).is_some())
+}
+
+/// A row that is not strictly JSON.
 pub(crate) fn parse(row: &str) -> Option<Fields> {
     let column = |(name, text): (String, &str)| {
-        let value = match json::parse(&replace_not_finite(text, |_| "null".into())) {
+        let value = match json::parse(&as_nulls(text)) {
             Ok(value) => value,
             Err(error) if error.to_string().contains("hex escape") => json!({UNREADABLE: true}),
             Err(_) => return None,
@@ -39,8 +49,7 @@ pub(crate) fn may_have_changed(value: &Value, row: &[u8]) -> bool {
             || value.as_array().is_some_and(|items| items.iter().any(has_null))
             || value.as_object().is_some_and(|fields| fields.values().any(has_null))
     }
-    let mentions = |word: &str| memchr::memmem::find(row, word.as_bytes()).is_some();
-    refuse_unreadable(value).is_err() || has_null(value) && (mentions("NaN") || mentions("Infinity"))
+    refuse_unreadable(value).is_err() || has_null(value) && mentions_not_finite(row)
 }
 
 /// The text of each column that parsing changes.

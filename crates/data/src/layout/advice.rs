@@ -9,7 +9,7 @@ use super::columns::at_path;
 use super::detect::{Detector, is_id, text_bytes};
 use super::messages::{is_bare_message, looks_like_messages};
 use super::spellings::{PROMPTS, Precedence, SPELLINGS, is_layout_column};
-use super::values::{look_up, same_name, unpacked};
+use super::values::{is_blank, look_up, same_name, unpacked};
 use super::{Layout, Mapping, Reader};
 use crate::Fields;
 use crate::fields::column_names;
@@ -312,4 +312,11 @@ fn try_out(guess: Assignments, sample: &[Fields], given: Mapping, layouts: &[Lay
         flags.push(flag("role", &role, meaning.unwrap_or("ROLE")));
     }
     Some(flags.join(" "))
+}
+
+/// Most names count only where their column holds something.
+pub(super) fn note_on_blank_columns(sample: &[Fields]) -> Option<String> {
+    let is_always_blank = |name: &&String| sample.iter().filter_map(|row| row.get(*name)).all(is_blank);
+    let blank = Vec::from_iter(column_names(sample).into_iter().filter(is_always_blank));
+    (!blank.is_empty()).then(|| format!(", and its first rows have nothing in {}", quoted(blank)))
 }

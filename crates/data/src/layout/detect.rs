@@ -76,7 +76,8 @@ impl Reader {
                     advice::refuse_columns_as_one_row(sample).map_err(refuse)?;
                     let advice = advice::working_flags(sample, mapping, layouts).or_else(|| advice::unwrapping(sample));
                     let advice = advice.unwrap_or_else(|| advice::flags_to_fill_in(&detector, layouts));
-                    Err(refuse(format!("no layout fits its columns. {advice}")))
+                    let blank = advice::note_on_blank_columns(sample).unwrap_or_default();
+                    Err(refuse(format!("no layout fits its columns{blank}. {advice}")))
                 }
             },
         }

@@ -59,7 +59,8 @@ impl ColumnType {
         }
         let shape = match cell.into_json() {
             Cell::Json(value) => Shape::of(&value),
-            Cell::Literal(text) if ["NaN", "Infinity", "-Infinity"].contains(&text.as_str()) => Shape::Float,
+            cell if cell.is_nan() => Shape::NotANumber,
+            Cell::Literal(text) if ["Infinity", "-Infinity"].contains(&text.as_str()) => Shape::Float,
             _ => Shape::Json,
         };
         Self { has_untyped_values: is_untyped && shape != Shape::Null, shape, declared }

@@ -70,6 +70,7 @@ fn has_type(cell: &Cell, field: &Field) -> bool {
 fn from_json(field: &FieldRef, cells: impl Iterator<Item = Cell>) -> Result<ArrayRef, ArrowError> {
     let value = |cell: Cell| match cell.into_json() {
         Cell::Json(value) => quote_json(field, value),
+        cell if cell.is_nan() && !field.data_type().is_floating() => Value::Null,
         // Its column is of JSON text, or of floats, whose decoder reads `NaN` from a string.
         literal => literal.into_json_text().into(),
     };

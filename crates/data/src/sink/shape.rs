@@ -17,6 +17,8 @@ const MAX_KEYS: usize = 256;
 pub(super) enum Shape {
     #[default]
     Null,
+    /// A float among numbers. Among other values it is how pandas marks a missing one.
+    NotANumber,
     Bool,
     Integer,
     /// One that a float cannot hold.
@@ -66,6 +68,10 @@ impl Shape {
     pub fn join(self, other: Self) -> Self {
         match (self, other) {
             (Self::Null, shape) | (shape, Self::Null) => shape,
+            (Self::NotANumber, other) | (other, Self::NotANumber) => match other {
+                Self::Integer | Self::LongInteger => other.join(Self::Float),
+                other => other,
+            },
             (Self::Integer, Self::Float) | (Self::Float, Self::Integer) => Self::Float,
             (Self::Integer, Self::LongInteger) | (Self::LongInteger, Self::Integer) => Self::LongInteger,
             (Self::List(a), Self::List(b)) => Self::List(a.join(*b).into()),
@@ -94,7 +100,7 @@ impl Shape {
     pub fn narrow(&mut self, number: &DataType) {
         match (&mut *self, number) {
             (Self::List(item), _) => item.narrow(number),
-            (Self::Integer, DataType::Int8 | DataType::Int32) | (Self::Float, DataType::Float32) => {
+            (Self::Integer, DataType::Int8 | DataType::Int32) | (Self::Float | Self::NotANumber, DataType::Float32) => {
                 *self = Self::Narrow(number.clone());
             }
             _ => {}
@@ -107,7 +113,7 @@ impl Shape {
             Self::Null => field(DataType::Null),
             Self::Bool => field(DataType::Boolean),
             Self::Integer | Self::LongInteger => field(DataType::Int64),
-            Self::Float => field(DataType::Float64),
+            Self::Float | Self::NotANumber => field(DataType::Float64),
             Self::Narrow(data_type) => field(data_type.clone()),
             Self::String => field(DataType::Utf8),
             Self::List(item) => field(DataType::List(item.field("item").into())),

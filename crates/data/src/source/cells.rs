@@ -11,8 +11,8 @@ use arrow_schema::{DataType, Field};
 use serde_json::{Map, Value};
 use tokenmill_record::Fault;
 
-use crate::Fields;
 use crate::fields::parse_json;
+use crate::{Fields, python_json};
 
 /// The extension type of a string column whose values are JSON, as `datasets.Json` stores them.
 pub(crate) const JSON_EXTENSION: &str = "arrow.json";
@@ -32,7 +32,9 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
     if array.is_null(row) {
         return Ok(Value::Null);
     }
-    let text = |text: &str| if is_json(field) { parse_json(text) } else { Ok(text.into()) };
+    if let Some(text) = text(array, row) {
+        return if is_json(field) { parse_json(&python_json::as_nulls(text)) } else { Ok(text.into()) };
+    }
     Ok(match array.data_type() {
         DataType::Null => Value::Null,
         DataType::Boolean => array.as_boolean().value(row).into(),
@@ -47,9 +49,6 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         DataType::Float16 => array.as_primitive::<Float16Type>().value(row).to_f64().into(),
         DataType::Float32 => f64::from(array.as_primitive::<Float32Type>().value(row)).into(),
         DataType::Float64 => array.as_primitive::<Float64Type>().value(row).into(),
-        DataType::Utf8 => text(array.as_string::<i32>().value(row))?,
-        DataType::LargeUtf8 => text(array.as_string::<i64>().value(row))?,
-        DataType::Utf8View => text(array.as_string_view().value(row))?,
         // Arrow's own formatter writes the same digits, but takes most of a job's time on pictures or sound.
         DataType::Binary => base16ct::lower::encode_string(array.as_binary::<i32>().value(row)).into(),
         DataType::LargeBinary => base16ct::lower::encode_string(array.as_binary::<i64>().value(row)).into(),
@@ -86,6 +85,16 @@ pub(crate) fn value(field: &Field, array: &dyn Array, row: usize) -> Result<Valu
         }
         _ => display(array, row)?.into(),
     })
+}
+
+/// `None` unless the array holds strings.
+pub(crate) fn text(array: &dyn Array, row: usize) -> Option<&str> {
+    match array.data_type() {
+        DataType::Utf8 => Some(array.as_string::<i32>().value(row)),
+        DataType::LargeUtf8 => Some(array.as_string::<i64>().value(row)),
+        DataType::Utf8View => Some(array.as_string_view().value(row)),
+        _ => None,
+    }
 }
 
 fn values(item: &Field, items: &dyn Array) -> Result<Value, Fault> {
