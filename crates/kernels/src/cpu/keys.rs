@@ -95,8 +95,9 @@ impl KeyPanels {
             blocks.distinct.len() * kv_heads,
             #[inline(always)]
             |task, _| {
-                let block = &blocks.distinct[task / kv_heads];
-                let head = task % kv_heads;
+                // A head's blocks are neighbours in memory, where they are read and where they are written.
+                let head = task / blocks.distinct.len();
+                let block = &blocks.distinct[task % blocks.distinct.len()];
                 let nodes = &trie.paths()[block.path].nodes()[block.positions.clone()];
                 let size = block.padded() * width;
                 // SAFETY: each block of each head has slots of its own, and is one task.
