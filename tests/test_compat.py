@@ -155,7 +155,7 @@ def test_huginn_packs_each_batch_alone(model, tokenizer, cli, strategy):
 
 
 def test_the_native_command_that_huginn_shows_packs_the_same_tokens(model, tokenizer, cli):
-    data = [{"text": row["text"].strip()} for row in documents(20)]
+    data = [{"text": row["text"].strip()} | chat("Another", "layout") for row in documents(20)]
     datasets.Dataset.from_list(data).save_to_disk("my docs")
     flags = ["--tokenizer_name", model, "--dataset_location", "my docs", "--save_path", "out", "--max_length", 63]
     done = cli("compat", "huginn", *flags)

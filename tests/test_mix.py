@@ -233,3 +233,10 @@ def test_datasets_in_memory_are_named_by_their_place_in_the_call():
             tokenmill.mix([[{"text": "a"}], bad])
     with pytest.raises(tokenmill.Error, match="^dataset 0 of `against` has no text"):
         tokenmill.dedup(CHATS, against=[{"text": "short"}])
+
+
+def test_a_row_too_long_for_its_share_does_not_end_the_share(model):
+    documents = [{"text": f"row {number}"} for number in range(200)] + [{"text": "word " * 5000}]
+    for seed in range(6):
+        (source,) = tokenmill.mix([documents], model, tokens=600, seed=seed).summary["sources"]
+        assert abs(source["tokens"] - 600) < 10

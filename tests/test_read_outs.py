@@ -322,3 +322,10 @@ def test_parquet_has_a_dictionary_of_states_only_in_bf16(model, pairs, dtype):
     group = pq.read_metadata(result.path).row_group(0)
     columns = {column.path_in_schema.split(".")[0]: column for column in map(group.column, range(group.num_columns))}
     assert columns["embeddings"].has_dictionary_page == (dtype == "bf16")
+
+
+def test_the_size_of_values_for_each_token_counts_the_ids_and_labels(model):
+    result = tokenmill.logprobs([chat("a b " * 30, "c")], model, per_token=True)
+    (row,) = rows(result)
+    values = sum(len(row[name]) for name in ("input_ids", "labels", "token_logprobs", "token_entropies"))
+    assert f"the result takes about {4 * values} B" in result.summary["notes"]

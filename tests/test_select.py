@@ -547,3 +547,20 @@ def test_scores_that_contradict_each_other_or_lie_past_the_end_are_noted():
     assert picked(result) == [1]
     assert "own.csv has differing values for 1 row, such as row 2. The first of each counts" in result.summary["notes"]
     assert "own.csv has a row 3, but the input has 3 rows, numbered from 0" in result.summary["notes"]
+
+
+def test_zeros_of_either_sign_are_equal_as_in_numpy():
+    values = [-0.0, 0.0]
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b", "s": values}
+    (best,) = rows(tokenmill.select([pair], by="s", responses="best"))
+    assert best["messages"][-1]["content"] == "ab"[np.argmax(values)]
+    documents = [{"text": "a", "s": value} for value in reversed(values)]
+    assert picked(tokenmill.select(documents, by="s", lowest=1)) == [np.argmin(values[::-1])]
+
+
+@pytest.mark.parametrize("job", [tokenmill.dedup, tokenmill.convert])
+def test_columns_that_any_job_has_kept_are_not_copied_as_scores(job):
+    source = write_rows("a.jsonl", [{"text": "a", "topic": "x"}])
+    job(source, keep="topic", out="kept.parquet")
+    result = tokenmill.select(source, "kept.parquet", if_="topic == 'x'", with_scores=True)
+    assert [name for name in result.table.column_names if "topic" in name] == ["topic"]

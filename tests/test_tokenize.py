@@ -250,3 +250,9 @@ def test_a_flag_that_has_no_effect_is_noted(model, job, row, keywords, idle_flag
 def test_preview_shows_the_first_rows_of_a_shard(model):
     shown = str(tokenmill.preview([{"text": "a"}] * 20, model, shard="4/4"))
     assert re.findall(r"\brow (\d+)", shown) == ["15", "16", "17"]
+
+
+def test_a_row_that_is_dropped_does_not_keep_the_others_from_being_tensors(model):
+    data = [{"prompt": "q", "responses": ["a", "b"]}, {"prompt": "q " * 200, "responses": ["a", "b", "c"]}]
+    result = tokenmill.tokenize(data, model, max_length=128, pad=True, out="out.safetensors")
+    assert [row.row for row in result.dropped] == [1] and result.summary["rows_written"] == 1

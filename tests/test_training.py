@@ -9,6 +9,7 @@ from pathlib import Path
 import checkpoints
 import datasets
 import peft
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -243,3 +244,14 @@ def test_a_trainers_folder_without_a_final_model_names_the_last_checkpoint(model
             tokenmill.embed(PAIRS, **{"model": "run"} | keywords)
     shutil.copytree(model, "run", dirs_exist_ok=True)
     assert rows(tokenmill.tokenize(PAIRS, "run")) == rows(tokenmill.tokenize(PAIRS, model))
+
+
+def test_merged_shards_keep_the_date_that_was_scored(model, cli):
+    Path("t.jinja").write_text("{{ strftime_now('%d') }}{% for turn in messages %} {{ turn.content }}{% endfor %}")
+    flags = ["--model", model, "--chat-template", "t.jinja", "--per-token", "--limit", 2, "--out", "out.parquet"]
+    # These two zones are 26 hours apart, so they never have one date.
+    cli("logprobs", PAIRS, *flags, "--shard", "1/1", env={"TZ": "<-12>12"})
+    cli("merge", "--out", "out.parquet", env={"TZ": "<+14>-14"})
+    dataset = tokenmill.trl.preference_dataset(PAIRS, "out.parquet")
+    scored = pq.read_table("out.parquet")["input_ids"].to_pylist()
+    assert [row["prompt_ids"] + row["chosen_ids"] for row in dataset] == [chosen for chosen, _ in scored]

@@ -47,7 +47,8 @@ impl Line {
             .optional("out", output.out.as_ref().map(|out| out.display()))
             .switch("overwrite", output.overwrite)
             .optional("config", input.config.as_ref())
-            .optional("split", input.split.clone().map(String::from));
+            .optional("split", input.split.clone().map(String::from))
+            .optional("layout", input.layout);
         for (flag, assignments) in [("column", &input.column), ("where", &input.filters)] {
             for (name, value) in assignments {
                 line = line.flag(flag, format!("{name}={value}"));

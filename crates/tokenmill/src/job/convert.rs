@@ -6,7 +6,7 @@ use tokenmill_record::Warnings;
 use super::trl_rows::{trl_fields, warn_of_weights};
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions};
-use crate::output::{Destination, Output, Plan, ResultTable};
+use crate::output::{Destination, Plan, ResultTable};
 use crate::{Context, Finished, Result};
 
 const KTO_NOTE: &str = "TRL's `KTOTrainer` takes no `messages`. \
@@ -57,7 +57,7 @@ impl Convert {
         }
         let table = ResultTable::of_converted(destination.format, own, kept)?;
         input.notes.extend(table.note_on_kept_layout_columns());
-        Output::begin(destination, Plan::new(self.settings(), &input)?, &table.table, Some(&input))?.fill(|output| {
+        table.begin(destination, Plan::new(self.settings(), &input)?, Some(&input))?.fill(|output| {
             let pass = Pass {
                 skip: output.tally().rows_read,
                 is_kept: Some(&|name| table.keeps(name)),

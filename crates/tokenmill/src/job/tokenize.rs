@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::StringArray;
 use arrow_array::types::{Int8Type, Int32Type};
 use arrow_schema::DataType;
-use tokenmill_data::{Fields, InputOptions, Layout};
+use tokenmill_data::{Fields, InputOptions, Layout, Reader};
 use tokenmill_record::{Rejection, Warnings};
 use tokenmill_text::pack::Padding;
 use tokenmill_text::{IGNORE, LabelOptions, Overflow, TextOptions, Tokens};
@@ -15,7 +15,7 @@ use super::pack::MAX_ROW_TOKENS;
 use crate::input::{self, Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions};
 use crate::output::arrays::{field, flat, nest};
-use crate::output::{Destination, Output, Part, Plan, ResponseCounts, ResultTable};
+use crate::output::{Destination, Part, Plan, ResponseCounts, ResultTable};
 use crate::{Context, Count, Error, Finished, Result};
 
 /// Padding can make a chunk far larger than its text.
@@ -90,7 +90,8 @@ impl Tokenize {
         let table = ResultTable::new(destination.format, "row", own, SurveyedColumns::kept(&mut input, &self.keep)?)?;
         if destination.format.is_tensors() && reader.layout == Layout::Ranked {
             let mut counts = ResponseCounts::default();
-            let count = |fields, warnings: &mut _| Ok(reader.read(fields, warnings)?.responses());
+            let count =
+                |fields, warnings: &mut _| Ok(self.sequences(&encoding, &reader, limit, fields, warnings)?.len());
             input.process(input.pass("checking"), count, Ok, |outcomes| {
                 outcomes
                     .into_iter()
@@ -104,22 +105,10 @@ impl Tokenize {
         if !self.pad && self.pad_token.is_some() {
             plan.notes.push("`--pad-token` had no effect without `--pad`".into());
         }
-        plan.kept_columns.extend(table.kept_names().cloned());
         encoding.describe(&mut plan);
 
-        Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
+        table.begin(destination, plan, Some(&input))?.fill(|output| {
             encoding.use_start_date(output);
-            let row = |fields: Fields, warnings: &mut Warnings| {
-                let record = encoding.record_to_learn(&reader, fields, warnings)?;
-                let texts = encoding.texts(record, self.labels.train_on, warnings)?;
-                let sequence = |text| {
-                    let mut tokens = encoding.encode(&text, warnings)?;
-                    let cut = tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?;
-                    require_labels(&tokens)?;
-                    Ok(Sequence { tokens, cut: cut.len(), text: self.with_text.then_some(text.text) })
-                };
-                texts.into_iter().map(sequence).collect::<Result<Vec<_>, Rejection>>()
-            };
             let padded_row_tokens = padding.map(|padding| {
                 let responses = reader.records(&input.dataset.sample).map(|record| record.responses());
                 responses.fold(1, usize::max) * padding.length
@@ -136,11 +125,31 @@ impl Tokenize {
             };
             input.process(
                 pass,
-                row,
+                |fields, warnings| self.sequences(&encoding, &reader, limit, fields, warnings),
                 |outcomes| self.part(&table, Chunk::from_iter(outcomes), depth, padding),
                 |part| output.write(part),
             )
         })
+    }
+
+    /// One for each of a row's responses.
+    fn sequences(
+        &self,
+        encoding: &Encoding,
+        reader: &Reader,
+        limit: usize,
+        fields: Fields,
+        warnings: &mut Warnings,
+    ) -> Result<Vec<Sequence>, Rejection> {
+        let record = encoding.record_to_learn(reader, fields, warnings)?;
+        let texts = encoding.texts(record, self.labels.train_on, warnings)?;
+        let sequence = |text| {
+            let mut tokens = encoding.encode(&text, warnings)?;
+            let cut = tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?;
+            require_labels(&tokens)?;
+            Ok(Sequence { tokens, cut: cut.len(), text: self.with_text.then_some(text.text) })
+        };
+        texts.into_iter().map(sequence).collect()
     }
 
     fn settings(&self) -> JobSettings {

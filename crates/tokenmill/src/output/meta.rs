@@ -44,6 +44,12 @@ impl Meta {
         }
     }
 
+    /// The time that its template was given. A merge renders nothing, and its shards have one date.
+    pub fn rendered_at(&self) -> NaiveDateTime {
+        let first_shard = self.plan.settings.merged.iter().flatten().next();
+        first_shard.map_or(self.started, |&(started, _)| started)
+    }
+
     /// `None` where nothing lies beside the result.
     pub fn read(result: &Path) -> Result<Option<Self>> {
         std::fs::metadata(result).map_err(Error::io(result))?;

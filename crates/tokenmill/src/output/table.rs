@@ -10,9 +10,10 @@ use tokenmill_data::{Fields, is_layout_column};
 use tokenmill_record::quoted;
 
 use super::arrays::flat;
+use super::{Destination, Output, Plan};
 use crate::account::Ledger;
 use crate::account::wording::counted;
-use crate::input::{Chunk, SurveyedColumns, Worked, json_cells};
+use crate::input::{Chunk, Input, SurveyedColumns, Worked, json_cells};
 use crate::{Error, Result};
 
 /// Some of a result's rows, with the account of the source rows behind them.
@@ -64,6 +65,12 @@ impl ResultTable {
     pub fn of_converted(format: Format, converted: SurveyedColumns, kept: SurveyedColumns) -> Result<Self> {
         let own = converted.fields()?;
         Ok(Self { converted, ..Self::new(format, "row", own, kept)? })
+    }
+
+    /// Begins the result, whose metadata then tells the kept columns from the job's own.
+    pub fn begin(&self, destination: Destination, mut plan: Plan, input: Option<&Input>) -> Result<Output> {
+        plan.kept_columns = self.kept_names().cloned().collect();
+        Output::begin(destination, plan, &self.table, input)
     }
 
     /// The names that the kept columns are written under.

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions};
-use crate::output::{Destination, Output, Plan, ResultTable};
+use crate::output::{Destination, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows as they are, less those whose conversations equal an earlier row's.
@@ -75,7 +75,7 @@ impl Dedup {
             input.dataset.selection = Selection::of_rows(rows.iter().map(|&(row, _)| row).collect());
         }
 
-        Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
+        table.begin(destination, plan, Some(&input))?.fill(|output| {
             let pass = Pass {
                 skip: output.tally().rows_read,
                 is_kept: Some(&|name| table.keeps(name)),

@@ -53,7 +53,7 @@ fn random(seed: u64, words: [u64; 2]) -> u64 {
     xxh3_64_with_seed(bytemuck::cast_slice(&words), seed)
 }
 
-/// The mix, shuffled. A source gives rows for as long as that brings it nearer to its share, and all before any again.
+/// The mix, shuffled. A source gives each row that brings it nearer to its share, and all before any again.
 pub(super) fn draw(candidates: &[Candidate], shares: &[u64], seed: u64) -> Result<Vec<usize>> {
     let sources = || candidates.chunk_by(|a, b| a.source == b.source).zip(shares);
     let rows_of = |(own, &share): (&[Candidate], &u64)| {
@@ -68,12 +68,16 @@ pub(super) fn draw(candidates: &[Candidate], shares: &[u64], seed: u64) -> Resul
         let mut order = Vec::from_iter(first..first + own.len());
         order.sort_by_cached_key(|&number| random(seed, [0, number as u64]));
         let mut size = 0;
-        for &number in order.iter().cycle() {
-            if size + candidates[number].size / 2 >= share {
-                break;
+        let mut has_given_all = true;
+        while has_given_all {
+            for &number in &order {
+                if size + candidates[number].size / 2 >= share {
+                    has_given_all = false;
+                    continue;
+                }
+                size += candidates[number].size;
+                drawn.push((random(seed, [1, drawn.len() as u64]), number));
             }
-            size += candidates[number].size;
-            drawn.push((random(seed, [1, drawn.len() as u64]), number));
         }
         first += own.len();
     }

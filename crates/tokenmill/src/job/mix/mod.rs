@@ -111,7 +111,6 @@ impl Mix {
 
         let mut training = draw::draw(&pool.candidates, &self.shares(&pool), self.seed)?;
         let mut plan = self.plan(&sources, form, &pool, &training)?;
-        plan.kept_columns.extend(table.kept_names().cloned());
         if let Some(encoding) = &encoding {
             encoding.describe(&mut plan);
         }

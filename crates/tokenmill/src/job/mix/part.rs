@@ -3,7 +3,7 @@
 use super::pool::Pool;
 use crate::account::{Ledger, Tally};
 use crate::input::Chunk;
-use crate::output::{Complete, Destination, Output, Part, Plan, ResultTable};
+use crate::output::{Complete, Destination, Part, Plan, ResultTable};
 use crate::runtime::ordered;
 use crate::{Context, DroppedRow, Progress, Result};
 
@@ -27,7 +27,7 @@ impl MixWriter<'_> {
         account: Tally,
         dropped: impl Iterator<Item = DroppedRow>,
     ) -> Result<Complete> {
-        Output::begin(destination, plan, &self.table.table, None)?.complete(|output| {
+        self.table.begin(destination, plan, None)?.complete(|output| {
             let used = account.rows_read;
             if output.tally().rows_read == 0 {
                 output.write(Part { ledger: Ledger { tally: account, ..Ledger::default() }, rows: None })?;

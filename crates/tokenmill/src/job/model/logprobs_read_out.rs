@@ -84,8 +84,12 @@ impl Likelihoods {
         let mut reads = reads.into_iter();
         while let Some(log_probs) = reads.next() {
             scored.log_probs.extend(log_probs);
-            scored.entropies.extend(reads.by_ref().take(self.per_token.into()).flatten());
-            scored.likeliest.extend(reads.by_ref().take(self.top_k.is_some().into()));
+            if self.per_token {
+                scored.entropies.extend(reads.next().unwrap_or_default());
+            }
+            if self.top_k.is_some() {
+                scored.likeliest.extend(reads.next());
+            }
         }
         scored
     }

@@ -16,7 +16,7 @@ use super::{Embed, Logprobs, Score, Similarity};
 use crate::account::wording::counted;
 use crate::input::Outcome;
 use crate::options::ModelJob;
-use crate::output::{Destination, ResponseCounts};
+use crate::output::{Destination, IDS, ResponseCounts};
 use crate::{Error, Result};
 
 /// They are held as f64 until the row is written.
@@ -97,10 +97,15 @@ impl ReadOuts {
                 "values for each token differ in length, which a file of tensors cannot hold. Write Parquet".into(),
             ));
         }
+        let has_ids_and_labels = self.columns.iter().any(|column| column.name == IDS);
         let count = |fields, warnings: &mut _| {
             let prepared = self.prepare(setup, fields, warnings)?;
             let tokens: usize = prepared.sequences.iter().map(|sequence| sequence.tokens.len()).sum();
-            Ok((prepared.texts, tokens as u64, value_count(setup, &prepared) as u64))
+            let mut values = value_count(setup, &prepared);
+            if has_ids_and_labels {
+                values += prepared.sequences[..prepared.texts].iter().map(|text| 2 * text.tokens.len()).sum::<usize>();
+            }
+            Ok((prepared.texts, tokens as u64, values as u64))
         };
         let mut totals = Totals { tokens: 0, size: None };
         let mut all_values = 0;

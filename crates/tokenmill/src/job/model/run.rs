@@ -46,7 +46,6 @@ pub(super) fn run(
     }
 
     let mut plan = Plan::new(settings, &setup.input)?;
-    plan.kept_columns.extend(table.kept_names().cloned());
     describe(&setup, &read_outs, &mut plan);
     context.report(Progress { stage: "loading", ..Progress::default() });
     let has_file = destination.path.is_some();
@@ -54,7 +53,7 @@ pub(super) fn run(
     let added_tokens = setup.encoding.tokenizer.added.clone();
     let pool = context.pool()?;
     let write = |plan: Plan, forward: &dyn Forward| {
-        Output::begin(destination, plan, &table.table, Some(&setup.input))?.fill(|output| {
+        table.begin(destination, plan, Some(&setup.input))?.fill(|output| {
             setup.encoding.use_start_date(output);
             Run { setup: &setup, read_outs: &read_outs, table: &table, forward, pool: &pool }.write_all(output, &totals)
         })

@@ -15,7 +15,7 @@ use crate::input::{Chunk, Input, SurveyedColumns};
 use crate::job::encoding::Encoding;
 use crate::options::{JobSettings, OutputOptions};
 use crate::output::arrays::{field, flat, nest};
-use crate::output::{Destination, Meta, Output, Plan, ResultTable};
+use crate::output::{Destination, Meta, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
 const PROMPTS_DIFFER: &str =
@@ -61,7 +61,7 @@ impl ScoredPairs {
         input.set_unread(meta.plan.unread_columns.clone());
         let text = self.text_options(&meta);
         let mut encoding = Encoding::load(&text, context)?;
-        encoding.set_time(meta.started);
+        encoding.set_time(meta.rendered_at());
         let mut plan = Plan::new(meta.plan.settings.job.clone(), &input)?;
         encoding.describe(&mut plan);
         let [ours, theirs] = [&plan.settings, &meta.plan.settings];
@@ -94,7 +94,7 @@ impl ScoredPairs {
         };
 
         let destination = Destination::claim(&OutputOptions::default(), None, context)?;
-        Output::begin(destination, plan, &table.table, None)?.fill(|output| {
+        table.begin(destination, plan, None)?.fill(|output| {
             let of_outcomes = |outcomes| part(Chunk::from_iter(outcomes));
             input.process(input.pass("tokenizing"), row, of_outcomes, |part| output.write(part))?;
             if output.tally().dropped.contains_key(PROMPTS_DIFFER) {

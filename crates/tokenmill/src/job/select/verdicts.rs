@@ -1,5 +1,7 @@
 //! Whether each row is picked, and why not.
 
+use std::cmp::Ordering;
+
 use tokenmill_data::Layout;
 use tokenmill_record::Rejection;
 
@@ -32,7 +34,7 @@ impl Scored {
     /// Of equals, the first is the best and the last the worst.
     fn new(Numbers { values, is_list }: Numbers, lower_is_better: bool) -> Self {
         let merit = |index: usize| if lower_is_better { -values[index] } else { values[index] };
-        let by_merit = |a: &usize, b: &usize| merit(*a).total_cmp(&merit(*b)).then(b.cmp(a));
+        let by_merit = |a: &usize, b: &usize| compare(merit(*a), merit(*b)).then(b.cmp(a));
         let best = (0..values.len()).max_by(by_merit).expect("a row has a value");
         let worst = (0..values.len()).min_by(by_merit).expect("a row has a value");
         Self { count: values.len(), is_list, best, worst, best_value: values[best], margin: merit(best) - merit(worst) }
@@ -46,6 +48,11 @@ impl Scored {
     pub fn is_swapped(self) -> bool {
         self.best == 1
     }
+}
+
+/// Adding 0 makes -0 the equal of 0.
+fn compare(a: f64, b: f64) -> Ordering {
+    (a + 0.0).total_cmp(&(b + 0.0))
 }
 
 enum Verdict {
@@ -113,7 +120,7 @@ impl Verdicts {
                 left.push((value(scored), position));
             }
         }
-        left.sort_by(|a, b| a.0.total_cmp(&b.0));
+        left.sort_by(|a, b| compare(a.0, b.0));
         let taken = choice.rank.of(left.len());
         if let Rank::Lowest(Amount::Rows(count)) | Rank::Highest(Amount::Rows(count)) = choice.rank
             && count > left.len()
