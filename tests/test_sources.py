@@ -122,6 +122,17 @@ def test_a_title_that_may_be_the_tables_own_rows_is_named_with_a_remedy(table, n
     assert len(tokenmill.convert("a.csv", column=column).table) == 3
 
 
+@pytest.mark.parametrize(("texts", "index"), [(["first doc", "second doc"], True), (["first doc", "a; b"], False)])
+def test_a_row_of_a_frames_only_column_is_not_its_header(texts, index):
+    pd.DataFrame({"body": texts}).to_csv("a.csv", index=index)
+    assert tokenmill.convert("a.csv", column={"text": "body"}).table["text"].to_pylist() == texts
+    if index:
+        with pytest.raises(tokenmill.Error, match="Found: `Unnamed: 0`, `body`"):
+            tokenmill.convert("a.csv")
+    else:
+        assert tokenmill.convert("a.csv").table["text"].to_pylist() == texts
+
+
 def test_a_waived_column_does_not_make_a_title_the_header():
     Path("a.csv").write_text("My export,,,\nsystem,prompt,chosen,rejected\nBe brief,Hi,Hello,No\n")
     assert tokenmill.convert("a.csv", column={"system": ""}).table["prompt"].to_pylist() == [[user("Hi")]]
@@ -364,6 +375,46 @@ def test_a_parquet_page_that_fails_its_checksum_is_refused(version, use_dictiona
         pq.read_table("a.parquet", page_checksum_verification=True)
     with pytest.raises(tokenmill.Error, match=r"a\.parquet.*checksum"):
         tokenmill.convert("a.parquet")
+
+
+def test_parquets_own_json_type_is_parsed_and_kept():
+    pair = {"prompt": "a\nb", "chosen": assistant("good"), "rejected": assistant("bad")}
+    table = pa.table({name: pa.array([json.dumps(value)], pa.json_()) for name, value in pair.items()})
+    pq.write_table(table, "a.parquet", store_schema=False)
+    expected = tokenmill.convert([pair]).table
+    assert tokenmill.convert("a.parquet").table == expected
+    for out in ("out.jsonl", "out.parquet", "out"):
+        tokenmill.dedup("a.parquet", out=out)
+        assert tokenmill.convert(out).table == expected
+
+
+def test_a_result_knows_rows_with_parquets_json_type_by_their_text():
+    """The first release read such a column as text."""
+    table = pa.table({"text": ["a", "b"], "tags": ['["x"]', None]})
+    pq.write_table(table, "a.parquet")
+    tokenmill.dedup("a.parquet", out="old.jsonl")
+    pq.write_table(table.set_column(1, "tags", table["tags"].cast(pa.json_())), "a.parquet", store_schema=False)
+    assert tokenmill.select("a.parquet", "old.jsonl", if_="tags == ['x']").table["text"].to_pylist() == ["a"]
+
+
+def test_files_that_spark_has_not_committed_are_named():
+    for folder in ("data/done", "data/_temporary/0"):
+        Path(folder).mkdir(parents=True)
+        pq.write_table(pa.table({"text": [folder]}), f"{folder}/part-00000.parquet")
+    result = tokenmill.convert("data")
+    assert result.table["text"].to_pylist() == list(datasets.load_dataset("./data", split="train")["text"])
+    assert "`_temporary/0/part-00000.parquet`" in str(result)
+
+
+def test_tools_that_a_table_has_padded_with_nulls_are_counted():
+    def row(parameter):
+        function = {"name": "f", "parameters": {"type": "object", "properties": {parameter: {"type": "string"}}}}
+        return {"messages": [user("a"), assistant("b")], "tools": [{"type": "function", "function": function}]}
+
+    data = [row("city"), row("day")]
+    assert not tokenmill.convert(data).summary["warnings"]
+    ((warning, count),) = tokenmill.convert(pa.Table.from_pylist(data).to_pylist()).summary["warnings"].items()
+    assert "a null parameter" in warning and count == 2
 
 
 @pytest.mark.parametrize("count", [20, 30, 50])

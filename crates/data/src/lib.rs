@@ -19,7 +19,7 @@ mod spill;
 pub use cell::Cell;
 pub use dataset::Dataset;
 pub use error::{Error, Place, Result};
-pub use fields::{Fields, as_number, column, column_key, column_names, csv_value, digest, identity};
+pub use fields::{Fields, as_number, column, column_key, column_names, csv_value, identity};
 pub use layout::{
     ColumnUse, Labelled, Layout, Mapping, Reader, SCORE_COLUMNS, as_boolean, columns_beside_prompt, is_layout_column,
     transcript, unpacked,

@@ -31,9 +31,10 @@ pub enum Warning {
     NoPrompt,
     ReasoningNotCompared,
     WeightWritten,
+    PaddedTools,
 }
 
-const MESSAGES: [(Warning, &str); 29] = [
+const MESSAGES: [(Warning, &str); 30] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -75,6 +76,10 @@ const MESSAGES: [(Warning, &str); 29] = [
     (Warning::NoPrompt, "the responses share no prompt, so all that each has counts as its response"),
     (Warning::ReasoningNotCompared, "`similarity` compares the responses' texts, without the reasoning beside them"),
     (Warning::WeightWritten, "a turn has `weight` 0, which TRL ignores. Give it the result of `tokenize` or `pack`"),
+    (
+        Warning::PaddedTools,
+        "a tool has a null parameter, as where a table was saved as JSON. Such nulls stay, in its calls' arguments too",
+    ),
 ];
 
 /// The warnings of one row.

@@ -191,6 +191,9 @@ pub(super) fn flags_to_fill_in(detector: &Detector, layouts: &[Layout]) -> Strin
     let mut seen = HashSet::new();
     let options = options.iter().filter(|(_, layout, flags)| !flags.is_empty() && seen.insert(layout.to_string()));
     let options: Vec<_> = options.map(|(_, layout, flags)| format!("`{flags}` for `{layout}`")).collect();
+    if options.is_empty() {
+        return "They have a layout's names, but other kinds of values than it takes".into();
+    }
     format!("Map yours with {}", options.join(", or "))
 }
 

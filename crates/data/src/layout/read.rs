@@ -4,7 +4,7 @@ use serde_json::Value;
 use tokenmill_record::{ASSISTANT, Chat, Fault, Message, Record, Rejection, SYSTEM, USER, Warning, Warnings};
 
 use super::columns::{ColumnUse, Columns};
-use super::messages::{function_definitions, system_prompt, tool_definitions};
+use super::messages::{function_definitions, has_null_parameter, system_prompt, tool_definitions};
 use super::spellings::{
     self, FUNCTIONS, LABEL, Precedence, SPELLINGS, Shape, Spelling, TEMPLATE_ARGUMENTS, TOOLS, is_layout_column,
     media_tag,
@@ -98,6 +98,9 @@ impl Reader {
             chat.tools = row.optional(&TOOLS, tool_definitions)?.unwrap_or_default();
             if chat.tools.is_empty() {
                 chat.tools = row.optional(&FUNCTIONS, function_definitions)?.unwrap_or_default();
+            }
+            if chat.tools.iter().any(has_null_parameter) {
+                warnings.add(Warning::PaddedTools);
             }
             chat.template_args = row.optional(&TEMPLATE_ARGUMENTS, object)?.unwrap_or_default();
             self.refuse_media(row, chat)?;

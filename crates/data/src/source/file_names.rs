@@ -25,6 +25,7 @@ pub(super) type Splits = Vec<(String, Vec<String>)>;
 pub(super) fn splits(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Splits {
     let splits = by_file_names(&data_files(repo, folder, notes), folder);
     notes.extend(note_on_unassigned(repo, folder, &splits));
+    notes.extend(note_on_uncommitted(splits.iter().flat_map(|(_, files)| files)));
     notes.extend(note_on_archives(repo.files().iter().filter(|file| file.starts_with(folder))));
     splits
 }
@@ -45,6 +46,13 @@ pub(super) fn note_on_unassigned(repo: &Repo, folder: &str, splits: &Splits) -> 
 pub(super) fn note_on_archives<'a>(files: impl Iterator<Item = &'a String>) -> Option<String> {
     let archives = Vec::from_iter(files.filter(|file| is_archive(file)));
     (!archives.is_empty()).then(|| format!("archives are not read, so unpack any that hold rows: {}", quoted(archives)))
+}
+
+/// Spark and Hadoop write there until a task is committed, so such rows may be partial or repeated.
+fn note_on_uncommitted<'a>(files: impl Iterator<Item = &'a String>) -> Option<String> {
+    let files = Vec::from_iter(files.filter(|file| file.split('/').any(|folder| folder == "_temporary")));
+    let remedy = "They count as data, as in `datasets`, so remove them if their job has not finished";
+    (!files.is_empty()).then(|| format!("these files lie in a `_temporary` folder: {}. {remedy}", quoted(files)))
 }
 
 /// The data files below `folder`. Text files beside other formats are taken for notes.

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Unread;
 use super::cells::row_fields;
-use crate::digest;
+use crate::fields::digest;
 
 /// A table may be a mapped file of any size, so only about this many of its rows are hashed.
 const SAMPLED_ROWS: usize = 64;

@@ -15,6 +15,7 @@ mod listed;
 mod locate;
 mod memory;
 mod parquet;
+mod parquet_json;
 mod row;
 mod splits;
 mod table;

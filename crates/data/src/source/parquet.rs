@@ -14,7 +14,8 @@ use parquet::file::metadata::{FooterTail, ParquetMetaData, ParquetMetaDataReader
 use tokenmill_hub::Repo;
 
 use super::damage::{damaged, decode};
-use super::dictionaries::{has_dictionary, without_dictionaries};
+use super::dictionaries::without_dictionaries;
+use super::parquet_json::with_json_columns;
 use super::table::{Batches, batches_of, open};
 use super::{Reading, Unread};
 use crate::{Error, Result};
@@ -36,10 +37,11 @@ fn builder(path: &Path, reading: &Reading) -> Result<ParquetRecordBatchReaderBui
 
 fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
     let own = ArrowReaderMetadata::load(file, ArrowReaderOptions::new())?;
-    if !has_dictionary(own.schema()) {
+    let schema = with_json_columns(&without_dictionaries(own.schema()), own.parquet_schema());
+    if schema == **own.schema() {
         return Ok(own);
     }
-    let options = ArrowReaderOptions::new().with_schema(without_dictionaries(own.schema()));
+    let options = ArrowReaderOptions::new().with_schema(schema.into());
     ArrowReaderMetadata::try_new(own.metadata().clone(), options)
 }
 

@@ -8,8 +8,8 @@ use arrow_schema::SchemaRef;
 use serde_json::{Map, Value};
 use tokenmill_record::{Fault, json};
 
-use super::cells;
-use crate::fields::{Fields, parse_json};
+use super::{cells, parquet_json};
+use crate::fields::{Fields, digest, parse_json};
 use crate::layout::{is_text_column, looks_like_messages};
 use crate::{Cell, Place, python_json};
 
@@ -78,6 +78,14 @@ impl Row {
             }
             Content::Table { batch, row, .. } => cells::row_fields(batch, *row),
             Content::Broken(fault) => Err(fault.clone()),
+        }
+    }
+
+    /// What results know it by. `fields` are its own, or some of them.
+    pub fn digest(&self, fields: &Fields) -> u64 {
+        match &self.content {
+            Content::Table { batch, row, .. } => digest(self.index, &parquet_json::unparsed(fields, batch, *row)),
+            _ => digest(self.index, fields),
         }
     }
 

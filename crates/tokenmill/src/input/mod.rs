@@ -9,9 +9,7 @@ use std::sync::Mutex;
 pub(crate) use chunk::{Chunk, Outcome, Worked};
 pub(crate) use columns::{Cells, SurveyedColumns, TEMPLATE_ARGUMENTS};
 pub(crate) use survey::json_cells;
-use tokenmill_data::{
-    self as data, Dataset, Fields, InputOptions, InputSettings, Layout, Reader, Row, Rows, Unread, digest,
-};
+use tokenmill_data::{self as data, Dataset, Fields, InputOptions, InputSettings, Layout, Reader, Row, Rows, Unread};
 use tokenmill_record::{Rejection, Warnings, quoted};
 
 use crate::runtime::ordered;
@@ -263,7 +261,7 @@ fn outcome<T>(
         fields.retain(|name, _| !unread.0.contains(name));
     }
     let mut warnings = Warnings::default();
-    let digest = fields.as_ref().map_or(0, |fields| digest(row.index, fields));
+    let digest = fields.as_ref().map_or(0, |fields| row.digest(fields));
     if let Some(dropped) = (pass.ruled_out)(position, row.index) {
         return Ok(Outcome { row: row.index, digest, warnings, kept: Vec::new(), kept_bytes: 0, result: Err(dropped) });
     }

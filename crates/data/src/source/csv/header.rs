@@ -62,8 +62,11 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
         for (index, Record { cells, line, .. }) in records.iter().enumerate() {
             let known_names = count_known(cells);
             let filled_cells = count_filled(cells);
+            let is_wide = filled_cells > 1 || index == 0 && has_unnamed_index(records);
+            // The last of several lines is more likely a text that holds a separator.
+            let has_rows = index == 0 || index + 1 < records.len();
             let starts_a_table =
-                filled_cells > 1 && records[index..].iter().all(|below| below.cells.len() == cells.len());
+                is_wide && has_rows && records[index..].iter().all(|below| below.cells.len() == cells.len());
             // A data row may hold a word such as `text`, so what lies above a header must be narrower than it.
             let is_under_title = records[..index].iter().all(|above| count_filled(&above.cells) < filled_cells.max(2));
             // Under a first line that is a header itself, only plainer names show that line to be labels for people.
@@ -99,6 +102,13 @@ fn is_table_from_the_top(records: &[Record]) -> bool {
     let whole = &later[..later.len().saturating_sub(1)];
     let names_all = header.len() > 1 && header[1..].iter().all(|name| !name.is_empty());
     names_all && std::iter::once(second).chain(whole).all(|record| record.cells.len() == header.len())
+}
+
+/// Whether the first column is pandas' index: no name, and numbers beneath.
+fn has_unnamed_index(records: &[Record]) -> bool {
+    let is_number = |cell: &Vec<u8>| !cell.is_empty() && cell.iter().all(u8::is_ascii_digit);
+    let [header, rows @ ..] = records else { return false };
+    header.cells.first().is_some_and(Vec::is_empty) && rows.iter().all(|row| row.cells.first().is_some_and(is_number))
 }
 
 fn first_records(mut text: Text, separator: u8) -> Vec<Record> {
