@@ -201,7 +201,7 @@ def test_a_frames_template_arguments_are_rendered_as_they_are(model):
 
 def test_weights_with_labels_go_to_the_datasets_of_those_names():
     named = {"a": {"text": ["a"]}, "b": {"text": ["b"]}}
-    for weights in ({"b": 3, "a": 1}, pd.Series({"b": 3, "a": 1}), pd.Series([1, 3]), [1, 3]):
+    for weights in ({"b": 3, "a": 1}, pd.Series({"b": 3, "a": 1}), pd.Series([9, 1, 3])[1:], [1, 3]):
         assert sorted(tokenmill.mix(named, weights=weights, rows=4).table["text"].to_pylist()) == list("abbb")
     with pytest.raises(tokenmill.UsageError, match=r"`weights` names \['b', 'c'\]"):
         tokenmill.mix(named, weights=pd.Series({"b": 3, "c": 1}), rows=4)

@@ -564,3 +564,11 @@ def test_columns_that_any_job_has_kept_are_not_copied_as_scores(job):
     job(source, keep="topic", out="kept.parquet")
     result = tokenmill.select(source, "kept.parquet", if_="topic == 'x'", with_scores=True)
     assert [name for name in result.table.column_names if "topic" in name] == ["topic"]
+
+
+def test_columns_that_select_has_swapped_are_its_own_as_scores():
+    logps = {"ref_chosen_logps": -3.5, "ref_rejected_logps": -1.5}
+    data = [{"prompt": "q", "chosen": "a", "rejected": "b", "s": [first, 1]} | logps for first in (0, 2)]
+    source = write_rows("a.jsonl", data)
+    tokenmill.select(source, by="s", responses="pair", keep=list(logps), out="pairs.jsonl")
+    assert picked(tokenmill.select(source, "pairs.jsonl", if_="ref_chosen_logps < -2")) == [1]

@@ -122,15 +122,10 @@ def test_a_title_that_may_be_the_tables_own_rows_is_named_with_a_remedy(table, n
     assert len(tokenmill.convert("a.csv", column=column).table) == 3
 
 
-@pytest.mark.parametrize(("texts", "index"), [(["first doc", "second doc"], True), (["first doc", "a; b"], False)])
-def test_a_row_of_a_frames_only_column_is_not_its_header(texts, index):
-    pd.DataFrame({"body": texts}).to_csv("a.csv", index=index)
-    assert tokenmill.convert("a.csv", column={"text": "body"}).table["text"].to_pylist() == texts
-    if index:
-        with pytest.raises(tokenmill.Error, match="Found: `Unnamed: 0`, `body`"):
-            tokenmill.convert("a.csv")
-    else:
-        assert tokenmill.convert("a.csv").table["text"].to_pylist() == texts
+def test_pandas_index_beside_one_column_does_not_make_the_header_a_title():
+    pd.DataFrame({"body": ["first doc", "second doc"]}).to_csv("a.csv")
+    with pytest.raises(tokenmill.Error, match="Found: `Unnamed: 0`, `body`"):
+        tokenmill.convert("a.csv")
 
 
 def test_a_waived_column_does_not_make_a_title_the_header():
@@ -388,13 +383,21 @@ def test_parquets_own_json_type_is_parsed_and_kept():
         assert tokenmill.convert(out).table == expected
 
 
+def test_a_structured_answer_of_parquets_json_type_stays_text():
+    answers = ['{"answer": 1}', "[1,2,]", '["a"]']
+    table = pa.table({"asked": pa.array(['"q"'] * 3, pa.json_()), "completion": pa.array(answers, pa.json_())})
+    pq.write_table(table, "a.parquet", store_schema=False)
+    found = tokenmill.convert("a.parquet", column={"prompt": "asked"}).table
+    assert found["prompt"].to_pylist() == ["q"] * 3 and found["completion"].to_pylist() == answers
+
+
 def test_a_result_knows_rows_with_parquets_json_type_by_their_text():
     """The first release read such a column as text."""
-    table = pa.table({"text": ["a", "b"], "tags": ['["x"]', None]})
-    pq.write_table(table, "a.parquet")
+    texts = ['"a"', '"b"']
+    pq.write_table(pa.table({"text": texts}), "a.parquet")
     tokenmill.dedup("a.parquet", out="old.jsonl")
-    pq.write_table(table.set_column(1, "tags", table["tags"].cast(pa.json_())), "a.parquet", store_schema=False)
-    assert tokenmill.select("a.parquet", "old.jsonl", if_="tags == ['x']").table["text"].to_pylist() == ["a"]
+    pq.write_table(pa.table({"text": pa.array(texts, pa.json_())}), "a.parquet", store_schema=False)
+    assert tokenmill.select("a.parquet", "old.jsonl", if_="row == 0").table["text"].to_pylist() == ["a"]
 
 
 def test_files_that_spark_has_not_committed_are_named():

@@ -151,11 +151,11 @@ def modules(model: Path, **keywords: Unpack[options.Modules]) -> Result:
 
 
 def _in_order_of(names: list[str], weights: Any) -> Any:
-    """A Series goes by its labels, as a dict does, unless it has only the numbers of its rows."""
+    """A Series goes by its labels, as a dict does, unless those are numbers that name no datasets."""
     labels = list(weights.keys()) if hasattr(weights, "keys") else []
     if set(labels) == set(names):
         return [weights[name] for name in names]
-    if labels != list(range(len(labels))):
+    if isinstance(weights, Mapping) or any(isinstance(label, str) for label in labels):
         raise UsageError(f"`weights` names {labels}, and the datasets are {names}")
     return weights
 

@@ -36,7 +36,7 @@ impl Cell {
         }
     }
 
-    /// Of a value that has become JSON.
+    /// Whether it is a bare `NaN`. A table's cell tells only after [`Cell::into_json`].
     pub(crate) fn is_nan(&self) -> bool {
         matches!(self, Self::Literal(text) if text == "NaN")
     }

@@ -1,10 +1,13 @@
 //! The Arrow type that holds every value of a JSON column.
 
+use std::collections::HashMap;
+
+use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
 use arrow_schema::{DataType, Field};
 use serde_json::Value;
 use tokenmill_record::json;
 
-use crate::source::cells::json_metadata;
+use crate::source::cells::JSON_EXTENSION;
 
 /// Deeper values are stored as JSON, since Arrow's readers bound the nesting that they take.
 const MAX_DEPTH: usize = 12;
@@ -117,7 +120,10 @@ impl Shape {
             Self::Struct(fields) => {
                 field(DataType::Struct(fields.iter().map(|(key, shape)| shape.field(key)).collect()))
             }
-            Self::Json => field(DataType::Utf8).with_metadata(json_metadata()),
+            Self::Json => field(DataType::Utf8).with_metadata(HashMap::from([
+                (EXTENSION_TYPE_NAME_KEY.to_owned(), JSON_EXTENSION.to_owned()),
+                (EXTENSION_TYPE_METADATA_KEY.to_owned(), String::new()),
+            ])),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Arrow cells as JSON values.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use arrow_array::cast::AsArray;
@@ -8,7 +7,6 @@ use arrow_array::types::*;
 use arrow_array::{Array, RecordBatch, downcast_run_array};
 use arrow_buffer::ArrowNativeType;
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
 use arrow_schema::{DataType, Field};
 use serde_json::{Map, Value};
 use tokenmill_record::Fault;
@@ -17,18 +15,10 @@ use crate::fields::parse_json;
 use crate::{Fields, python_json};
 
 /// The extension type of a string column whose values are JSON, as `datasets.Json` stores them.
-const JSON_EXTENSION: &str = "arrow.json";
+pub(crate) const JSON_EXTENSION: &str = "arrow.json";
 
 pub(crate) fn is_json(field: &Field) -> bool {
     field.extension_type_name() == Some(JSON_EXTENSION)
-}
-
-/// What gives a field of strings that type.
-pub(crate) fn json_metadata() -> HashMap<String, String> {
-    HashMap::from([
-        (EXTENSION_TYPE_NAME_KEY.into(), JSON_EXTENSION.into()),
-        (EXTENSION_TYPE_METADATA_KEY.into(), String::new()),
-    ])
 }
 
 pub(crate) fn row_fields(batch: &RecordBatch, row: usize) -> Result<Fields, Fault> {

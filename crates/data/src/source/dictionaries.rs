@@ -41,7 +41,7 @@ pub(super) fn decoded(batches: Batches, reading: Reading) -> Batches {
     }))
 }
 
-fn has_dictionary(schema: &Schema) -> bool {
+pub(super) fn has_dictionary(schema: &Schema) -> bool {
     schema.flattened_fields().iter().any(|field| matches!(field.data_type(), DataType::Dictionary(..)))
 }
 

@@ -42,7 +42,7 @@ impl Source {
         let part = &self.parts[position];
         let runs = wanted.chunk_by(|index, next| index + 1 == *next);
         let ranges = Vec::from_iter(runs.map(|run| run[0] - start..run[0] - start + run.len() as u64));
-        let batches = parquet::batches(&part.path()?, self.reading(part), &ranges, unread)?;
+        let batches = parquet::batches(&part.path()?, self.reading(part), &ranges, unread, &self.mapped)?;
         let batches = self.checked_for_layout(part, batches);
         let contents = table::rows(batches, self.reading(part), ranges.into_iter().flatten());
         let rows = contents.zip(wanted);

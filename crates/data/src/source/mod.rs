@@ -345,7 +345,7 @@ impl Source {
             (Origin::Memory(Memory::Table(batches)), _) => Box::new(batches.clone().into_iter().map(Ok)),
             (_, Format::Parquet) => {
                 let rest = first..u64::MAX;
-                return parquet::batches(&part.path()?, self.reading(part), &[rest], unread);
+                return parquet::batches(&part.path()?, self.reading(part), &[rest], unread, &self.mapped);
             }
             _ => table::arrow(&part.path()?, self.reading(part))?,
         };

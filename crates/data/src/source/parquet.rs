@@ -14,10 +14,9 @@ use parquet::file::metadata::{FooterTail, ParquetMetaData, ParquetMetaDataReader
 use tokenmill_hub::Repo;
 
 use super::damage::{damaged, decode};
-use super::dictionaries::without_dictionaries;
-use super::parquet_json::with_json_columns;
+use super::dictionaries::{has_dictionary, without_dictionaries};
 use super::table::{Batches, batches_of, open};
-use super::{Reading, Unread};
+use super::{Reading, Unread, parquet_json};
 use crate::{Error, Result};
 
 /// What a decoded batch of rows should come to.
@@ -37,11 +36,10 @@ fn builder(path: &Path, reading: &Reading) -> Result<ParquetRecordBatchReaderBui
 
 fn metadata(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
     let own = ArrowReaderMetadata::load(file, ArrowReaderOptions::new())?;
-    let schema = with_json_columns(&without_dictionaries(own.schema()), own.parquet_schema());
-    if schema == **own.schema() {
+    if !has_dictionary(own.schema()) {
         return Ok(own);
     }
-    let options = ArrowReaderOptions::new().with_schema(schema.into());
+    let options = ArrowReaderOptions::new().with_schema(without_dictionaries(own.schema()));
     ArrowReaderMetadata::try_new(own.metadata().clone(), options)
 }
 
@@ -76,10 +74,18 @@ fn row_count(metadata: &ParquetMetaData, reading: &Reading) -> Result<u64> {
 }
 
 /// The rows in these ranges, which ascend and may reach past the end.
-pub(super) fn batches(path: &Path, reading: Reading, rows: &[Range<u64>], unread: &Unread) -> Result<Batches> {
+pub(super) fn batches(
+    path: &Path,
+    reading: Reading,
+    rows: &[Range<u64>],
+    unread: &Unread,
+    mapped: &[String],
+) -> Result<Batches> {
     let builder = builder(path, &reading)?;
     let wanted = unread.wanted_positions(builder.schema());
-    let schema = Arc::new(builder.schema().project(&wanted).expect("the positions are the schema's own"));
+    let mut schema = builder.schema().project(&wanted).expect("the positions are the schema's own");
+    parquet_json::mark(&mut schema, builder.parquet_schema(), mapped);
+    let schema = Arc::new(schema);
     let projection = ProjectionMask::roots(builder.parquet_schema(), wanted);
 
     let groups = builder.metadata().row_groups();

@@ -72,11 +72,11 @@ impl Row {
             Content::Text(bytes) => Ok(Map::from_iter([("text".into(), utf8(bytes)?.into())])),
             Content::Cells { header, cells } => {
                 let field = |(name, cell): (&String, &Vec<u8>)| {
-                    Ok((name.clone(), csv_cell(name, utf8(cell).map_err(|fault| fault.within(name))?)))
+                    Ok((name.clone(), messages_or_text(name, utf8(cell).map_err(|fault| fault.within(name))?)))
                 };
                 header.iter().zip(cells).map(field).collect()
             }
-            Content::Table { batch, row, .. } => cells::row_fields(batch, *row),
+            Content::Table { batch, row, .. } => Ok(parquet_json::parsed(cells::row_fields(batch, *row)?, batch, *row)),
             Content::Broken(fault) => Err(fault.clone()),
         }
     }
@@ -93,8 +93,12 @@ impl Row {
     pub fn cells(&self, fields: &Fields, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, Cell)> {
         if let Content::Table { batch, row, .. } = &self.content {
             let wanted = batch.schema_ref().fields().iter().enumerate().filter(|(_, field)| is_wanted(field.name()));
-            let cell = |column| Cell::Arrow { batch: batch.clone(), column, row: *row };
-            return wanted.map(|(column, field)| (field.name().clone(), cell(column))).collect();
+            let is_parsed = |name: &str| parquet_json::marked_cells(batch, *row).any(|(marked, _)| marked == name);
+            let cell = |column, name: &str| match fields.get(name) {
+                Some(value) if is_parsed(name) => Cell::Json(value.clone()),
+                _ => Cell::Arrow { batch: batch.clone(), column, row: *row },
+            };
+            return wanted.map(|(column, field)| (field.name().clone(), cell(column, field.name()))).collect();
         }
         let wanted = fields.iter().filter(|(name, _)| is_wanted(name));
         let mut changed = HashMap::new();
@@ -116,7 +120,7 @@ fn parse_row(text: &str) -> Result<Value, Fault> {
 }
 
 /// A cell is a string, unless it is messages in JSON, which is how a CSV file holds them.
-fn csv_cell(column: &str, cell: &str) -> Value {
+pub(super) fn messages_or_text(column: &str, cell: &str) -> Value {
     if cell.starts_with(['[', '{'])
         && !is_text_column(column)
         && let Ok(value) = json::parse(cell)

@@ -5,6 +5,7 @@ use crate::config::{Config, Result};
 
 pub(super) struct Multimodal {
     pub model_type: &'static str,
+    /// The text model's `model_type`.
     text_type: &'static str,
     /// Whether the text model's own config may name another type.
     takes_any_text_model: bool,

@@ -58,7 +58,7 @@ pub(in crate::layout) fn tool_definitions(value: Value) -> Result<Vec<Value>, Fa
     Ok(tools.concat())
 }
 
-/// No schema has one. A table gives every tool the parameters of all, and some writers of JSON spell those out.
+/// A table gives every tool the parameters of all, and some writers of JSON spell out the absent ones as nulls.
 pub(in crate::layout) fn has_null_parameter(tool: &Value) -> bool {
     let function = tool.get("function").unwrap_or(tool);
     function["parameters"]["properties"].as_object().is_some_and(|parameters| parameters.values().any(Value::is_null))

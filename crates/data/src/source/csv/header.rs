@@ -63,10 +63,7 @@ pub(super) fn find_header(text: &Text, head: &[u8], usual: u8, mapped: &[String]
             let known_names = count_known(cells);
             let filled_cells = count_filled(cells);
             let is_wide = filled_cells > 1 || index == 0 && has_unnamed_index(records);
-            // The last of several lines is more likely a text that holds a separator.
-            let has_rows = index == 0 || index + 1 < records.len();
-            let starts_a_table =
-                is_wide && has_rows && records[index..].iter().all(|below| below.cells.len() == cells.len());
+            let starts_a_table = is_wide && records[index..].iter().all(|below| below.cells.len() == cells.len());
             // A data row may hold a word such as `text`, so what lies above a header must be narrower than it.
             let is_under_title = records[..index].iter().all(|above| count_filled(&above.cells) < filled_cells.max(2));
             // Under a first line that is a header itself, only plainer names show that line to be labels for people.

@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::trl_rows::warn_of_weights;
 use crate::input::{Chunk, Input, Pass, SurveyedColumns};
 use crate::options::{JobSettings, OutputOptions, SelectedResponses};
-use crate::output::{Destination, IDS, Plan, ResultTable};
+use crate::output::{Destination, IDS, Output, Plan, ResultTable};
 use crate::{Context, Error, Finished, Result};
 
 /// The source rows that scores or a condition pick, in the source's order.
@@ -103,7 +103,9 @@ impl Select {
         input.dataset.selection = Selection::of_rows(own_rows);
 
         let is_swapped = |row| swaps_sides && verdicts.scored(row).is_swapped();
-        table.begin(destination, plan, Some(&input))?.fill(|output| {
+        plan.kept_columns =
+            if swaps_sides { kept_sides.unswapped_names() } else { table.kept_names().cloned().collect() };
+        Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
             let pass = Pass {
                 skip: output.tally().rows_read,
                 is_kept: Some(&|name| table.keeps(name)),

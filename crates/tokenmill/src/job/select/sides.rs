@@ -40,6 +40,11 @@ impl<'a> KeptSides<'a> {
         }
     }
 
+    /// The kept columns that still have the source's values.
+    pub fn unswapped_names(&self) -> Vec<String> {
+        self.table.kept_names().filter(|name| self.other_side(name).is_none()).cloned().collect()
+    }
+
     fn other_side(&self, name: &str) -> Option<&'static str> {
         self.swapped.iter().find_map(|sides| Some(sides[1 - sides.iter().position(|side| *side == name)?]))
     }
