@@ -57,9 +57,8 @@ def _is_unfit_for_arrow(column: pd.Series) -> bool:
         return True
     # Arrow takes the kind of the first time for all, and so drops a later one's hour or zone.
     if pa.types.is_temporal(array.type):
-        return (
-            len({(isinstance(time, datetime), getattr(time, "tzinfo", None) is None) for time in column.dropna()}) > 1
-        )
+        kinds = {(isinstance(time, datetime), getattr(time, "tzinfo", None) is None) for time in column.dropna()}
+        return len(kinds) > 1
     # Arrow gives each dict the keys of all, in one order, and makes 5 a float beside 2.5.
     is_rendered = _holds_tools(array.type) or str(column.name).lower() == TEMPLATE_ARGUMENTS
     return is_rendered and _json_texts(pd.Series(array.to_pylist())) != _json_texts(column)

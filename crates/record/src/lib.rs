@@ -11,7 +11,7 @@ mod warnings;
 pub use fault::{Fault, Rejection, quoted, shell_word};
 pub use message::{
     ASSISTANT, Arguments, CALLS_AS_CODE, ContentForm, DEVELOPER, KNOWN_ROLES, Message, REASONING, REASONING_KEYS,
-    SYSTEM, TOOL, TOOL_CALLS, USER, function_tool,
+    SYSTEM, TOOL, TOOL_CALLS, USER, function_of, function_tool,
 };
 pub use record::{Chat, PromptForm, Record};
 pub use script::is_unspaced;

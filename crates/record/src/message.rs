@@ -141,3 +141,8 @@ impl Message {
 pub fn function_tool(function: Value) -> Value {
     serde_json::json!({"type": "function", "function": function})
 }
+
+/// A tool's definition, whether it is wrapped so or bare.
+pub fn function_of(tool: &Value) -> &Value {
+    tool.get("function").unwrap_or(tool)
+}

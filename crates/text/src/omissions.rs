@@ -10,7 +10,8 @@ use std::sync::LazyLock;
 use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill_record::{
-    Arguments, CALLS_AS_CODE, Chat, ContentForm, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings, shell_word,
+    Arguments, CALLS_AS_CODE, Chat, ContentForm, Fault, KNOWN_ROLES, Message, TOOL_CALLS, Warning, Warnings,
+    function_of, shell_word,
 };
 
 use crate::search::{holds_near_end, telling_stretch};
@@ -210,7 +211,7 @@ fn between_reasoning(message: &Message) -> Option<&str> {
 }
 
 fn function_name(tool: &Value) -> Option<&str> {
-    tool.get("function").unwrap_or(tool).get("name")?.as_str()
+    function_of(tool).get("name")?.as_str()
 }
 
 /// Of arguments, it is the last key or text. The braces of those that are JSON already are no part of that.

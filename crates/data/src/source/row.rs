@@ -94,9 +94,13 @@ impl Row {
         if let Content::Table { batch, row, .. } = &self.content {
             let wanted = batch.schema_ref().fields().iter().enumerate().filter(|(_, field)| is_wanted(field.name()));
             let is_parsed = |name: &str| parquet_json::marked_cells(batch, *row).any(|(marked, _)| marked == name);
-            let cell = |column, name: &str| match fields.get(name) {
-                Some(value) if is_parsed(name) => Cell::Json(value.clone()),
-                _ => Cell::Arrow { batch: batch.clone(), column, row: *row },
+            let cell = |column, name: &str| {
+                if is_parsed(name)
+                    && let Some(value) = fields.get(name)
+                {
+                    return Cell::Json(value.clone());
+                }
+                Cell::Arrow { batch: batch.clone(), column, row: *row }
             };
             return wanted.map(|(column, field)| (field.name().clone(), cell(column, field.name()))).collect();
         }

@@ -32,7 +32,7 @@ fn spec(config: &Config) -> Result<ModelSpec> {
     blocks.model(|_| {
         let mut attention = blocks.attention(false)?;
         attention.scores.window = blocks.window_if(true)?;
-        Ok(blocks
-            .pre_norm_layer(attention, blocks.experts(ExpertKeys::MIXTRAL, blocks.activation("hidden_act")?, LAYOUTS)?))
+        let experts = blocks.experts(ExpertKeys::MIXTRAL, blocks.activation("hidden_act")?, LAYOUTS)?;
+        Ok(blocks.pre_norm_layer(attention, experts))
     })
 }

@@ -1,7 +1,7 @@
 //! Tool calls and tool definitions, in the form that transformers' templates take.
 
 use serde_json::{Value, json};
-use tokenmill_record::{Fault, function_tool};
+use tokenmill_record::{Fault, function_of, function_tool};
 
 use super::names::{ARGUMENT_FIELDS, CALL_ID_FIELDS, is_label};
 use super::parts::take_body;
@@ -60,8 +60,8 @@ pub(in crate::layout) fn tool_definitions(value: Value) -> Result<Vec<Value>, Fa
 
 /// A table gives every tool the parameters of all, and some writers of JSON spell out the absent ones as nulls.
 pub(in crate::layout) fn has_null_parameter(tool: &Value) -> bool {
-    let function = tool.get("function").unwrap_or(tool);
-    function["parameters"]["properties"].as_object().is_some_and(|parameters| parameters.values().any(Value::is_null))
+    let parameters = function_of(tool)["parameters"]["properties"].as_object();
+    parameters.is_some_and(|parameters| parameters.values().any(Value::is_null))
 }
 
 /// A function's name, description and schema, as OpenAI's chat API has them.

@@ -78,8 +78,8 @@ impl Select {
         let picked = verdicts.picked_or_tied();
         input.dataset.selection = Selection::of_rows(picked.clone());
         let table = self.table(&mut input, reader.as_ref(), &own, &verdicts, destination.format)?;
-        let kept_sides = KeptSides::new(&table);
         let swaps_sides = has_own_pairs && verdicts.picked().any(|(_, scored)| scored.is_swapped());
+        let kept_sides = KeptSides::new(&table, swaps_sides);
         if swaps_sides {
             input.notes.extend(kept_sides.note_on_sides());
         }
@@ -103,8 +103,7 @@ impl Select {
         input.dataset.selection = Selection::of_rows(own_rows);
 
         let is_swapped = |row| swaps_sides && verdicts.scored(row).is_swapped();
-        plan.kept_columns =
-            if swaps_sides { kept_sides.unswapped_names() } else { table.kept_names().cloned().collect() };
+        plan.kept_columns = kept_sides.unswapped_names();
         Output::begin(destination, plan, &table.table, Some(&input))?.fill(|output| {
             let pass = Pass {
                 skip: output.tally().rows_read,

@@ -20,7 +20,10 @@ pub(super) struct KeptSides<'a> {
 }
 
 impl<'a> KeptSides<'a> {
-    pub fn new(table: &'a ResultTable) -> Self {
+    pub fn new(table: &'a ResultTable, swaps_sides: bool) -> Self {
+        if !swaps_sides {
+            return Self { table, swapped: Vec::new() };
+        }
         let kept_type = |name| {
             let is_kept = table.kept_names().any(|kept| kept == name);
             is_kept.then(|| table.table.schema.field_with_name(name).expect("it is kept").data_type())
