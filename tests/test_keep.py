@@ -312,3 +312,37 @@ def test_a_column_that_no_selected_row_has_is_kept_as_nulls():
     assert tokenmill.mix([source], split="train[1:2]", keep="late").table["late"].to_pylist() == [None]
     with pytest.raises(tokenmill.Error, match="there is no such column"):
         tokenmill.convert(source, keep="never")
+
+
+def tool_with(schema):
+    return {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}
+
+
+SPELLED_APART = [
+    ({"default": None, "type": "string"},) * 2,
+    ({"enum": [1, 2.5]},) * 2,
+    ({"minimum": 1}, {"minimum": 0.5}),
+    ({"a": "b", "c": "d"}, {"c": "d", "a": "b"}),
+]
+
+
+@pytest.mark.parametrize("job", [tokenmill.convert, tokenmill.dedup])
+@pytest.mark.parametrize("objects", SPELLED_APART)
+def test_what_a_template_writes_as_it_stands_keeps_its_spelling(job, objects):
+    def row(question, given):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": given}]}
+        messages = [{"role": "user", "content": [{"type": "text", "text": question}]}, call]
+        return {"messages": messages, "tools": [tool_with(given)], "chat_template_kwargs": {"style": given}}
+
+    job(write_rows("a.jsonl", map(row, "pq", objects)), out="out.parquet")
+    tokenmill.convert("out.parquet", out="back.jsonl")
+    for found, given in zip(read_rows("back.jsonl"), objects, strict=True):
+        arguments = found["messages"][1]["tool_calls"][0]["function"]["arguments"]
+        written = [found["tools"], found["chat_template_kwargs"], arguments]
+        assert json.dumps(written) == json.dumps([[tool_with(given)], {"style": given}, given])
+
+
+def test_tools_that_a_struct_holds_exactly_stay_a_struct():
+    rows = [{"messages": [user(text), assistant("a")], "tools": [tool_with({"type": text})]} for text in "pq"]
+    tokenmill.convert(write_rows("a.jsonl", rows), out="out.parquet")
+    assert pq.read_table("out.parquet")["tools"].to_pylist() == [row["tools"] for row in rows]

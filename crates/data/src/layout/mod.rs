@@ -22,12 +22,12 @@ pub use columns::ColumnUse;
 pub(crate) use columns::path_root;
 use columns::{Bound, Renames};
 use messages::Dialect;
-pub(crate) use messages::{is_bare_message, looks_like_messages};
+pub(crate) use messages::{is_bare_message, is_rendered_field, looks_like_messages};
 pub use read::Labelled;
 use serde::{Deserialize, Serialize};
 use spellings::Shape;
-pub(crate) use spellings::is_text_column;
 pub use spellings::{SCORE_COLUMNS, columns_beside_prompt, is_layout_column};
+pub(crate) use spellings::{is_rendered_column, is_text_column};
 pub use values::{as_boolean, unpacked};
 
 /// The shapes that rows can have, each known by its columns.

@@ -258,6 +258,12 @@ pub(super) fn standard_names() -> impl Iterator<Item = &'static str> {
     standard.flat_map(|spelling| spelling.columns).chain(OPTIONAL).map(|column| column.names[0])
 }
 
+/// Whether a template writes the column's values as they stand.
+pub(crate) fn is_rendered_column(name: &str) -> bool {
+    let mut names = [&TOOLS, &FUNCTIONS, &TEMPLATE_ARGUMENTS].into_iter().flat_map(|column| column.names);
+    names.any(|known| known.eq_ignore_ascii_case(name))
+}
+
 /// Whether the column is mostly free text, which stays text even where it is JSON.
 pub(crate) fn is_text_column(name: &str) -> bool {
     let columns = ["text", "instruction", "input", "output_1", "output_2", "question", "system"];

@@ -48,7 +48,7 @@ impl Declared {
 }
 
 impl ColumnType {
-    pub fn of(cell: Cell) -> Self {
+    pub fn of(name: &str, cell: Cell) -> Self {
         let mut declared = Vec::new();
         let mut is_untyped = true;
         if let Cell::Arrow { batch, column, .. } = &cell {
@@ -58,7 +58,7 @@ impl ColumnType {
             }
         }
         let shape = match cell.into_json() {
-            Cell::Json(value) => Shape::of(&value),
+            Cell::Json(value) => Shape::of(name, &value),
             cell if cell.is_nan() => Shape::NotANumber,
             Cell::Literal(text) if ["Infinity", "-Infinity"].contains(&text.as_str()) => Shape::Float,
             _ => Shape::Json,
@@ -163,7 +163,7 @@ mod tests {
     fn intervals_without_their_months_are_not_kept() {
         let spans: ArrayRef = Arc::new(IntervalDayTimeArray::from(vec![arrow_buffer::IntervalDayTime::new(3, 0)]));
         let batch = RecordBatch::try_from_iter([("span", spans)]).unwrap().into();
-        let refusal = ColumnType::of(Cell::Arrow { batch, column: 0, row: 0 }).field("span").unwrap_err();
+        let refusal = ColumnType::of("span", Cell::Arrow { batch, column: 0, row: 0 }).field("span").unwrap_err();
         assert!(refusal.contains("months"));
     }
 }

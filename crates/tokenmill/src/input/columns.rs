@@ -40,14 +40,15 @@ impl SurveyedColumns {
 
     pub fn add_row(&mut self, cells: Cells) {
         for (name, cell) in cells {
-            self.add(name, ColumnType::of(cell));
+            let column_type = ColumnType::of(&name, cell);
+            self.add(name, column_type);
         }
     }
 
     /// TRL fails on a null among a template's arguments. So if any row has some, the others get an empty object.
     pub fn fill_template_arguments(&mut self) {
         if self.has(TEMPLATE_ARGUMENTS) {
-            self.add(TEMPLATE_ARGUMENTS.into(), ColumnType::of(Cell::Json(Fields::new().into())));
+            self.add_row(vec![(TEMPLATE_ARGUMENTS.into(), Cell::Json(Fields::new().into()))]);
             self.fills_template_arguments = true;
         }
     }

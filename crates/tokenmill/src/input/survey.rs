@@ -116,7 +116,8 @@ impl SurveyedColumns {
                 for (name, cell) in kept {
                     // What is wrong with a row that is skipped must not change the type of the others.
                     let is_suspect = is_malformed && input.is_read_by_layout(&name);
-                    columns.add(name, if is_suspect { ColumnType::default() } else { ColumnType::of(cell) });
+                    let column_type = if is_suspect { ColumnType::default() } else { ColumnType::of(&name, cell) };
+                    columns.add(name, column_type);
                 }
                 columns.add_row(json_cells(result.unwrap_or_default()));
             }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use tokenmill_record::{
     ASSISTANT, CALLS_AS_CODE, Fault, Message, REASONING, REASONING_KEYS, SYSTEM, TOOL, TOOL_CALLS, USER, quoted,
 };
+pub(crate) use tools::is_rendered_field;
 pub(super) use tools::{function_definitions, has_null_parameter, tool_definitions};
 
 use super::values::{each, find, into_fields, is_blank, look_up, same_name, string, take};

@@ -6,6 +6,7 @@ use tokenmill_record::{Fault, function_of, function_tool};
 use super::names::{ARGUMENT_FIELDS, CALL_ID_FIELDS, is_label};
 use super::parts::take_body;
 use crate::Fields;
+use crate::layout::is_rendered_column;
 use crate::layout::values::{is_blank, list, object, same_name, string, take};
 
 /// One call or a list of them. Arguments that are JSON text stay so, since some templates want that.
@@ -62,6 +63,16 @@ pub(in crate::layout) fn tool_definitions(value: Value) -> Result<Vec<Value>, Fa
 pub(in crate::layout) fn has_null_parameter(tool: &Value) -> bool {
     let parameters = function_of(tool)["parameters"]["properties"].as_object();
     parameters.is_some_and(|parameters| parameters.values().any(Value::is_null))
+}
+
+/// Whether a template writes this field of an object as it stands: tools, a call's arguments or Gemini's `response` to one.
+pub(crate) fn is_rendered_field(object: &Fields, key: &str, value: &Value) -> bool {
+    let is_body = || ARGUMENT_FIELDS.contains(&key) || key == "response";
+    match value {
+        Value::Object(_) if is_body() => object.contains_key("name"),
+        Value::Object(_) | Value::Array(_) => is_rendered_column(key),
+        _ => false,
+    }
 }
 
 /// A function's name, description and schema, as OpenAI's chat API has them.
