@@ -284,6 +284,35 @@ SPELLINGS = {
         {"messages": [user("q"), assistant("", reasoning_content="r"), assistant("a", reasoning_content="")]},
         {"messages": [user("q"), assistant("a", reasoning_content="r")]},
     ),
+    "an answer that repeats its prompt after a system prompt": (
+        {"instruction": "q", "output": [role("system")("s"), *QA]},
+        {"messages": [role("system")("s"), *QA]},
+    ),
+    "an answer that repeats its prompt without the system prompt": (
+        {"prompt": [role("system")("s"), user("q")], "completion": QA},
+        {"prompt": [role("system")("s"), user("q")], "completion": [assistant("a")]},
+    ),
+    "blank names beside a response's text": (
+        {"prompt": "q", "responses": [{"answer": "", "response": "a", "score": 1}], "scores": [None]},
+        ranked("a", [1]),
+    ),
+    "a blank input beside an exchange's question": (
+        {"conversation": [{"instruction": "q", "input": "", "output": "a"}]},
+        chat("q", "a"),
+    ),
+    "blank arguments beside parameters": (
+        {
+            "messages": [
+                user("q"),
+                assistant("", tool_calls=[{"function": {"name": "f", "arguments": "", "parameters": {"x": 1}}}]),
+            ]
+        },
+        {"messages": CALLED[:2]},
+    ),
+    "blank content beside a result": (
+        {"messages": [*CALLED[:2], tool([{"type": "tool_result", "content": "", "output": "r"}])]},
+        {"messages": [*CALLED[:2], tool("r")]},
+    ),
     "pku": ({"prompt": "q", "response_0": "b", "response_1": "a", "better_response_id": 1}, pair([user("q")])),
 }
 
@@ -343,6 +372,7 @@ def test_a_row_may_be_an_array_of_messages(indent):
         ({"messages": [assistant([{"type": "text", "text": "a", "train": False}, {"text": "b"}])]}, "only a part"),
         ({"messages": [assistant("", tool_calls=[{"name": "f", "kwargs": {"x": 1}}])]}, "`kwargs` is not read"),
         ({"messages": [tool([{"type": "tool_result", "data": "r"}])]}, "`data` is not read"),
+        ({"messages": [assistant([{"type": "thinking", "thinking": "t"}], reasoning_content="u")]}, "other reasoning"),
         ({"messages": [assistant("a", loss="perhaps")]}, "loss`: expected true, false or a number"),
         ({"query": "q", "response": "a", "history": "[['hi', 'ho']]"}, "Python's repr"),
         ({"conversation": [{"instruction": "i", "input": "q", "output": "a"}]}, "instruction`: the item has more"),
@@ -412,6 +442,7 @@ def test_no_column_is_suggested_by_its_place(row):
     "row",
     [
         {"conversation_a": QA, "conversation_b": EARLIER, "winner": "model_b"},
+        {"prompt": "q", "response_1": "a", "response_2": "b", "preference_strength": -3},
         {"user_id": "u1", "title": "q", "reply": "a"},
         {"request": {"messages": [user("q")]}, "reply": {"text": 1}},
     ],
@@ -510,6 +541,10 @@ def test_a_mapped_prompt_wins_over_a_pairs_conversation():
     ("columns", "warning"),
     [
         ({"responses": [{"answer": "42", "response": "So it is 42."}]}, "a response has two texts"),
+        ({"responses": ["a", "b"], "ratings": ["5/5", "1"]}, "a score is not a number"),
+        ({"responses": [{"response": "a", "overall_score": "N/A"}]}, "a score is not a number"),
+        ({"responses": [chat("other", "a")["messages"]] * 2}, "a turn that only the prompt has"),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "responses": [QA, QA]}, None),
         ({"responses": ["a", "b"], "ranks": ["2nd", "1st"]}, "is not a number"),
         ({"responses": [{"answer": "a", "response": ""}, {"answer": "b"}], "ranks": [1, None]}, None),
     ],
@@ -517,3 +552,9 @@ def test_a_mapped_prompt_wins_over_a_pairs_conversation():
 def test_what_a_ranked_row_leaves_out_is_warned_of(columns, warning):
     found = list(tokenmill.convert([{"prompt": "q"} | columns]).summary["warnings"])
     assert warning in found[0] if warning else not found
+
+
+def test_a_column_that_is_mapped_twice_is_named(cli):
+    write_rows("a.jsonl", [{"a": "first", "b": "second"}])
+    done = cli("convert", "a.jsonl", "--column", "text=a", "--column", "text=b", "--out", "out.jsonl")
+    assert "`--column text=b` had no effect" in done.stderr

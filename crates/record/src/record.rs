@@ -59,7 +59,8 @@ impl Chat {
     /// The response with the best rank, or the first of several. `None` where none has a rank.
     pub fn best(&self) -> Option<usize> {
         let ranked = self.ranks.iter().enumerate().filter_map(|(index, rank)| Some((index, (*rank)?)));
-        ranked.min_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(index, _)| index)
+        // Adding 0 makes -0 equal to it.
+        ranked.min_by(|(_, a), (_, b)| (a + 0.0).total_cmp(&(b + 0.0))).map(|(index, _)| index)
     }
 
     /// The best response. Where none has a rank it is the first, with a warning if there are others.

@@ -32,9 +32,10 @@ pub enum Warning {
     ReasoningNotCompared,
     WeightWritten,
     PaddedTools,
+    ScoreIsNoNumber,
 }
 
-const MESSAGES: [(Warning, &str); 30] = [
+const MESSAGES: [(Warning, &str); 31] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -80,6 +81,7 @@ const MESSAGES: [(Warning, &str); 30] = [
         Warning::PaddedTools,
         "a tool has a null parameter, as where a table was saved as JSON. Such nulls stay, in its calls' arguments too",
     ),
+    (Warning::ScoreIsNoNumber, "a score is not a number, so its response has no rank"),
 ];
 
 /// The warnings of one row.

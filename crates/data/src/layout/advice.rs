@@ -90,12 +90,20 @@ pub(super) fn working_flags(sample: &[Fields], mapping: Mapping, layouts: &[Layo
         conversations.clear();
     }
     let objects = places.iter().filter(|place| place.value.is_object()).map(|place| nested_guess(place, sample));
-    let flat =
-        hinted(column_names(sample).into_iter().filter(|name| !is_layout_column(name) && !is_id(name)), COLUMN_HINTS);
+    let names = column_names(sample);
+    let is_free = |name: &&String| !is_layout_column(name) && !is_id(name) && !has_numbered_twin(name, &names);
+    let flat = hinted(names.iter().copied().filter(is_free), COLUMN_HINTS);
     let guesses = objects.chain(conversations).chain([document_as_response(&flat), flat]);
     let mut flags =
         guesses.filter(|guess| !guess.is_empty()).filter_map(|guess| try_out(guess, sample, mapping, layouts));
     flags.next().map(|flags| format!("These flags would probably read it: `{flags}`"))
+}
+
+/// Of `response_1` and `response_2`, either may be the side that has lost.
+fn has_numbered_twin(name: &str, names: &[&String]) -> bool {
+    let stem = name.trim_end_matches(|character: char| character.is_ascii_digit());
+    let is_number = |rest: &str| rest.parse::<u32>().is_ok();
+    names.iter().any(|&other| other != name && other.strip_prefix(stem).is_some_and(is_number))
 }
 
 /// A reranker's `query` and `text` read as documents, which leaves the query out.

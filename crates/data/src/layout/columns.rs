@@ -28,6 +28,11 @@ impl Renames {
         self.get(name) == Some("")
     }
 
+    pub fn note_on_repeat(&self) -> Option<String> {
+        let (ours, theirs) = self.0.iter().find(|(ours, theirs)| self.get(ours) != Some(theirs))?;
+        Some(format!("`--column {ours}={theirs}` had no effect, since an earlier one maps `{ours}`"))
+    }
+
     /// Whether one of the dataset's columns is mapped, or has a mapped path within it.
     pub fn reach_into(&self, column: &String) -> bool {
         let mut names = self.0.iter().flat_map(|(_, theirs)| [theirs, path_root(theirs)]);

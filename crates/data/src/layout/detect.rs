@@ -140,6 +140,7 @@ impl Reader {
             self.notes.push(format!("the layout does not use {}", quoted(&unused)));
         }
         self.notes.extend(self.note_on_rival_scores());
+        self.notes.extend(self.renames.note_on_repeat());
         let is_zero_or_one = |value: Option<&Value>| matches!(value.and_then(as_number), Some(0.0 | 1.0));
         if self.takes_label()
             && !self.renames.is_waived(LABEL.names[0])
@@ -190,7 +191,7 @@ fn check_names(mapping: Mapping, accepted: &[Layout]) -> Result<()> {
         if !is_layout_column(ours) && !is_message_field(ours) {
             let names = quoted(BTreeSet::from_iter(standard_names().chain(MESSAGE_FIELDS)));
             return Err(Error::Usage(format!(
-                "`--column {ours}={theirs}`: the name before `=` must be one of {names}"
+                "`--column {ours}={theirs}`: the name before `=` must be a layout's own, such as {names}"
             )));
         }
     }

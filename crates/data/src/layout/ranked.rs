@@ -7,7 +7,7 @@ use super::Reader;
 use super::columns::Columns;
 use super::spellings::{RANKS, SCORES};
 use super::turns::Turns;
-use super::values::{each, find, into_fields, is_blank, number, same_name, take, unpack, unpacked};
+use super::values::{each, find, into_fields, is_blank, number, same_name, take, take_filled, unpack, unpacked};
 use super::whole::{self, of_conversations};
 use crate::{Fields, as_number};
 
@@ -23,7 +23,8 @@ const SCORE: &[&str] = &["overall_score", "score", "rating", "reward"];
 struct Response {
     turns: Turns,
     rank: Option<f64>,
-    score: Option<f64>,
+    /// As it is written, which may be no number.
+    score: Value,
     has_second_text: bool,
 }
 
@@ -67,24 +68,30 @@ impl Reader {
         let mut fields = match into_fields(value) {
             Ok(fields) => fields,
             Err(other) => {
-                return Ok(Response { turns: self.turns(other)?, rank: None, score: None, has_second_text: false });
+                return Ok(Response {
+                    turns: self.turns(other)?,
+                    rank: None,
+                    score: Value::Null,
+                    has_second_text: false,
+                });
             }
         };
         let rank = take(&mut fields, RANK, number)?;
-        let score = find(&fields, SCORE).and_then(|(_, score)| as_number(score));
+        let score = find(&fields, SCORE).map(|(_, score)| score.clone()).unwrap_or_default();
         let is_text =
             |(key, value): &(&String, &Value)| ANSWER.iter().any(|name| same_name(name, key)) && !is_blank(value);
         let has_second_text = fields.iter().filter(is_text).count() > 1;
         let turns = if is_message && self.dialect.has_role(&fields) {
             self.turns(fields.into())?
         } else if find(&fields, BESIDE_ANSWER).is_some() {
-            let content = take(&mut fields, ANSWER, Ok)?;
+            let content = take_filled(&mut fields, ANSWER, Ok)?;
             let mut message =
                 Fields::from_iter([("role".into(), ASSISTANT.into()), ("content".into(), content.into())]);
             message.extend(fields.into_iter().filter(|(key, _)| BESIDE_ANSWER.iter().any(|name| same_name(name, key))));
             self.turns(message.into())?
         } else {
-            take(&mut fields, ANSWER, |answer| self.turns(answer))?.ok_or_else(|| Fault::new("it has no `answer`"))?
+            take_filled(&mut fields, ANSWER, |answer| self.turns(answer))?
+                .ok_or_else(|| Fault::new("it has no `answer`"))?
         };
         Ok(Response { turns, rank, score, has_second_text })
     }
@@ -99,36 +106,36 @@ fn check_count(responses: usize) -> Result<(), Fault> {
 
 /// Ranks win over scores, and a column of either over the responses' own.
 fn ranks(row: &mut Columns, responses: &[Response], warnings: &mut Warnings) -> Result<Vec<Option<f64>>, Fault> {
-    let one_for_each = |value: &Value| {
-        let numbers: Vec<Option<f64>> = unpacked(value).as_array()?.iter().map(as_number).collect();
-        (numbers.len() == responses.len()).then_some(numbers)
-    };
-    let read = |value| {
-        let list = unpack(value)?;
-        if list.is_null() {
-            return Ok(None);
-        }
-        if list.as_array().into_iter().flatten().any(|rank| !is_blank(rank) && as_number(rank).is_none()) {
-            warnings.add(Warning::RankIsNoNumber);
-        }
-        one_for_each(&list).map(Some).ok_or_else(|| Fault::expected("one rank for each response", &list))
+    let read = |value| match unpack(value)? {
+        Value::Null => Ok(None),
+        Value::Array(ranks) if ranks.len() == responses.len() => Ok(Some(ranks)),
+        other => Err(Fault::expected("one rank for each response", &other)),
     };
     if let Some(ranks) = row.optional(&RANKS, read)?.flatten() {
-        return Ok(ranks);
+        return Ok(numbers(&ranks, Warning::RankIsNoNumber, warnings));
     }
     if responses.iter().any(|response| response.rank.is_some()) {
         return Ok(responses.iter().map(|response| response.rank).collect());
     }
 
-    let mut scores: Vec<Option<f64>> = responses.iter().map(|response| response.score).collect();
+    let mut scores = Vec::from_iter(responses.iter().map(|response| response.score.clone()));
     if let Some(column) = row.find(&SCORES)
         && row.peek(column).is_some_and(|value| unpacked(&value).as_array().is_some_and(|list| !list.is_empty()))
     {
-        match row.require(column, |value| Ok(one_for_each(&value)))? {
-            Some(listed) => scores = listed,
-            None => warnings.add(Warning::ScoreCount),
+        match row.require(column, unpack)? {
+            Value::Array(listed) if listed.iter().all(is_blank) => {}
+            Value::Array(listed) if listed.len() == responses.len() => scores = listed,
+            _ => warnings.add(Warning::ScoreCount),
         }
     }
+    let scores = numbers(&scores, Warning::ScoreIsNoNumber, warnings);
     let rank_of = |score: f64| 1.0 + scores.iter().flatten().filter(|&&other| other > score).count() as f64;
     Ok(scores.iter().map(|score| score.map(rank_of)).collect())
+}
+
+fn numbers(values: &[Value], if_no_number: Warning, warnings: &mut Warnings) -> Vec<Option<f64>> {
+    if values.iter().any(|value| !is_blank(value) && as_number(value).is_none()) {
+        warnings.add(if_no_number);
+    }
+    values.iter().map(as_number).collect()
 }

@@ -140,8 +140,8 @@ impl Reader {
     }
 
     fn completion(&self, row: &mut Columns) -> Result<Record, Fault> {
-        let prompt = row.require(self.required[0], |value| self.turns_or_json(value))?;
-        let completion = row.require(self.required[1], |value| self.answer_to(&prompt, value))?;
+        let mut prompt = row.require(self.required[0], |value| self.turns_or_json(value))?;
+        let completion = row.require(self.required[1], |value| self.answer_to(&mut prompt, value))?;
         Ok(match (prompt, completion) {
             (Turns::Text(prompt), Turns::Text(completion)) => Record::Completion { prompt, completion },
             (prompt, completion) => Record::Chat(Chat {
@@ -153,8 +153,8 @@ impl Reader {
     }
 
     fn instruction(&self, row: &mut Columns) -> Result<Chat, Fault> {
-        let prompt = self.prompt(row, self.required[0])?.unlearned();
-        let answer = row.require(self.required[1], |value| self.answer_to(&prompt, value))?;
+        let mut prompt = self.prompt(row, self.required[0])?.unlearned();
+        let answer = row.require(self.required[1], |value| self.answer_to(&mut prompt, value))?;
         // An instruction is taken as it stands, even where it quotes a transcript.
         self.after_history(row, exchange(prompt, vec![answer], false))
     }

@@ -8,6 +8,7 @@ use super::spellings::{HISTORY, INPUT, Shape};
 use super::values::{is_blank, string, unpack, unpacked};
 use super::{Reader, transcript, whole};
 
+#[derive(Clone)]
 pub(super) enum Turns {
     Text(String),
     Messages(Vec<Message>),
@@ -67,7 +68,7 @@ impl Reader {
     }
 
     /// After a prompt that is text, JSON is what the model is to write.
-    pub(super) fn answer_to(&self, prompt: &Turns, value: Value) -> Result<Turns, Fault> {
+    pub(super) fn answer_to(&self, prompt: &mut Turns, value: Value) -> Result<Turns, Fault> {
         let answer = match prompt {
             Turns::Text(_) => self.turns(value)?,
             Turns::Messages(_) => self.turns_or_json(value)?,

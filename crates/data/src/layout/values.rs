@@ -39,6 +39,21 @@ pub(super) fn take<T>(
     read(value).map(Some).map_err(|fault| fault.within(key))
 }
 
+/// The same, where a blank one counts only if all are. A table may pad each row with the names that others use.
+pub(super) fn take_filled<T>(
+    fields: &mut Fields,
+    names: &[impl AsRef<str>],
+    read: impl FnOnce(Value) -> Result<T, Fault>,
+) -> Result<Option<T>, Fault> {
+    if find(fields, names).is_some_and(|(_, first)| is_blank(first)) {
+        let is_named = |key: &str| names.iter().any(|name| same_name(name.as_ref(), key));
+        if fields.iter().any(|(key, value)| is_named(key) && !is_blank(value)) {
+            fields.retain(|key, value| !is_named(key) || !is_blank(value));
+        }
+    }
+    take(fields, names, read)
+}
+
 /// Whether a value says nothing. A table has such cells wherever a row lacks a column.
 pub(super) fn is_blank(value: &Value) -> bool {
     match value {

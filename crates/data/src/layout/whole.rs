@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use tokenmill_record::{Chat, Message, USER, Warning, Warnings};
 
+use super::transcript;
 use super::turns::Turns;
 
 /// The turns that whole conversations share are their prompt.
@@ -18,7 +19,6 @@ pub(super) fn of_conversations(mut conversations: Vec<Vec<Message>>) -> Chat {
 
 /// Responses that open with the assistant can be whole only if they share a user's turn.
 pub(super) fn after_greeting(responses: &[Turns]) -> Option<Chat> {
-    let has_question = |messages: &[Message]| messages.iter().any(|message| message.role == USER);
     let conversation = |response: &Turns| Some(response.messages().filter(|own| has_question(own))?.to_vec());
     let chat = of_conversations(responses.iter().map(conversation).collect::<Option<_>>()?);
     has_question(&chat.prompt).then_some(chat)
@@ -50,24 +50,37 @@ pub(super) fn go_on_after(prompt: &Turns, responses: &[Turns]) -> bool {
 
 /// Whole conversations win over a prompt, and the user hears of what only that has.
 pub(super) fn in_place_of(prompt: &Turns, chat: Chat, warnings: &mut Warnings) -> Chat {
-    let Some(prompt @ [_, ..]) = prompt.messages() else { return chat };
-    let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).collect();
-    if !prompt.iter().all(|message| contents.contains(message.content.trim())) {
-        warnings.add(Warning::PromptLeftOut);
+    let asked = match prompt {
+        Turns::Text(text) if transcript::is_transcript_prompt(text) => &transcript::turns(text),
+        Turns::Text(text) => &vec![Message::new(USER, text)],
+        Turns::Messages(messages) => messages,
+    };
+    let mut asked = asked.iter().map(|message| message.content.trim()).filter(|text| !text.is_empty()).peekable();
+    if asked.peek().is_some() {
+        let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).collect();
+        if !asked.all(|text| contents.contains(text)) {
+            warnings.add(Warning::PromptLeftOut);
+        }
     }
     chat
 }
 
-/// A lone answer, less the prompt where it opens with that.
-pub(super) fn without_prompt(mut answer: Turns, prompt: &Turns) -> Turns {
+/// A lone answer, less the prompt where it opens with that. A system prompt that only the answer has moves to the prompt.
+pub(super) fn without_prompt(mut answer: Turns, prompt: &mut Turns) -> Turns {
     let Turns::Messages(messages) = &mut answer else { return answer };
-    let asked = match prompt {
-        Turns::Text(text) => vec![(USER, text.trim())],
-        Turns::Messages(prompt) => prompt.iter().map(said).collect(),
-    };
-    let asks = asked.iter().any(|&(role, _)| role == USER);
-    if asks && messages.len() > asked.len() && messages.iter().zip(&asked).all(|(own, asked)| said(own) == *asked) {
-        messages.drain(..asked.len());
+    if !has_question(messages) {
+        return answer;
+    }
+    let mut asked = prompt.clone().into_messages(USER);
+    let opens_with_system = |messages: &[Message]| messages.first().is_some_and(Message::is_system);
+    if opens_with_system(messages) && !opens_with_system(&asked) {
+        asked.insert(0, messages[0].clone());
+    }
+    let repeated = &asked[usize::from(opens_with_system(&asked) && !opens_with_system(messages))..];
+    let is_repeated = messages.iter().zip(repeated).all(|(own, asked)| said(own) == said(asked));
+    if has_question(repeated) && messages.len() > repeated.len() && is_repeated {
+        messages.drain(..repeated.len());
+        *prompt = Turns::Messages(asked);
     }
     answer
 }
@@ -81,6 +94,10 @@ pub(super) fn ask_the_same(ours: &[Message], theirs: &[Message]) -> bool {
 fn dialogue<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Vec<(&'a str, &'a str)> {
     let from_question = messages.into_iter().skip_while(|message| message.role != USER);
     from_question.filter(|message| !message.is_system()).map(said).collect()
+}
+
+fn has_question(messages: &[Message]) -> bool {
+    messages.iter().any(|message| message.role == USER)
 }
 
 fn said(message: &Message) -> (&str, &str) {

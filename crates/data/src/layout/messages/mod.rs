@@ -20,7 +20,7 @@ use tokenmill_record::{
 pub(crate) use tools::is_rendered_field;
 pub(super) use tools::{function_definitions, has_null_parameter, tool_definitions};
 
-use super::values::{each, find, into_fields, is_blank, look_up, same_name, string, take};
+use super::values::{each, find, into_fields, is_blank, look_up, same_name, string, take, take_filled};
 use crate::Fields;
 
 static USUAL: LazyLock<Dialect> = LazyLock::new(|| Dialect::new(&[], &[]));
@@ -173,9 +173,9 @@ impl Dialect {
         if let Some(system) = take(&mut fields, SYSTEM_FIELDS, string)?.filter(|system| !system.is_empty()) {
             conversation.messages.push(Message::new(SYSTEM, system));
         }
-        let question = take(&mut fields, &self.question_fields, |value| Content::read(value, USER))?;
+        let question = take_filled(&mut fields, &self.question_fields, |value| Content::read(value, USER))?;
         conversation.add(USER.into(), question.unwrap_or_default(), Fields::new(), false);
-        let answer = take(&mut fields, &self.answer_fields, |value| Content::read(value, ASSISTANT))?;
+        let answer = take_filled(&mut fields, &self.answer_fields, |value| Content::read(value, ASSISTANT))?;
         let mut answer = answer.unwrap_or_default();
         fields.retain(|_, value| !is_blank(value));
         if let Some((key, _)) = find(&fields, &self.question_fields).or(find(&fields, &self.answer_fields)) {
@@ -210,6 +210,13 @@ fn add_other_fields(fields: &mut Fields, content: &mut Content) -> Result<(), Fa
     if let Some((key, _)) = find(fields, MEDIA_FIELDS).filter(|(_, media)| !is_blank(media)) {
         return Err(Fault::new("only text can be read").within(key));
     }
+    if let Some((in_part, beside)) = content.reasoning.as_deref().zip(fields.get(REASONING).and_then(Value::as_str))
+        && !in_part.contains(beside.trim())
+    {
+        return Err(
+            Fault::new("a part of the content holds other reasoning, and a turn has only one").within(REASONING)
+        );
+    }
     while let Some(calls) = take(fields, CALL_FIELDS, tools::calls)? {
         content.calls.extend(calls);
     }
@@ -239,13 +246,9 @@ impl Conversation {
 
         let is_filled = |key: &&str| extra.get(*key).is_some_and(|value| !is_blank(value));
         let has_reasoning = content.reasoning.is_some() || REASONING_KEYS.iter().any(is_filled);
-        let is_continued = self.messages.last().is_some_and(|last| {
-            let is_only_reasoning = last.content.is_empty() && last.calls().is_empty() && last.extra.len() == 1;
-            let is_open = is_only_reasoning && last.reasoning().is_some() || continues && content.text.is_empty();
-            // As in ms-swift, the flag on the first of several calls holds for them all.
-            let learned = content.learned.unwrap_or(last.learned || last.calls().is_empty());
-            role == ASSISTANT && last.is_assistant() && is_open && learned == last.learned && !has_reasoning
-        });
+        let is_continued = role == ASSISTANT
+            && !has_reasoning
+            && self.messages.last().is_some_and(|last| goes_on_with(last, &content, continues));
         if is_continued {
             extra.retain(|key, value| !REASONING_KEYS.contains(&key.as_str()) || !is_blank(value));
         } else {
@@ -265,4 +268,15 @@ impl Conversation {
             calls.as_array_mut().expect("only lists are put here").extend(content.calls);
         }
     }
+}
+
+/// Whether an assistant's content, which has no reasoning, is the rest of the turn before it.
+fn goes_on_with(last: &Message, content: &Content, continues: bool) -> bool {
+    // As in ms-swift, the flag on the first of several calls holds for them all.
+    let learned = content.learned.unwrap_or(last.learned || last.calls().is_empty());
+    if !last.is_assistant() || learned != last.learned {
+        return false;
+    }
+    let is_only_reasoning = last.content.is_empty() && last.extra.len() == 1 && last.reasoning().is_some();
+    is_only_reasoning || continues && content.text.is_empty()
 }

@@ -11,7 +11,7 @@ use super::{looks_like_messages, tools};
 use crate::Fields;
 use crate::fields::parse_json;
 use crate::layout::values::{
-    each, find, flag, into_fields, is_blank, is_python_repr, look_up, string, take, unpack, unpacked,
+    each, find, flag, into_fields, is_blank, is_python_repr, look_up, string, take, take_filled, unpack, unpacked,
 };
 
 const PARTLY_LEARNED: &str = "it marks only a part of the turn for training, and tokenmill trains on whole turns";
@@ -209,7 +209,7 @@ pub(super) fn take_body<T>(
     names: &[&str],
     read: impl FnOnce(Value) -> Result<T, Fault>,
 ) -> Result<Option<T>, Fault> {
-    let body = take(fields, names, read)?;
+    let body = take_filled(fields, names, read)?;
     if body.is_none()
         && let Some((key, _)) = fields.iter().find(|(key, value)| !is_label(key) && !is_blank(value))
     {

@@ -32,9 +32,14 @@ pub(super) fn calls(value: Value) -> Result<Vec<Value>, Fault> {
 
 /// Whether it has a name, and no arguments under any other key than `arguments`.
 fn is_plain_function(function: &Value) -> bool {
-    let has_only_labels =
-        || function.as_object().into_iter().flatten().all(|(key, value)| is_label(key) || is_blank(value));
-    function["name"].is_string() && (!function["arguments"].is_null() || has_only_labels())
+    let Some(fields) = function.as_object() else { return false };
+    let filled = || fields.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key);
+    let has_other_arguments = match &function["arguments"] {
+        Value::Null => !filled().all(|key| is_label(key)),
+        blank if is_blank(blank) => filled().any(|key| ARGUMENT_FIELDS.iter().any(|name| same_name(name, key))),
+        _ => false,
+    };
+    function["name"].is_string() && !has_other_arguments
 }
 
 /// OpenAI's older `functions`, which are what its tools wrap.
