@@ -150,9 +150,11 @@ def test_indices_are_read_as_numpy_pandas_and_arrow_give_them_or_are_refused():
         assert tokenmill.convert(data, indices=indices).table["row"].to_pylist() == [3, 5]
     pd.Series([3, 5]).to_csv("indexed.csv")
     pd.Series([3, 5]).to_csv("headless.csv", header=False)
+    pd.Series([3, 5]).to_csv("tabs.tsv", header=False, sep="\t")
     np.save("binary.npy", [3, 5])
     np.savetxt("fractions.txt", [0.5])
-    refusals = [("indexed.csv", "two columns"), ("headless.csv", "two columns"), ("binary.npy", "not UTF-8 text")]
+    refusals = [("indexed.csv", "two columns"), ("headless.csv", "two columns"), ("tabs.tsv", "two columns")]
+    refusals += [("binary.npy", "not UTF-8 text")]
     refusals += [("fractions.txt", "is not a row index"), (pd.DataFrame([3, 5]), "DataFrame"), (5, "one column")]
     for indices, cause in refusals:
         with pytest.raises(tokenmill.Error, match=cause):

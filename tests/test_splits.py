@@ -55,6 +55,7 @@ def test_a_folder_gives_the_files_that_datasets_takes(names):
         (["en/train/a.jsonl", "de/train-x/a.jsonl", "a_train/a.jsonl", "a_train_b/a.jsonl", "training/a.jsonl"], None),
         (["a.jsonl", "__b.jsonl", "__MACOSX/c.jsonl", ".d.jsonl"], None),
         (["a.jsonl"], "{config_name: default, data_dir: .}"),
+        (["__x/a.jsonl", "__x/__y/b.jsonl", "c.jsonl"], "{config_name: default, data_files: ['__x/**', 'c*']}"),
         (["a.jsonl", "b.jsonl"], "{config_name: x, data_files: a.jsonl}, {config_name: x, data_files: b.jsonl}"),
     ],
 )
@@ -96,6 +97,7 @@ def test_without_a_card_a_config_is_a_folder_or_a_file():
         (["d/0.jsonl", "d/1.jsonl.xz"], "{config_name: default, data_files: d/*}", ["`d/1.jsonl.xz`"]),
         (["part1.jsonl", "sample_test.jsonl"], None, ["were not read: `part1.jsonl`"]),
         ([SHARD, "data/more.jsonl"], "{config_name: default, data_files: data/train-*}", ["read: `data/more.jsonl`"]),
+        (["d/city.json", "d/state.json"], None, ["`d/state.json` for a program's state"]),
         (["a.jsonl"], "{config_name: default, data_files: a.jsonl, field: rows}", ["`field` did not apply"]),
     ],
 )
@@ -146,3 +148,21 @@ def test_files_that_end_in_gzip_are_read(suffix):
 def test_a_saved_dataset_says_that_it_was_taken_for_the_split():
     datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk("saved")
     assert "all of it was taken for `test`" in str(tokenmill.convert("saved", split="test"))
+
+
+def test_a_glob_names_what_a_folder_would():
+    folder_of(["d/city.json", "d/state.json", "d/_temporary/0.json"])
+    summary = str(tokenmill.convert("repo/**/*.json"))
+    assert "`repo/d/state.json`" in summary and "`repo/d/_temporary/0.json`" in summary
+
+
+@pytest.mark.parametrize(
+    ("data_files", "cause"),
+    [
+        ("'b*'", "none of its data files matches the split `train`"),
+        ("[{split: train, path: a.jsonl}, {split: train, path: c.jsonl}]", "lists the split `train` twice"),
+    ],
+)
+def test_a_card_that_would_lose_files_is_refused(data_files, cause):
+    with pytest.raises(tokenmill.Error, match=cause):
+        ours(folder_of(["a.jsonl", "c.jsonl"], f"{{config_name: default, data_files: {data_files}}}"))

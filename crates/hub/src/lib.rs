@@ -88,6 +88,11 @@ impl Repo {
         &self.name
     }
 
+    /// One of its files, as messages name it.
+    pub fn name_of(&self, file: &str) -> String {
+        format!("{}/{file}", self.name().trim_end_matches('/'))
+    }
+
     pub fn commit(&self) -> Option<&str> {
         self.remote.as_ref().map(|remote| remote.commit.as_str())
     }

@@ -31,8 +31,10 @@ pub(super) fn parse(path: &Path, bytes: &[u8], count: u64) -> Result<Vec<u64>> {
 
 /// pandas saves a series so, with its index first.
 fn has_two_columns(text: &str) -> bool {
-    let is_two_cells =
-        |line: &str| line.split_once(',').is_some_and(|(_, last)| !last.is_empty() && !last.contains(','));
+    const SEPARATORS: [char; 2] = [',', '\t'];
+    let is_two_cells = |line: &str| {
+        line.split_once(SEPARATORS).is_some_and(|(_, last)| !last.is_empty() && !last.contains(SEPARATORS))
+    };
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
     !text.contains('[') && lines.clone().nth(1).is_some() && lines.clone().all(is_two_cells)
 }

@@ -188,8 +188,7 @@ impl Selection {
         let mut stored_filters = filters.to_vec();
         let has_csv = source.has_csv();
         let mut rows = Vec::new();
-        // Whether some row has each filter's column, and whether some row has its value.
-        let mut found = vec![(false, false); filters.len()];
+        let mut found = vec![Found::default(); filters.len()];
         for row in self.rows(source, &unread) {
             let row = row?;
             if row.schema().as_ref().map(Arc::as_ptr) != schema.as_ref().map(Arc::as_ptr) {
@@ -198,12 +197,12 @@ impl Selection {
             }
             let mut passes = true;
             if let Ok(fields) = row.parse() {
-                for ((name, wanted), (has_column, has_value)) in stored_filters.iter().zip(&mut found) {
+                for ((name, wanted), found) in stored_filters.iter().zip(&mut found) {
                     let value = column(&fields, name);
                     let is_spelled = has_csv && value.and_then(Value::as_str).is_some_and(|cell| spells(cell, wanted));
                     let is_match = is_spelled || value.is_some_and(|value| holds(value, wanted));
-                    *has_column |= value.is_some();
-                    *has_value |= is_match;
+                    found.column |= value.is_some();
+                    found.value |= is_match;
                     passes &= is_match;
                 }
             }
@@ -211,9 +210,9 @@ impl Selection {
                 rows.push(row.index);
             }
         }
-        let cause = if let Some(at) = found.iter().position(|&(has_column, _)| !has_column) {
+        let cause = if let Some(at) = found.iter().position(|found| !found.column) {
             format!("`--where` names no column: `{}` is not among {}", filters[at].0, quoted(names))
-        } else if let Some(at) = found.iter().position(|&(_, has_value)| !has_value && rows.is_empty()) {
+        } else if let Some(at) = found.iter().position(|found| !found.value && rows.is_empty()) {
             let (name, wanted) = &filters[at];
             format!("the selection has no rows, since no row's `{name}` has the value `{wanted}`")
         } else {
@@ -221,6 +220,13 @@ impl Selection {
         };
         Err(Error::input(&source.name, cause))
     }
+}
+
+/// What some row has of a filter.
+#[derive(Clone, Default)]
+struct Found {
+    column: bool,
+    value: bool,
 }
 
 /// The filters, with each value as its column would hold it.

@@ -1,13 +1,13 @@
 //! The `configs` of a dataset card's front matter.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokenmill_hub::{CARD_SETTINGS, Repo};
 use tokenmill_record::quoted;
 
-use super::file_names::{self, Splits, note_on_archives, note_on_unassigned};
+use super::file_names::{self, Splits, note_on_unassigned, notes_on_passed_over, pattern_of_files};
 use super::format::{Format, is_data_file};
 use crate::{Error, Result};
 
@@ -78,6 +78,10 @@ pub(super) fn splits(repo: &Repo, wanted: Option<&str>, notes: &mut Vec<String>)
             splits.iter().map(|files| (files.split.clone(), matching(repo, &folder, &files.path, notes))).collect()
         }
     };
+    let mut names = HashSet::new();
+    if let Some((name, _)) = splits.iter().find(|(name, _)| !names.insert(name)) {
+        return Err(Error::input(repo.name(), format!("its card lists the split `{name}` twice")));
+    }
     // A file may have been added to a copy of the dataset.
     if repo.commit().is_none() && configs.len() == 1 {
         notes.extend(note_on_unassigned(repo, &folder, &splits));
@@ -129,8 +133,7 @@ fn as_prefix(folder: &str) -> String {
 
 fn configs(repo: &Repo) -> Result<Vec<Config>> {
     let parse = |file: &str, yaml: &str| {
-        parse_card(yaml)
-            .map_err(|error| Error::input(format!("{}/{file}", repo.name()), format!("its YAML is invalid: {error}")))
+        parse_card(yaml).map_err(|error| Error::input(repo.name_of(file), format!("its YAML is invalid: {error}")))
     };
     if let Some(configs) = parse(CARD_SETTINGS, &repo.read_optional(CARD_SETTINGS)?.unwrap_or_default())?.configs {
         return Ok(configs);
@@ -161,15 +164,13 @@ fn matching(repo: &Repo, folder: &str, patterns: &Patterns, notes: &mut Vec<Stri
     let of_pattern = |text: &String| {
         let text = format!("{folder}{}", text.trim_start_matches("./"));
         // A file that the card names outright is kept even if it is absent, so that its loss is an error.
-        if !text.contains(['*', '?', '[']) {
-            return vec![text];
-        }
-        let of_files = if text.ends_with("**") { format!("{text}/*") } else { text.clone() };
-        let Ok(pattern) = glob::Pattern::new(&of_files) else { return vec![text] };
-        let matches = |file: &&String| pattern.matches_with(file, options);
-        let files = repo.files().iter().filter(matches);
-        notes.extend(note_on_archives(files.clone()));
-        files.filter(|file| is_data_file(file)).cloned().collect()
+        let Some(wildcard) = text.find(['*', '?', '[']) else { return vec![text] };
+        let Ok(pattern) = glob::Pattern::new(&pattern_of_files(&text)) else { return vec![text] };
+        let files = Vec::from_iter(repo.files().iter().filter(|file| pattern.matches_with(file, options)));
+        notes.extend(notes_on_passed_over(&files));
+        // A folder that the card spells out is meant, even if it is a hidden one.
+        let spelled_out = text[..wildcard].rfind('/').map_or(0, |slash| slash + 1);
+        files.into_iter().filter(|file| is_data_file(&file[spelled_out..])).cloned().collect()
     };
     patterns.iter().flat_map(of_pattern).collect()
 }

@@ -25,8 +25,8 @@ pub(super) type Splits = Vec<(String, Vec<String>)>;
 pub(super) fn splits(repo: &Repo, folder: &str, notes: &mut Vec<String>) -> Splits {
     let splits = by_file_names(&data_files(repo, folder, notes), folder);
     notes.extend(note_on_unassigned(repo, folder, &splits));
-    notes.extend(note_on_uncommitted(splits.iter().flat_map(|(_, files)| files)));
-    notes.extend(note_on_archives(repo.files().iter().filter(|file| file.starts_with(folder))));
+    notes.extend(note_on_uncommitted(splits.iter().flat_map(|(_, files)| files).map(String::as_str)));
+    notes.extend(notes_on_passed_over(&Vec::from_iter(repo.files().iter().filter(|file| file.starts_with(folder)))));
     splits
 }
 
@@ -43,13 +43,31 @@ pub(super) fn note_on_unassigned(repo: &Repo, folder: &str, splits: &Splits) -> 
         .then(|| format!("these files of {} belong to no split, and were not read: {}", repo.name(), quoted(others)))
 }
 
+/// To the `glob` crate, a last `**` stands for folders alone.
+pub(super) fn pattern_of_files(pattern: &str) -> String {
+    if pattern.ends_with("**") { format!("{pattern}/*") } else { pattern.into() }
+}
+
+/// On those of these files that are not read, though `datasets` would read them.
+pub(super) fn notes_on_passed_over(files: &[&String]) -> impl Iterator<Item = String> + use<> {
+    let folders_with = |name: &'static str| {
+        files.iter().map(Path::new).filter(move |file| file.ends_with(name)).map(|file| file.with_file_name(""))
+    };
+    let saved_datasets = HashSet::<_>::from_iter(folders_with("dataset_info.json"));
+    let others = folders_with("state.json").filter(|folder| !saved_datasets.contains(folder));
+    let states = Vec::from_iter(others.map(|folder| folder.join("state.json").display().to_string()));
+    let of_states = (!states.is_empty())
+        .then(|| format!("took {} for a program's state. Name such a file to read its rows", quoted(states)));
+    [note_on_archives(files.iter().copied()), of_states].into_iter().flatten()
+}
+
 pub(super) fn note_on_archives<'a>(files: impl Iterator<Item = &'a String>) -> Option<String> {
     let archives = Vec::from_iter(files.filter(|file| is_archive(file)));
     (!archives.is_empty()).then(|| format!("archives are not read, so unpack any that hold rows: {}", quoted(archives)))
 }
 
 /// Spark and Hadoop write there until a task is committed, so such rows may be partial or repeated.
-fn note_on_uncommitted<'a>(files: impl Iterator<Item = &'a String>) -> Option<String> {
+pub(super) fn note_on_uncommitted<'a>(files: impl Iterator<Item = &'a str>) -> Option<String> {
     let files = Vec::from_iter(files.filter(|file| file.split('/').any(|folder| folder == "_temporary")));
     let remedy = "They count as data, as in `datasets`, so remove them if their job has not finished";
     (!files.is_empty()).then(|| format!("these files lie in a `_temporary` folder: {}. {remedy}", quoted(files)))

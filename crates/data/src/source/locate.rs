@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokenmill_hub::{Hub, Kind, Repo, is_repo_id};
 
-use super::file_names::note_on_archives;
+use super::file_names::{note_on_uncommitted, notes_on_passed_over, pattern_of_files};
 use super::format::{EXTENSIONS, Format, is_data_file};
 use super::{Origin, Part, splits};
 use crate::{Error, InputOptions, Result};
@@ -59,7 +59,7 @@ fn repo_parts(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Part>> {
     let part = |file: String| {
-        let name = format!("{}/{file}", repo.name().trim_end_matches('/'));
+        let name = repo.name_of(&file);
         Ok(Part::new(&name, Origin::Repo(repo.clone(), file), format_of(&name)?))
     };
     splits::files(repo, config, split, notes)?.into_iter().map(part).collect()
@@ -85,9 +85,8 @@ fn matches(pattern: &str, notes: &mut Vec<String>) -> Result<Vec<Part>> {
         return Err(Error::input(pattern, "there is no such file or folder"));
     }
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-    // To the library, a last `**` stands for folders alone.
-    let of_files = if pattern.ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
-    let paths = glob::glob_with(&of_files, options).map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
+    let paths = glob::glob_with(&pattern_of_files(pattern), options)
+        .map_err(|error| Error::Usage(format!("{pattern}: {error}")))?;
     let mut parts = Vec::new();
     let mut others = Vec::new();
     for path in paths {
@@ -98,7 +97,8 @@ fn matches(pattern: &str, notes: &mut Vec<String>) -> Result<Vec<Part>> {
             others.push(path.display().to_string());
         }
     }
-    notes.extend(note_on_archives(others.iter()));
+    notes.extend(notes_on_passed_over(&Vec::from_iter(&others)));
+    notes.extend(note_on_uncommitted(parts.iter().map(|part| &*part.name)));
     notes.extend(note_on_order(&parts));
     if parts.is_empty() { Err(Error::input(pattern, "no data file matches")) } else { Ok(parts) }
 }

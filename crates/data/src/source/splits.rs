@@ -9,7 +9,7 @@ use tokenmill_record::quoted;
 
 use super::card;
 use super::file_names::{self, Splits, note_on_archives, of_one_format};
-use super::format::EXTENSIONS;
+use super::format::{EXTENSIONS, is_data_file};
 use crate::{Error, Result};
 
 pub(super) fn files(
@@ -18,7 +18,11 @@ pub(super) fn files(
     split: Option<&str>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<String>> {
-    let mut splits = match saved_to_disk(repo)? {
+    let saved = saved_to_disk(repo)?;
+    if saved.is_some() && config.is_some() {
+        notes.push(format!("`--config` had no effect, since `save_to_disk` wrote {}", repo.name()));
+    }
+    let mut splits = match saved {
         // A lone `Dataset` answers to any name, since it was saved from a split that it need not record.
         Some(splits) if is_saved_dataset(repo) => {
             if let Some(split) = split.filter(|&split| split != "train") {
@@ -46,6 +50,9 @@ pub(super) fn files(
         notes.push(format!("read the split `{wanted}`, which is the only one"));
     }
     let files = of_one_format(splits.remove(index).1, notes);
+    if files.is_empty() && repo.files().iter().any(|file| is_data_file(file)) {
+        return Err(Error::input(repo.name(), format!("none of its data files matches the split `{wanted}`")));
+    }
     notes.extend(note_on_shared_files(&wanted, &files, &splits));
     non_empty(repo, files)
 }
@@ -89,7 +96,7 @@ fn saved_to_disk(repo: &Repo) -> Result<Option<Splits>> {
         filename: String,
     }
     fn read<T: DeserializeOwned>(repo: &Repo, file: &str) -> Result<T> {
-        serde_json::from_str(&repo.read(file)?).map_err(|error| Error::input(format!("{}/{file}", repo.name()), error))
+        serde_json::from_str(&repo.read(file)?).map_err(|error| Error::input(repo.name_of(file), error))
     }
 
     let folders = if repo.has("dataset_dict.json") {
