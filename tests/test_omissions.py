@@ -277,3 +277,24 @@ def test_pack_learns_only_the_best_response(model, tokenizer):
     assert answers(ranked, responses="all") == ["a", "b", "c"]
     with pytest.raises(tokenmill.UsageError, match="which response is the best"):
         answers(tokenmill.tokenize(ranked, model))
+
+
+@pytest.mark.parametrize("earlier", [[], [assistant("Ho"), {"role": "tool", "content": "r"}], [assistant("Ho")]])
+@pytest.mark.parametrize("shape", ["rest", "whole", "message"])
+def test_a_templated_prompt_may_end_before_the_header(model, tokenizer, earlier, shape):
+    asked = [user("Hi"), *(message | {"weight": 0} for message in earlier)]
+    prompt = tokenizer.apply_chat_template(asked, tokenize=False)
+
+    def side(answer):
+        whole = tokenizer.apply_chat_template([*asked, assistant(answer)], tokenize=False)
+        rest = whole.removeprefix(prompt)
+        return {"rest": rest, "whole": whole, "message": [assistant(rest)]}[shape]
+
+    found = tokenmill.tokenize([{"prompt": prompt, "chosen": side("Y"), "rejected": side("N")}], model)
+    assert rows(found) == rows(tokenmill.tokenize([{"prompt": asked, "chosen": "Y", "rejected": "N"}], model))
+
+
+def test_further_turns_in_a_templated_answer_are_warned_of(model, tokenizer):
+    whole = tokenizer.apply_chat_template(chat("q", "YES", "more", "b")["messages"], tokenize=False)
+    at = whole.index("YES")
+    assert "special token" in str(tokenmill.tokenize([{"instruction": whole[:at], "output": whole[at:]}], model))

@@ -285,7 +285,7 @@ SPELLINGS = {
         {"messages": [user("q"), assistant("a", reasoning_content="r")]},
     ),
     "an answer that repeats its prompt after a system prompt": (
-        {"instruction": "q", "output": [role("system")("s"), *QA]},
+        {"instruction": [user("q")], "output": [role("system")("s"), *QA]},
         {"messages": [role("system")("s"), *QA]},
     ),
     "an answer that repeats its prompt without the system prompt": (

@@ -347,6 +347,8 @@ def test_a_template_or_an_argument_that_has_no_effect_is_noted(model):
     assert "no variable" not in notes(chat("q", "a"), template_arg={"opening": ">"})
     assert "no variable `open`" in notes(chat("q", "a"), template_arg={"open": ">"})
     assert "documents are not templated" in notes({"text": "t"})
+    assert "sets `add_generation_prompt` itself" in notes(chat("q", "a"), template_arg={"add_generation_prompt": True})
+    assert "adds no BOS" in notes(chat("q", "a"), bos="add")
 
 
 def test_a_template_that_strings_of_a_completion_pass_by_is_noted(model):

@@ -88,6 +88,9 @@ impl Conversation<'_> {
     ) -> Result<Vec<Range<usize>>, Fault> {
         let answers: Vec<usize> =
             (0..self.messages.len()).filter(|&index| self.messages[index].is_assistant()).collect();
+        if wanted == answers {
+            return Ok(marked.iter().map(|(_, range)| range.clone()).collect());
+        }
         let mut ranges = Vec::new();
         let last_in_loop = marked.iter().rposition(|(message, _)| message.is_some());
         for (position, (message, range)) in marked.iter().enumerate() {
@@ -98,20 +101,15 @@ impl Conversation<'_> {
                 None if last_in_loop.is_some_and(|last| position > last) => Some(self.messages.len() - 1),
                 None => None,
             };
-            let is_wanted = match message {
-                _ if wanted == answers => true,
-                // A mark in another role's turn closes the answer before it.
-                Some(index) => answers[..answers.partition_point(|&answer| answer <= index)]
-                    .last()
-                    .is_some_and(|answer| wanted.binary_search(answer).is_ok()),
-                None => {
-                    return Err(Fault::new(format!(
-                        "only some answers are to be learned, and the marks of {} do not show which is which",
-                        self.template.name
-                    )));
-                }
+            let Some(index) = message else {
+                return Err(Fault::new(format!(
+                    "only some answers are to be learned, and the marks of {} do not show which is which",
+                    self.template.name
+                )));
             };
-            if is_wanted {
+            // A mark in another role's turn closes the answer before it.
+            let answer = answers[..answers.partition_point(|&answer| answer <= index)].last();
+            if answer.is_some_and(|answer| wanted.binary_search(answer).is_ok()) {
                 ranges.push(range.clone());
             }
         }

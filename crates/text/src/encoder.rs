@@ -23,6 +23,12 @@ pub struct Text {
     pub ends_with_eos: bool,
 }
 
+/// How many tokens `--bos` has removed from the start of a text, and added to it.
+struct ChangedStart {
+    removed: usize,
+    added: usize,
+}
+
 pub struct Encoder {
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<Template>,
@@ -135,7 +141,7 @@ impl Encoder {
         }
         let mut ids = self.tokenizer.encode(&text.text)?;
         self.note_unknown_token(&text.text, &ids, warnings);
-        self.wrap(text, &mut ids)?;
+        self.add_bos_and_eos(text, &mut ids)?;
         Ok(Tokens::all_learned(ids))
     }
 
@@ -144,7 +150,7 @@ impl Encoder {
         let (mut ids, mut offsets) = self.tokenizer.encode_with_offsets(&text.text)?;
         self.note_unknown_token(&text.text, &ids, warnings);
         let end = text.text.len();
-        let (removed, added) = self.wrap(text, &mut ids)?;
+        let ChangedStart { removed, added } = self.add_bos_and_eos(text, &mut ids)?;
         offsets.splice(..removed, std::iter::repeat_n(0..0, added));
         let own = offsets.len();
         offsets.resize(ids.len(), end..end);
@@ -230,6 +236,7 @@ impl Encoder {
         }
         if chat.prompt_form == PromptForm::Templated {
             warnings.add(Warning::Templated);
+            self.note_special_text(chat.responses.iter().flatten().map(|answer| answer.content.as_str()), warnings);
         } else {
             self.note_special_text(chat.messages().map(|message| message.content.as_str()), warnings);
         }
@@ -248,6 +255,11 @@ impl Encoder {
         if count > 0 && count > text.matches(&self.tokenizer.spelling(unknown)).count() {
             warnings.add(Warning::UnknownToken);
         }
+    }
+
+    pub fn note_on_missing_bos(&self) -> Option<String> {
+        let has_no_effect = self.options.bos == Bos::Add && self.tokenizer.prefix.is_empty();
+        has_no_effect.then(|| format!("`--bos add` had no effect, since {} adds no BOS", self.tokenizer.name))
     }
 
     /// For a template that was written for another vocabulary, such as ChatML on a base model.
@@ -290,8 +302,7 @@ impl Encoder {
         !self.options.no_eos && self.tokenizer.suffix.is_empty()
     }
 
-    /// Settles BOS and EOS, and returns how many tokens it has removed from the start and added to it.
-    fn wrap(&self, text: &Text, ids: &mut Vec<u32>) -> Result<(usize, usize), Fault> {
+    fn add_bos_and_eos(&self, text: &Text, ids: &mut Vec<u32>) -> Result<ChangedStart, Fault> {
         let tokenizer = &self.tokenizer;
         let prefix = &self.tokenizer.prefix[..];
         let (removed, added) = match self.options.bos {
@@ -320,6 +331,6 @@ impl Encoder {
                 ids.push(eos);
             }
         }
-        Ok((removed, added.len()))
+        Ok(ChangedStart { removed, added: added.len() })
     }
 }

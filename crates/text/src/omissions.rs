@@ -25,14 +25,11 @@ const NUMBER_DIGITS: usize = 8;
 const OPENER: &str = "<think>";
 const CLOSER: &str = "</think>";
 
-/// Fields beside the content that hold a turn's own text.
-const TEXT_FIELDS: [&str; 1] = [CALLS_AS_CODE];
-
 /// A part of a message that must leave a trace.
 #[derive(Clone, Copy)]
 enum Part {
     Content,
-    Field(&'static str),
+    CallsAsCode,
     CallName(usize),
     CallArguments(usize),
 }
@@ -47,14 +44,13 @@ impl Guard<'_> {
     /// Warns of what templates leave out by design: tools, the system prompt and earlier reasoning.
     pub fn warn(&self, tools: &[Value], warnings: &mut Warnings) {
         let text = &self.rendered.text;
-        let mut search = Search { rest: text };
         // A tool's name is also in its calls.
         let ignores_tools = !tools.is_empty() && !self.writer.may_write_tools();
-        if ignores_tools || !tools.iter().filter_map(function_name).all(|name| search.finds(name)) {
+        if ignores_tools || !holds_in_order(text, tools.iter().filter_map(function_name)) {
             warnings.add(Warning::NoTools);
         }
         let system = self.messages.first().filter(|first| first.is_system());
-        if system.is_some_and(|system| !Search { rest: text }.finds(system.last_part())) {
+        if !holds_in_order(text, system.map(|system| system.last_part())) {
             warnings.add(Warning::NoSystem);
         }
         let mut search = Search { rest: text };
@@ -65,12 +61,10 @@ impl Guard<'_> {
         if !self.messages.iter().filter(|message| message.is_assistant()).all(has_reasoning) {
             warnings.add(Warning::NoReasoning);
         }
-        let mut search = Search { rest: text };
-        if !self.messages.iter().flat_map(|message| before_reasoning(message)).all(|before| search.finds(before)) {
+        if !holds_in_order(text, self.messages.iter().flat_map(|message| before_reasoning(message))) {
             warnings.add(Warning::NoTextBeforeReasoning);
         }
-        let mut search = Search { rest: text };
-        if !self.messages.iter().filter_map(|message| between_reasoning(message)).all(|between| search.finds(between)) {
+        if !holds_in_order(text, self.messages.iter().filter_map(|message| between_reasoning(message))) {
             warnings.add(Warning::NoTextBetweenReasoning);
         }
     }
@@ -107,8 +101,7 @@ impl Guard<'_> {
                 continue;
             }
             let turn = &self.rendered.text[self.rendered.turns[index].clone()];
-            let has_calls =
-                !message.calls().is_empty() || TEXT_FIELDS.iter().any(|key| message.extra.contains_key(*key));
+            let has_calls = !message.calls().is_empty() || message.extra.contains_key(CALLS_AS_CODE);
             let is_only_calls = has_calls && text_of(message, Part::Content).trim().is_empty();
             let stretch = telling_stretch(text_of(message, Part::Content));
             // The text and the calls may quote each other, and then either may be what is found.
@@ -116,11 +109,9 @@ impl Guard<'_> {
             if !is_only_calls && (turn.is_empty() || !holds_near_end(turn, stretch) || is_in_a_call) {
                 suspects.push((index, Part::Content));
             }
-            for part in TEXT_FIELDS.map(Part::Field) {
-                let text = text_of(message, part);
-                if !text.is_empty() && !(Search { rest: turn }).finds(text) {
-                    suspects.push((index, part));
-                }
+            let code = text_of(message, Part::CallsAsCode);
+            if !code.is_empty() && !holds_in_order(turn, [code]) {
+                suspects.push((index, Part::CallsAsCode));
             }
             let mut search = Search { rest: turn };
             for call in 0..message.calls().len() {
@@ -142,7 +133,7 @@ impl Guard<'_> {
         let what = match part {
             Part::Content if message.calls().is_empty() => format!("message {index}, whose role is `{role}`"),
             Part::Content => format!("the text beside the tool call in message {index}"),
-            Part::Field(key) => format!("`{key}` in message {index}"),
+            Part::CallsAsCode => format!("`{CALLS_AS_CODE}` in message {index}"),
             Part::CallName(0) => format!("the tool call `{}` in message {index}", name(0)),
             Part::CallName(call) => {
                 format!("the tool call `{}` in message {index}, which is not that turn's first call", name(call))
@@ -182,6 +173,11 @@ impl Search<'_> {
     }
 }
 
+fn holds_in_order<'a>(text: &str, parts: impl IntoIterator<Item = &'a str>) -> bool {
+    let mut search = Search { rest: text };
+    parts.into_iter().all(|part| search.finds(part))
+}
+
 fn quotes(text: &str, stretch: &str) -> bool {
     !stretch.is_empty() && text.contains(stretch)
 }
@@ -218,7 +214,7 @@ fn function_name(tool: &Value) -> Option<&str> {
 fn text_of(message: &Message, part: Part) -> &str {
     match part {
         Part::Content => split_reasoning(message).1,
-        Part::Field(key) => message.extra.get(key).and_then(Value::as_str).unwrap_or_default(),
+        Part::CallsAsCode => message.extra.get(CALLS_AS_CODE).and_then(Value::as_str).unwrap_or_default(),
         Part::CallName(call) => function_name(&message.calls()[call]).unwrap_or_default(),
         Part::CallArguments(call) => match &message.calls()[call]["function"]["arguments"] {
             Value::String(json) => json.split('"').skip(1).step_by(2).last().unwrap_or(json.trim_matches(['{', '}'])),
@@ -239,7 +235,7 @@ fn mark(message: &mut Message, part: Part, marker: String) {
             }
             return message.content += &marker;
         }
-        Part::Field(key) => &mut message.extra[key],
+        Part::CallsAsCode => &mut message.extra[CALLS_AS_CODE],
         Part::CallName(call) => &mut message.extra[TOOL_CALLS][call]["function"]["name"],
         Part::CallArguments(call) => &mut message.extra[TOOL_CALLS][call]["function"]["arguments"],
     };

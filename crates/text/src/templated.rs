@@ -14,26 +14,22 @@ impl TurnFrame {
         if !has_bos && !self.openings.iter().any(|opening| prompt.trim_start().starts_with(opening)) {
             return;
         }
-        if chat.responses.iter().all(|response| response[0].content.starts_with(&*prompt))
-            && prompt.contains(self.answer_header.trim_start())
+        let mut texts = Vec::from_iter(chat.responses.iter().map(|response| response[0].content.as_str()));
+        if texts[0].contains(self.answer_header.trim_start())
+            && let Some(rests) = without_prefix(&texts, prompt)
         {
-            for response in &mut chat.responses {
-                response[0].content.drain(..prompt.len());
-            }
+            texts = rests;
         }
-        let Some(header) = self.header_in_response(prompt, &chat.responses[0][0].content).map(str::to_owned) else {
-            return;
-        };
-        if !chat.responses.iter().all(|response| response[0].content.starts_with(&header)) {
-            return;
-        }
+        let Some(header) = self.header_in_response(prompt, texts[0]) else { return };
+        let Some(answers) = without_prefix(&texts, header) else { return };
 
-        *prompt += &header;
+        *prompt += header;
         if !has_bos {
             prompt.insert_str(0, &self.bos);
         }
-        for response in &mut chat.responses {
-            response[0].content = self.unclosed(&response[0].content[header.len()..]).into();
+        let answers = Vec::from_iter(answers.into_iter().map(|answer| self.unclosed(answer).to_owned()));
+        for (response, answer) in chat.responses.iter_mut().zip(answers) {
+            response[0].content = answer;
         }
         chat.prompt_form = PromptForm::Templated;
     }
@@ -51,22 +47,15 @@ impl TurnFrame {
     /// The start of the response that is still the answer's header. `None` where the two have no header.
     fn header_in_response<'a>(&self, prompt: &str, response: &'a str) -> Option<&'a str> {
         let header = self.answer_header.trim_start();
-        let after_header = prompt.rsplit_once(header).map(|(_, after)| after);
-        let end = match after_header
-            .filter(|after| self.question_header.is_empty() || !after.contains(&self.question_header))
-        {
+        let last_answer = prompt.rsplit_once(header).map(|(_, after)| after);
+        let last_answer =
+            last_answer.filter(|after| self.question_header.is_empty() || !after.contains(&self.question_header));
+        let end = match last_answer {
             Some("") => 0,
+            _ if let Some(end) = end_of_opening_header(prompt, response, header) => end,
+            // The response goes on with an answer that the prompt has begun.
             Some(_) => return Some(""),
-            None => {
-                let start = prompt.floor_char_boundary(prompt.len().saturating_sub(header.len()));
-                let tail = &prompt[start..];
-                let at = format!("{tail}{response}").find(header)?;
-                // A response that has other text before it only quotes it.
-                if !response[..at.saturating_sub(tail.len())].trim().is_empty() {
-                    return None;
-                }
-                (at + header.len()).checked_sub(tail.len())?
-            }
+            None => return None,
         };
         // A lone space is the model's to write.
         let has_space = self.header_space != " " && response[end..].starts_with(&self.header_space);
@@ -101,4 +90,20 @@ impl TurnFrame {
         let headers = [self.answer_header.as_str(), self.answer_header.trim_start()];
         headers.into_iter().find_map(|header| prompt.rfind(header)).unwrap_or(prompt.len())
     }
+}
+
+/// `None` unless every text starts with it.
+fn without_prefix<'a>(texts: &[&'a str], prefix: &str) -> Option<Vec<&'a str>> {
+    texts.iter().map(|text| text.strip_prefix(prefix)).collect()
+}
+
+/// Where a header ends that opens the response. It may start in the prompt.
+fn end_of_opening_header(prompt: &str, response: &str, header: &str) -> Option<usize> {
+    let tail = &prompt[prompt.floor_char_boundary(prompt.len().saturating_sub(header.len()))..];
+    let at = format!("{tail}{response}").find(header)?;
+    // A response that has other text before it only quotes it.
+    if !response[..at.saturating_sub(tail.len())].trim().is_empty() {
+        return None;
+    }
+    (at + header.len()).checked_sub(tail.len())
 }

@@ -1,7 +1,7 @@
 //! Prompts and answers, which a column may hold as a string, a transcript or messages.
 
 use serde_json::Value;
-use tokenmill_record::{ASSISTANT, Chat, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER, Warnings};
+use tokenmill_record::{ASSISTANT, Chat, ContentForm, DEVELOPER, Fault, Message, PromptForm, SYSTEM, USER, Warnings};
 
 use super::columns::{Bound, Columns};
 use super::spellings::{HISTORY, INPUT, Shape};
@@ -29,6 +29,17 @@ impl Turns {
             Self::Messages(messages) => {
                 [USER, SYSTEM, DEVELOPER].contains(&messages[0].role.as_str()).then(|| messages.clone())
             }
+        }
+    }
+
+    /// Whether it says no more than a string would, as an answer.
+    fn is_only_text(&self) -> bool {
+        match self.messages() {
+            None => true,
+            Some([answer]) => {
+                answer.is_assistant() && answer.learned && answer.extra.is_empty() && answer.form == ContentForm::Text
+            }
+            Some(_) => false,
         }
     }
 
@@ -145,7 +156,7 @@ pub(super) fn exchange(prompt: Turns, mut responses: Vec<Turns>, may_be_transcri
             turns
         }
         Turns::Text(text) => {
-            if responses.iter().all(|response| matches!(response, Turns::Text(_))) {
+            if responses.iter().all(Turns::is_only_text) {
                 prompt_form = PromptForm::String;
             }
             vec![Message::new(USER, text)]

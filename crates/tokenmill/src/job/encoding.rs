@@ -80,6 +80,11 @@ impl<'a> Encoding<'a> {
             unread.map(|(name, _)| format!("the template has no variable `{name}`, so it had no effect"));
         let of_template = if needs_template(layout) { self.note_on_foreign_template() } else { None };
         let mut notes = Vec::from_iter(of_template.into_iter().chain(of_arguments));
+        for (name, _) in
+            template_arg.iter().filter(|(name, _)| ["messages", "add_generation_prompt"].contains(&&**name))
+        {
+            notes.push(format!("the job sets `{name}` itself, so that argument had no effect"));
+        }
         if *no_eos && needs_template(layout) && self.template.as_ref().is_some_and(|template| !template.is_open_ended) {
             notes.push("`--no-eos` had no effect, since only the template says how a chat ends".into());
         }
@@ -130,6 +135,7 @@ impl<'a> Encoding<'a> {
         plan.model.chat_template = template.map(|template| template.name.clone());
         plan.model.writes_date = Some(template.is_some_and(|template| template.mentions("strftime_now")));
         plan.notes.extend(plan.text_layout.into_iter().flat_map(|layout| self.notes_on_template(layout)));
+        plan.notes.extend(self.note_on_missing_bos());
         let is_folder = self.options.model.as_ref().is_some_and(|model| Path::new(model).is_dir());
         if is_folder && self.options.model_revision.is_some() {
             plan.notes.push("`--model-revision` had no effect, since the model is a folder".into());
