@@ -277,3 +277,17 @@ def test_what_some_files_were_tokenized_from_is_not_assumed_of_the_others(llama2
 def test_ids_that_were_only_kept_are_not_credited_to_the_jobs_tokenizer(model, llama2):
     tokenmill.logprobs([{"text": "word", "input_ids": [7, 8]}], model, keep="input_ids", out="kept.parquet")
     assert packed_sequences(tokenmill.pack("kept.parquet", llama2, LENGTH)) == {(7, 8): 1}
+
+
+@pytest.mark.parametrize("overflow", ["drop", "right"])
+def test_a_chat_that_fits_outlives_a_longer_one_in_its_packed_row(model, overflow):
+    packed = {"input_ids": [*range(5, 13)], "labels": [IGNORE, 6, *[IGNORE] * 5, 12], "seq_lengths": [2, 6]}
+    result = tokenmill.pack([packed], model, 4, no_pad=True, overflow=overflow)
+    assert [(row["input_ids"], row["labels"]) for row in rows(result)] == [([5, 6], [IGNORE, 6])]
+    assert "a sequence of a packed row" in str(result)
+
+
+def test_ids_outside_the_vocabulary_are_warned_of(model, tokenizer):
+    for highest in (len(tokenizer) - 1, len(tokenizer)):
+        summary = str(tokenmill.pack([{"input_ids": [5, highest, 7]}], model, 4))
+        assert ("not in the tokenizer's vocabulary" in summary) == (highest == len(tokenizer))

@@ -33,9 +33,11 @@ pub enum Warning {
     WeightWritten,
     PaddedTools,
     ScoreIsNoNumber,
+    SequenceLeftOut,
+    ForeignId,
 }
 
-const MESSAGES: [(Warning, &str); 31] = [
+const MESSAGES: [(Warning, &str); 33] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -82,13 +84,18 @@ const MESSAGES: [(Warning, &str); 31] = [
         "a tool has a null parameter, as where a table was saved as JSON. Such nulls stay, in its calls' arguments too",
     ),
     (Warning::ScoreIsNoNumber, "a score is not a number, so its response has no rank"),
+    (
+        Warning::SequenceLeftOut,
+        "a sequence of a packed row was too long, or lost its labels to a cut, and was left out",
+    ),
+    (Warning::ForeignId, "an id is not in the tokenizer's vocabulary. Are the ids from another `--model`?"),
 ];
 
 /// The warnings of one row.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Warnings(u32);
+pub struct Warnings(u64);
 
-const _: () = assert!(MESSAGES.len() <= u32::BITS as usize);
+const _: () = assert!(MESSAGES.len() <= u64::BITS as usize);
 
 impl Warnings {
     pub fn add(&mut self, warning: Warning) {

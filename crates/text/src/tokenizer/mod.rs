@@ -193,6 +193,10 @@ impl Tokenizer {
         self.id_of(self.settings.token(name)?)
     }
 
+    pub fn has_id(&self, id: u32) -> bool {
+        self.spellings.get(id).is_some()
+    }
+
     /// How a token is shown apart from any text.
     pub fn spelling(&self, id: u32) -> String {
         String::from_utf8_lossy(self.spellings.get(id).unwrap_or_default()).into_owned()

@@ -175,7 +175,8 @@ impl Plan {
         if summary.dropped.contains_key(OVER_THE_LIMIT) {
             let limit = if self.settings.seq_len.is_some() { "`--seq-len`" } else { "`--max-length`" };
             let remedy = "`--overflow right` cuts a longer text instead";
-            summary.notes.push(format!("{limit} is the length limit, unless the model's own is lower. {remedy}"));
+            let exception = if self.settings.model.is_some() { ", unless the model's own is lower" } else { "" };
+            summary.notes.push(format!("{limit} is the length limit{exception}. {remedy}"));
             if !self.settings.also.is_empty() {
                 summary
                     .notes

@@ -9,12 +9,12 @@ mod wrapped;
 use rows::{Rows, Texts};
 pub(crate) use table::{part, table, with_seq_lengths_for};
 use tokenmill_data::{Fields, InputOptions, Layout};
-use tokenmill_record::Warnings;
+use tokenmill_record::{Rejection, Warning, Warnings};
 use tokenmill_text::pack::{Padding, Sequences};
 use tokenmill_text::{LabelOptions, Overflow, TextOptions, Tokens};
 pub(crate) use wrapped::last_row;
 
-use super::encoding::require_labels;
+use super::encoding::{NOTHING_TO_LEARN, require_labels};
 use crate::account::Ledger;
 use crate::input::{Chunk, Input, Outcome, Pass, Worked};
 use crate::options::{JobSettings, OutputOptions, PackSettings, Responses, Strategy};
@@ -105,14 +105,20 @@ impl Pack {
             let row = |fields: Fields, warnings: &mut Warnings| {
                 let Texts { mut sequences, are_documents, were_packed } = rows.texts(fields, &encoding, warnings)?;
                 let limit = if are_documents || strategy == Strategy::Wrapped { usize::MAX } else { length };
-                let mut cut = 0;
-                for tokens in &mut sequences {
-                    cut += tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?.len();
-                }
-                // An earlier packing may have cut off a piece that has no label.
-                if !were_packed || sequences.iter().all(|tokens| tokens.learned.is_empty()) {
-                    sequences.iter().try_for_each(require_labels)?;
-                }
+                let fit = |tokens: &mut Tokens, warnings: &mut Warnings| {
+                    // An earlier packing may have cut off a piece that has no label.
+                    let needs_labels = !were_packed || !tokens.learned.is_empty();
+                    let cut = tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?;
+                    if needs_labels {
+                        require_labels(tokens)?;
+                    }
+                    Ok(cut.len())
+                };
+                let cut = if were_packed {
+                    keep_those_that_fit(&mut sequences, fit, warnings)?
+                } else {
+                    sequences.iter_mut().map(|tokens| fit(tokens, warnings)).sum::<Result<_, _>>()?
+                };
                 Ok((sequences, cut))
             };
             let pass = Pass { skip: output.tally().rows_read, ..input.pass("tokenizing") };
@@ -160,6 +166,30 @@ impl Pack {
             self.clone();
         JobSettings::Pack(PackSettings::Native { labels, no_pad, pad_token, best_response_only, reworks_ids })
     }
+}
+
+/// The sequences of a packed row have nothing to do with each other, so the row is dropped only if none is left to learn.
+/// Returns how many tokens it has lost.
+fn keep_those_that_fit(
+    sequences: &mut Vec<Tokens>,
+    fit: impl Fn(&mut Tokens, &mut Warnings) -> Result<usize, Rejection>,
+    warnings: &mut Warnings,
+) -> Result<usize, Rejection> {
+    let mut lost = 0;
+    let mut first_rejection = None;
+    sequences.retain_mut(|tokens| {
+        let length = tokens.ids.len();
+        let outcome = fit(tokens, warnings);
+        lost += outcome.as_ref().unwrap_or(&length);
+        outcome.map_err(|rejection| _ = first_rejection.get_or_insert(rejection)).is_ok()
+    });
+    if sequences.iter().all(|tokens| tokens.learned.is_empty()) {
+        return Err(first_rejection.unwrap_or(Rejection::Dropped(NOTHING_TO_LEARN)));
+    }
+    if first_rejection.is_some() {
+        warnings.add(Warning::SequenceLeftOut);
+    }
+    Ok(lost)
 }
 
 fn unplaced(outcomes: Vec<Outcome<(Vec<Tokens>, usize)>>) -> Result<Unplaced> {

@@ -64,7 +64,7 @@ impl Rows {
                 let sequences = encoding.tokens(record, *train_on, warnings)?;
                 Ok(Texts { sequences, are_documents, were_packed: false })
             }
-            Self::Tokenized(tokenized) => tokenized.texts(&fields, warnings),
+            Self::Tokenized(tokenized) => tokenized.texts(&fields, &encoding.tokenizer, warnings),
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenmill_data::{Fields, Layout, column_names, unpacked};
 use tokenmill_record::{Fault, Rejection, Warning, Warnings, quoted};
-use tokenmill_text::{IGNORE, Tokens, TrainOn};
+use tokenmill_text::{IGNORE, Tokenizer, Tokens, TrainOn};
 
 use super::rows::Texts;
 use super::table::SEQ_LENGTHS;
@@ -50,6 +50,9 @@ impl Tokenized {
         }
         let sample = &input.dataset.sample;
         input.notes.push("the rows have `input_ids`, so nothing was tokenized".into());
+        if train_on == TrainOn::Last {
+            input.notes.push("`--train-on last` had no effect, since ids do not show their turns".into());
+        }
         input.notes.extend(note_on_unused_columns(sample));
 
         let layout = origins.layout();
@@ -69,8 +72,11 @@ impl Tokenized {
         Ok(Self { layout, takes_first_response, are_reworked, responses, learns_all })
     }
 
-    pub fn texts(&self, fields: &Fields, warnings: &mut Warnings) -> Result<Texts, Rejection> {
+    pub fn texts(&self, fields: &Fields, tokenizer: &Tokenizer, warnings: &mut Warnings) -> Result<Texts, Rejection> {
         let mut sequences = read(fields)?;
+        if sequences.iter().flat_map(|text| &text.ids).max().is_some_and(|&highest| !tokenizer.has_id(highest)) {
+            warnings.add(Warning::ForeignId);
+        }
         let were_packed = is_packed(fields);
         // Without a recorded layout, only their labels can show that.
         let are_documents = match self.layout {
