@@ -440,6 +440,10 @@ def test_an_expression_has_the_value_that_jinja_gives_it(expression):
         "-s < -1",
         "1 < s < 9",
         "s % 2 == 0",
+        "s|float > 1",
+        "s|int == 2",
+        "s|round == 2",
+        "[s, 9]|min == 2",
     ],
 )
 def test_a_list_of_one_number_is_that_number_in_a_comparison(condition):
@@ -572,3 +576,30 @@ def test_columns_that_select_has_swapped_are_its_own_as_scores():
     source = write_rows("a.jsonl", data)
     tokenmill.select(source, by="s", responses="pair", keep=list(logps), out="pairs.jsonl")
     assert picked(tokenmill.select(source, "pairs.jsonl", if_="ref_chosen_logps < -2")) == [1]
+
+
+@pytest.mark.parametrize("condition", ["s|float < 1", "[s, 9]|min == 9"])
+def test_a_longer_list_is_not_taken_for_a_number(condition):
+    with pytest.raises(tokenmill.Error, match="expected a number, and found a list"):
+        tokenmill.select([{"text": "t", "s": [1, 2]}], if_=condition)
+
+
+def test_a_pair_that_is_asked_for_is_made_beside_a_condition(cli):
+    data = [{"prompt": "q", "responses": ["a", "b", "c"], "scores": [2, 3, 1]}]
+    expected = {"row": 0, "prompt": [user("q")], "chosen": [assistant("b")], "rejected": [assistant("c")]}
+    assert rows(tokenmill.select(data, if_="prompt == 'q'", responses="pair")) == [expected]
+    cli("select", write_rows("a.jsonl", data), "--if", "prompt == 'q'", "--responses", "pair", "--out", "out.jsonl")
+    assert read_rows("out.jsonl") == [expected]
+
+
+def test_a_judges_digits_are_not_taken_for_numbers(model):
+    data = [chat("q", "a")]
+    scores = tokenmill.score(data, model, tokens="1,3")
+    with pytest.raises(tokenmill.UsageError, match="is a constant"):
+        tokenmill.select(data, scores, by="3 - 1", highest=1)
+    assert picked(tokenmill.select(data, {"j": scores}, by="3 * j['3'] - j['1']", highest=1)) == [0]
+
+
+def test_several_values_for_a_document_are_named_as_the_cause():
+    with pytest.raises(tokenmill.Error, match="a row has several values to go by"):
+        tokenmill.select([{"text": "t", "s": [1, 2]}], by="s", highest=1)

@@ -270,7 +270,9 @@ fn choice(keywords: &mut Keywords) -> PyResult<Choice> {
     choice.scores.extend(keywords.mapping("named_scores")?.into_iter().map(|(name, path)| Scores::named(name, path)));
     choice.condition = keywords.value("if_")?;
     choice.by = keywords.value("by")?;
-    choice.responses = keywords.choice("responses")?.unwrap_or(choice.responses);
+    if let Some(responses) = keywords.choice("responses")? {
+        choice.pick_responses(responses);
+    }
     choice.lower_is_better = keywords.switch("lower_is_better")?;
     choice.drop_swapped = keywords.switch("drop_swapped")?;
     choice.min = keywords.value("min")?;

@@ -69,9 +69,9 @@ struct ChoiceFlags {
     /// Only pairs whose best response leads the worst by at least this
     #[arg(long, value_name = "X")]
     min_margin: Option<f64>,
-    /// What to write when each response has a score
-    #[arg(long, value_parser = one_of(SELECTED_RESPONSES), default_value = "pair")]
-    responses: SelectedResponses,
+    /// What to write when each response has a score [default: pair]
+    #[arg(long, value_parser = one_of(SELECTED_RESPONSES))]
+    responses: Option<SelectedResponses>,
     /// The response with the lowest value is the best
     #[arg(long)]
     lower_is_better: bool,
@@ -84,7 +84,6 @@ impl From<ChoiceFlags> for Choice {
     fn from(flags: ChoiceFlags) -> Self {
         let mut choice = Self::new(flags.scores.iter().map(|word| Scores::parse(word)));
         choice.condition = flags.condition;
-        choice.responses = flags.responses;
         choice.lower_is_better = flags.lower_is_better;
         choice.drop_swapped = flags.drop_swapped;
         choice.rank = match (flags.lowest, flags.highest, flags.around.zip(flags.count)) {
@@ -94,6 +93,9 @@ impl From<ChoiceFlags> for Choice {
             _ => Rank::All,
         };
         choice.by = flags.by;
+        if let Some(responses) = flags.responses {
+            choice.pick_responses(responses);
+        }
         choice.min = flags.min;
         choice.max = flags.max;
         choice.min_margin = flags.min_margin;

@@ -31,7 +31,7 @@ pub struct Expression {
     compiled: jinja::Expression,
     /// The variables that it reads, each with the attributes that follow it: `policy.logprobs`.
     pub variables: BTreeSet<String>,
-    /// The words that Jinja takes for constants, as it spells them: `True`.
+    /// What may have been meant for a name, and is a constant: `True`, or `3` where the expression reads no variable.
     pub constants: BTreeSet<String>,
     /// Whether it is only a variable and a position: `scores[1]`.
     pub is_item: bool,
@@ -51,6 +51,9 @@ impl Expression {
         };
         if let Some(refusal) = rewriter.refusal {
             return Err(refusal);
+        }
+        if !rewriter.variables.is_empty() {
+            rewriter.constants.retain(|spelling| spelling.starts_with(char::is_alphabetic));
         }
         Ok(Self {
             compiled: jinja::Expression::new(&code, &operands::FILTERS).map_err(explain)?,

@@ -12,6 +12,7 @@ use super::MISSING_VALUE_WORDS;
 use super::times::{Time, is_year_or_month};
 
 pub(super) const SCALAR: &str = "__tokenmill_scalar";
+pub(super) const NO_LIST: &str = "__tokenmill_no_list";
 pub(super) const IS_IN: &str = "__tokenmill_is_in";
 pub(super) const ORDER: &str = "__tokenmill_order";
 pub(super) const TEXT_ORDER: &str = "__tokenmill_text_order";
@@ -19,11 +20,14 @@ pub(super) const EQUALS: &str = "__tokenmill_equals";
 pub(super) const TRUTH: &str = "__tokenmill_truth";
 pub(super) const BY_ITEM: &str = "__tokenmill_by_item";
 
+const A_LIST: &str = "a list. Take one of its values with `[0]`, `|min` or `|max`";
+
 /// Those that can go through lists item by item.
 pub(super) const ARITHMETIC: [&str; 6] = ["+", "-", "*", "/", "//", "**"];
 
-pub(super) const FILTERS: [(&str, Filter); 7] = [
+pub(super) const FILTERS: [(&str, Filter); 8] = [
     (SCALAR, |value, _, _| Ok(scalar(value).clone())),
+    (NO_LIST, |value, _, _| no_list(value).cloned()),
     (IS_IN, |item, arguments, budget| is_in(item, arguments.bind(["container"])?[0], budget).map(Value::Bool)),
     (ORDER, |left, arguments, _| order(left, arguments.bind(["right"])?[0]).map(sign)),
     (TEXT_ORDER, |left, arguments, _| text_order(left, arguments.bind(["right"])?[0]).map(sign)),
@@ -49,6 +53,14 @@ fn scalar<'v, 'a>(value: &'v Value<'a>) -> &'v Value<'a> {
     }
 }
 
+/// `|float` would make 0 of a list, and `|min` would put it above any number.
+fn no_list<'v, 'a>(value: &'v Value<'a>) -> Result<&'v Value<'a>> {
+    match scalar(value) {
+        Value::List(_) => Err(Error::invalid(format!("expected a number, and found {A_LIST}"))),
+        other => Ok(other),
+    }
+}
+
 fn sign<'a>(order: Ordering) -> Value<'a> {
     Value::Int(order as i64)
 }
@@ -68,7 +80,7 @@ fn time_order(left: &Value, right: &Value) -> Option<Ordering> {
 fn number(value: &Value) -> Result<Number> {
     value.as_number().ok_or_else(|| {
         let found = match value {
-            Value::List(_) => "a list. Take one of its values with `[0]`, `|min` or `|max`",
+            Value::List(_) => A_LIST,
             _ if value.as_str().is_some() => "text. `|float` makes a number of it",
             other => other.kind(),
         };

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use minijinja::machinery::ast::{BinOpKind, CallArg, Compare, CompareOpKind, Expr, UnaryOpKind};
+use minijinja::machinery::ast::{BinOpKind, CallArg, Compare, CompareOpKind, Expr, Filter, UnaryOpKind};
 use tokenmill_record::quoted;
 
 use super::ClassNames;
-use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, ORDER, SCALAR, TEXT_ORDER, TRUTH};
+use super::operands::{ARITHMETIC, BY_ITEM, EQUALS, IS_IN, NO_LIST, ORDER, SCALAR, TEXT_ORDER, TRUTH};
 
 /// The filters that give a value, or some of a list's items, as they are.
 const KEEP_ITEMS: [&str; 10] = ["first", "last", "min", "max", "default", "d", "list", "sort", "unique", "reverse"];
@@ -56,9 +56,7 @@ impl<'a> Rewriter<'a> {
             Expr::Const(constant) => {
                 let span = constant.span();
                 let spelling = &self.source[span.start_offset as usize..span.end_offset as usize];
-                if spelling.starts_with(char::is_alphabetic) {
-                    self.constants.insert(spelling.into());
-                }
+                self.constants.insert(spelling.into());
                 format!("({spelling})")
             }
             Expr::GetItem(item) => format!("{}[{}]", self.code(&item.expr), self.code(&item.subscript_expr)),
@@ -82,7 +80,7 @@ impl<'a> Rewriter<'a> {
                 format!("({}|bool)", self.condition(value))
             }
             Expr::Filter(filter) => {
-                format!("({}|{}({}))", self.optional(&filter.expr), filter.name, self.arguments(&filter.args))
+                format!("({}|{}({}))", self.filtered(filter), filter.name, self.arguments(&filter.args))
             }
             Expr::Test(test) => format!("({} is {}({}))", self.code(&test.expr), test.name, self.arguments(&test.args)),
             Expr::Call(call) => format!("{}({})", self.code(&call.expr), self.arguments(&call.args)),
@@ -92,6 +90,18 @@ impl<'a> Rewriter<'a> {
                 let entry = |(key, value)| format!("{}: {}, ", self.code(key), self.code(value));
                 format!("{{{}}}", String::from_iter(map.keys.iter().zip(&map.values).map(entry)))
             }
+        }
+    }
+
+    /// Code for the value that a filter is applied to.
+    fn filtered(&mut self, filter: &Filter) -> String {
+        let mut number = |expr| format!("{}|{NO_LIST}", self.code(expr));
+        match (filter.name, &filter.expr) {
+            ("float" | "int" | "abs" | "round", Some(value)) => number(value),
+            ("min" | "max" | "sum", Some(Expr::List(list))) if filter.args.is_empty() => {
+                format!("[{}]", Vec::from_iter(list.items.iter().map(number)).join(", "))
+            }
+            (_, value) => self.optional(value),
         }
     }
 

@@ -100,6 +100,12 @@ impl Choice {
         Self { scores: scores.into_iter().collect(), ..Self::default() }
     }
 
+    /// Asks for this outright. So the responses are picked among even beside a condition, which alone only filters.
+    pub fn pick_responses(&mut self, responses: SelectedResponses) {
+        self.responses = responses;
+        self.by.get_or_insert_with(|| Self::DEFAULT_COLUMN.into());
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         for (flag, bound) in [("--min", self.min), ("--max", self.max), ("--min-margin", self.min_margin)] {
             if let Some(bound) = bound

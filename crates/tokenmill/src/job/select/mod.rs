@@ -212,7 +212,10 @@ impl Select {
     /// `None` where each row has one value, and is written as it is.
     fn response_reader(&self, verdicts: &Verdicts, input: &mut Input) -> Result<Option<Reader>> {
         if verdicts.is_per_response {
-            let reader = input.reader(&LAYOUTS_WITH_CHOICE)?;
+            let reader = input.reader(&LAYOUTS_WITH_CHOICE).map_err(|error| {
+                let message = format!("{error}. Responses are needed, since a row has several values to go by");
+                if error.is_usage() { Error::Usage(message) } else { Error::Failed(message) }
+            })?;
             if self.choice.drop_swapped && reader.layout == Layout::Ranked {
                 return Err(Error::Usage("`--drop-swapped` needs rows with a chosen and a rejected response".into()));
             }
