@@ -321,3 +321,10 @@ def test_an_encoder_that_sees_padding_is_given_none(word_piece):
     expected = [forward(network, word_piece, text)[0].tolist() for text in texts]
     result = tokenmill.score({"text": texts}, tokenmill.Model(network, tokenizer=word_piece))
     assert_close(result, {"scores": expected})
+
+
+@pytest.mark.parametrize("architecture", checkpoints.ENCODERS)
+def test_modules_has_every_linear_layer_of_a_classifier(word_piece, architecture):
+    network = checkpoints.small_encoder(architecture)
+    listed = str(tokenmill.modules(checkpoints.save(network, "model", word_piece)))
+    assert all(name in listed for name, module in network.named_modules() if isinstance(module, torch.nn.Linear))

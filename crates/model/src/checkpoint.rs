@@ -186,7 +186,8 @@ impl Checkpoint {
         let spec = self.spec();
         let mut heads = Vec::new();
         for name in self.weights.names() {
-            let is_body = self.is_in_body(name) || name.contains(spec.embedding.name);
+            let is_pooler = spec.encoder.is_some() && name.contains("pooler.");
+            let is_body = self.is_in_body(name) && !is_pooler || name.contains(spec.embedding.name);
             if !is_body
                 && let Some(module) = name.strip_suffix(".weight")
                 && let Some(&[outputs, inputs]) = self.weights.shape(name)

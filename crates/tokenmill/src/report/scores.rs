@@ -36,7 +36,7 @@ const KNOWN: [(&[&str], &str); 8] = [
         &["edit_distance", "minus_normalized_edit_distances"],
         "The token edits between the responses, divided by the longer one's length.",
     ),
-    (&["scores"], "The reward of each response."),
+    (&["scores"], "The score of each text: a reward, a classifier's logit or a judge's log-probability."),
     (&["logprobs"], "The summed log-probability of each response."),
     (&["perplexities"], "How surprising each response is to the model. Garbled and off-topic texts lie at the top."),
     (
@@ -126,7 +126,11 @@ impl Scores {
             let points = facts().flat_map(|(facts, values)| {
                 facts.characters.iter().map(|&length| length as f64).zip(values.iter().copied())
             });
-            let axis = if is_per_response { "characters in the response" } else { "characters in the chosen response" };
+            let axis = if is_per_response {
+                "characters in the response"
+            } else {
+                "characters in the first response, or the document"
+            };
             section.charts.extend(scatter(axis, name, &points.collect::<Vec<_>>()));
             sections.push(section);
             // A lower one is the better, so a margin would read the wrong way round.

@@ -109,6 +109,11 @@ impl Score {
     /// With a name for each of its scores.
     fn scorer(&self, setup: &mut Setup) -> Result<(Scorer, Vec<String>)> {
         if !self.tokens.is_empty() {
+            if let Some(spaced) = self.tokens.iter().find(|token| token.starts_with(' '))
+                && !self.tokens[0].starts_with(' ')
+            {
+                setup.input.notes.push(format!("`--tokens` has {spaced:?}, whose space is a part of the token"));
+            }
             let tokenizer = &setup.encoding.tokenizer;
             let id = |token: &String| {
                 let refusal =
