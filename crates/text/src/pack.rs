@@ -132,10 +132,27 @@ pub fn wrap(carry: &mut Sequences, next: &Sequences, length: usize) -> (PackedRo
     (rows, splits)
 }
 
+/// Which pieces share a row. The rows are in the order in which they were opened.
+pub struct Placement {
+    /// Their indices, row by row.
+    pieces: Vec<u32>,
+    /// Where each row ends among those.
+    ends: Vec<u32>,
+}
+
+impl Placement {
+    pub fn rows(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn pieces_of(&self, row: usize) -> impl Iterator<Item = usize> {
+        let start = row.checked_sub(1).map_or(0, |before| self.ends[before]);
+        self.pieces[start as usize..self.ends[row] as usize].iter().map(|&piece| piece as usize)
+    }
+}
+
 /// Best fit, longest first. Of the rows with the least room that suffices, the first to come to that room is taken.
-///
-/// Returns the pieces' indices, row by row in the order that the rows were opened, and where each row ends among them.
-pub fn best_fit(lengths: &[u32], capacity: u32) -> (Vec<u32>, Vec<u32>) {
+pub fn best_fit(lengths: &[u32], capacity: u32) -> Placement {
     let mut order: Vec<u32> = (0..lengths.len() as u32).collect();
     order.sort_unstable_by_key(|&piece| (std::cmp::Reverse(lengths[piece as usize]), piece));
     let mut by_room: BTreeMap<u32, VecDeque<u32>> = BTreeMap::new();
@@ -167,7 +184,7 @@ pub fn best_fit(lengths: &[u32], capacity: u32) -> (Vec<u32>, Vec<u32>) {
     for row in 1..ends.len() {
         ends[row] += ends[row - 1];
     }
-    (order, ends)
+    Placement { pieces: order, ends }
 }
 
 #[cfg(test)]
@@ -205,14 +222,13 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..300 {
             let lengths: Vec<u32> = (0..random.usize(1..60)).map(|_| random.u32(1..=32)).collect();
-            let (mut order, ends) = best_fit(&lengths, 32);
-            let starts = [0].into_iter().chain(ends.clone());
-            let fill =
-                |(start, end)| order[start as usize..end as usize].iter().map(|&piece| lengths[piece as usize]).sum();
-            let fills: Vec<u32> = starts.zip(ends).map(fill).collect();
+            let placement = best_fit(&lengths, 32);
+            let rows = (0..placement.rows()).map(|row| placement.pieces_of(row));
+            let fills: Vec<u32> = rows.clone().map(|pieces| pieces.map(|piece| lengths[piece]).sum()).collect();
+            let mut order = Vec::from_iter(rows.flatten());
             assert!(fills.iter().all(|&fill| fill <= 32) && fills.iter().filter(|&&fill| fill <= 16).count() <= 1);
             order.sort_unstable();
-            assert_eq!(order, Vec::from_iter(0..lengths.len() as u32));
+            assert_eq!(order, Vec::from_iter(0..lengths.len()));
         }
     }
 }

@@ -225,14 +225,10 @@ impl Huginn {
             (rows, _) = wrap(&mut carry, sequences, length);
             rows = pack::last_row(carry, rows, padding);
         } else {
-            let (pieces, ends) = best_fit(&sequences.lengths, length as u32);
-            let mut start = 0;
-            for end in ends {
-                for &piece in &pieces[start..end as usize] {
-                    rows.push(texts[piece as usize]);
-                }
+            let placement = best_fit(&sequences.lengths, length as u32);
+            for row in 0..placement.rows() {
+                placement.pieces_of(row).for_each(|piece| rows.push(texts[piece]));
                 rows.close(padding);
-                start = end as usize;
             }
         }
         rows

@@ -31,7 +31,7 @@ pub(super) fn place(
 ) -> Result<()> {
     let lengths = output.read_numbers::<u32>("spooled-lengths")?;
     let spool = output.read_scratch("spooled-tokens")?;
-    let (pieces, ends) = best_fit(&lengths, seq_len);
+    let placement = best_fit(&lengths, seq_len);
     let mut starts = Vec::with_capacity(lengths.len());
     let mut end = 0;
     for &length in &lengths {
@@ -39,7 +39,7 @@ pub(super) fn place(
         end += u64::from(length);
     }
     // The longest pieces open the first rows, which would be a curriculum that nobody asked for.
-    let mut order: Vec<u32> = (0..ends.len() as u32).collect();
+    let mut order: Vec<u32> = (0..placement.rows() as u32).collect();
     order.sort_by_cached_key(|row| xxh3_64_with_seed(&row.to_le_bytes(), seed));
 
     let fill = |chunk: &[u32]| {
@@ -47,14 +47,10 @@ pub(super) fn place(
         let mut rows = PackedRows::with_capacity(chunk.len() * seq_len as usize);
         let mut tokens = Vec::new();
         for &row in chunk {
-            let first = row.checked_sub(1).map_or(0, |before| ends[before as usize]);
-            for &piece in &pieces[first as usize..ends[row as usize] as usize] {
-                tokens.resize(lengths[piece as usize] as usize, 0u32);
-                let read = tokenmill_os::read_exact_at(
-                    &spool,
-                    bytemuck::cast_slice_mut(&mut tokens),
-                    4 * starts[piece as usize],
-                );
+            for piece in placement.pieces_of(row as usize) {
+                tokens.resize(lengths[piece] as usize, 0u32);
+                let read =
+                    tokenmill_os::read_exact_at(&spool, bytemuck::cast_slice_mut(&mut tokens), 4 * starts[piece]);
                 read.map_err(|error| Error::Failed(format!("the spooled tokens cannot be read back: {error}")))?;
                 rows.push(&tokens);
             }
