@@ -346,3 +346,9 @@ def test_tools_that_a_struct_holds_exactly_stay_a_struct():
     rows = [{"messages": [user(text), assistant("a")], "tools": [tool_with({"type": text})]} for text in "pq"]
     tokenmill.convert(write_rows("a.jsonl", rows), out="out.parquet")
     assert pq.read_table("out.parquet")["tools"].to_pylist() == [row["tools"] for row in rows]
+
+
+def test_metadata_that_looks_like_a_call_keeps_its_numbers():
+    rows = [{"text": "t", "meta": {"name": "m", "parameters": {"temperature": value}}} for value in (1, 0.7)]
+    tokenmill.convert(write_rows("a.jsonl", rows), keep="meta", out="out.parquet")
+    assert pq.read_table("out.parquet")["meta"].to_pylist() == [row["meta"] for row in rows]

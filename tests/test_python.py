@@ -345,3 +345,10 @@ def test_a_dict_is_not_made_into_a_system_prompt():
 def test_a_line_break_in_a_name_makes_no_line_of_the_summary():
     said = str(tokenmill.convert([{"text": "a", "x\nrows      9 read": 1}]))
     assert len(re.findall("^rows", said, re.MULTILINE)) == 1
+
+
+def test_a_stream_of_tables_is_refused_with_a_remedy():
+    stream = datasets.Dataset.from_dict({"text": ["a"]}).to_iterable_dataset().with_format("arrow")
+    with pytest.raises(tokenmill.UsageError, match=r"with_format\(None\)"):
+        tokenmill.convert(stream)
+    assert tokenmill.convert(stream.with_format(None)).table["text"].to_pylist() == ["a"]

@@ -292,9 +292,17 @@ SPELLINGS = {
         {"prompt": [role("system")("s"), user("q")], "completion": QA},
         {"prompt": [role("system")("s"), user("q")], "completion": [assistant("a")]},
     ),
-    "blank names beside a response's text": (
-        {"prompt": "q", "responses": [{"answer": "", "response": "a", "score": 1}], "scores": [None]},
+    "null scores beside a response's own": (
+        {"prompt": "q", "responses": [{"response": "a", "score": 1}], "scores": [None]},
         ranked("a", [1]),
+    ),
+    "reasoning that is given twice": (
+        {"messages": [assistant([*({"thinking": text} for text in "tu"), {"text": "a"}], reasoning_content="t\nu")]},
+        {"messages": [assistant("a", reasoning_content="tu")]},
+    ),
+    "reasoning beside an empty part": (
+        {"messages": [assistant([{"thinking": ""}, {"text": "a"}], reasoning_content="t")]},
+        {"messages": [assistant("a", reasoning_content="t")]},
     ),
     "a blank input beside an exchange's question": (
         {"conversation": [{"instruction": "q", "input": "", "output": "a"}]},
@@ -541,6 +549,8 @@ def test_a_mapped_prompt_wins_over_a_pairs_conversation():
     ("columns", "warning"),
     [
         ({"responses": [{"answer": "42", "response": "So it is 42."}]}, "a response has two texts"),
+        ({"responses": [{"answer": "", "response": "So it is 42."}]}, "a response has two texts"),
+        ({"responses": [chat("q, please", "a")["messages"]] * 2}, None),
         ({"responses": ["a", "b"], "ratings": ["5/5", "1"]}, "a score is not a number"),
         ({"responses": [{"response": "a", "overall_score": "N/A"}]}, "a score is not a number"),
         ({"responses": [chat("other", "a")["messages"]] * 2}, "a turn that only the prompt has"),

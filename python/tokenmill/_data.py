@@ -95,6 +95,9 @@ def to_json(value: Any) -> str:
 
 
 def _json_line(index: int, row: Any) -> str:
+    if hasattr(row, "__arrow_c_stream__"):
+        remedy = "Join the tables into one, or call `with_format(None)` on a dataset that yields them"
+        raise UsageError(f"row {index} is a {type(row).__name__}. {remedy}")
     try:
         return to_json(row)
     except UsageError as error:

@@ -27,7 +27,7 @@ pub use read::Labelled;
 use serde::{Deserialize, Serialize};
 use spellings::Shape;
 pub use spellings::{SCORE_COLUMNS, columns_beside_prompt, is_layout_column};
-pub(crate) use spellings::{is_rendered_column, is_text_column};
+pub(crate) use spellings::{is_rendered_column, is_text_column, is_within_layouts};
 pub use values::{as_boolean, unpacked};
 
 /// The shapes that rows can have, each known by its columns.

@@ -7,7 +7,7 @@ use super::Reader;
 use super::columns::Columns;
 use super::spellings::{RANKS, SCORES};
 use super::turns::Turns;
-use super::values::{each, find, into_fields, is_blank, number, same_name, take, take_filled, unpack, unpacked};
+use super::values::{each, find, into_fields, is_blank, number, same_name, take, unpack, unpacked};
 use super::whole::{self, of_conversations};
 use crate::{Fields, as_number};
 
@@ -78,20 +78,21 @@ impl Reader {
         };
         let rank = take(&mut fields, RANK, number)?;
         let score = find(&fields, SCORE).map(|(_, score)| score.clone()).unwrap_or_default();
-        let is_text =
-            |(key, value): &(&String, &Value)| ANSWER.iter().any(|name| same_name(name, key)) && !is_blank(value);
-        let has_second_text = fields.iter().filter(is_text).count() > 1;
+        let read = find(&fields, ANSWER).map(|(key, _)| key);
+        let is_other_text = |(key, value): (&String, &Value)| {
+            Some(key) != read && ANSWER.iter().any(|name| same_name(name, key)) && !is_blank(value)
+        };
+        let has_second_text = fields.iter().any(is_other_text);
         let turns = if is_message && self.dialect.has_role(&fields) {
             self.turns(fields.into())?
         } else if find(&fields, BESIDE_ANSWER).is_some() {
-            let content = take_filled(&mut fields, ANSWER, Ok)?;
+            let content = take(&mut fields, ANSWER, Ok)?;
             let mut message =
                 Fields::from_iter([("role".into(), ASSISTANT.into()), ("content".into(), content.into())]);
             message.extend(fields.into_iter().filter(|(key, _)| BESIDE_ANSWER.iter().any(|name| same_name(name, key))));
             self.turns(message.into())?
         } else {
-            take_filled(&mut fields, ANSWER, |answer| self.turns(answer))?
-                .ok_or_else(|| Fault::new("it has no `answer`"))?
+            take(&mut fields, ANSWER, |answer| self.turns(answer))?.ok_or_else(|| Fault::new("it has no `answer`"))?
         };
         Ok(Response { turns, rank, score, has_second_text })
     }

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Layout;
 use super::messages::looks_like_messages;
 use super::values::{as_boolean, is_python_repr, same_name, unpacked};
+use super::{Layout, path_root};
 use crate::as_number;
 
 /// A part of a row, and the names that it goes by. An earlier name wins, and a name with a dot is a path.
@@ -240,6 +240,11 @@ fn names_in(spellings: impl Iterator<Item = &'static Spelling>) -> impl Iterator
 
 pub fn is_layout_column(name: &str) -> bool {
     names_in(SPELLINGS.iter()).any(|known| known.eq_ignore_ascii_case(name))
+}
+
+/// Whether a layout may read the column, or a path within it.
+pub(crate) fn is_within_layouts(column: &str) -> bool {
+    names_in(SPELLINGS.iter()).any(|known| path_root(known).eq_ignore_ascii_case(column))
 }
 
 /// The names of a list of scores, in the order in which the ranked layout looks for them.

@@ -39,16 +39,16 @@ pub(super) fn take<T>(
     read(value).map(Some).map_err(|fault| fault.within(key))
 }
 
-/// The same, where a blank one counts only if all are. A table may pad each row with the names that others use.
+/// The same, where an empty string counts only if no other name holds anything. A table may pad each row with those.
 pub(super) fn take_filled<T>(
     fields: &mut Fields,
     names: &[impl AsRef<str>],
     read: impl FnOnce(Value) -> Result<T, Fault>,
 ) -> Result<Option<T>, Fault> {
-    if find(fields, names).is_some_and(|(_, first)| is_blank(first)) {
+    if find(fields, names).is_some_and(|(_, first)| first == "") {
         let is_named = |key: &str| names.iter().any(|name| same_name(name.as_ref(), key));
         if fields.iter().any(|(key, value)| is_named(key) && !is_blank(value)) {
-            fields.retain(|key, value| !is_named(key) || !is_blank(value));
+            fields.retain(|key, value| !is_named(key) || value != "");
         }
     }
     take(fields, names, read)

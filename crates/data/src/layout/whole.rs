@@ -50,19 +50,29 @@ pub(super) fn go_on_after(prompt: &Turns, responses: &[Turns]) -> bool {
 
 /// Whole conversations win over a prompt, and the user hears of what only that has.
 pub(super) fn in_place_of(prompt: &Turns, chat: Chat, warnings: &mut Warnings) -> Chat {
-    let asked = match prompt {
-        Turns::Text(text) if transcript::is_transcript_prompt(text) => &transcript::turns(text),
-        Turns::Text(text) => &vec![Message::new(USER, text)],
-        Turns::Messages(messages) => messages,
+    let is_complete = match prompt {
+        Turns::Text(text) if transcript::is_transcript_prompt(text) => has_all(&chat, &transcript::turns(text)),
+        Turns::Text(text) => repeats(chat.conversation(0), prompt) || has_the_words(&chat, text),
+        Turns::Messages(messages) => has_all(&chat, messages),
     };
-    let mut asked = asked.iter().map(|message| message.content.trim()).filter(|text| !text.is_empty()).peekable();
-    if asked.peek().is_some() {
-        let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).collect();
-        if !asked.all(|text| contents.contains(text)) {
-            warnings.add(Warning::PromptLeftOut);
-        }
+    if !is_complete {
+        warnings.add(Warning::PromptLeftOut);
     }
     chat
+}
+
+fn has_all(chat: &Chat, messages: &[Message]) -> bool {
+    let contents: HashSet<&str> = chat.messages().map(|message| message.content.trim()).chain([""]).collect();
+    messages.iter().all(|message| contents.contains(message.content.trim()))
+}
+
+/// A conversation may join an instruction and its input otherwise, or add to them.
+fn has_the_words(chat: &Chat, text: &str) -> bool {
+    fn words(text: &str) -> impl Iterator<Item = &str> {
+        text.split(|character: char| !character.is_alphanumeric()).filter(|word| !word.is_empty())
+    }
+    let own: HashSet<&str> = chat.conversation(0).into_iter().flat_map(|message| words(&message.content)).collect();
+    words(text).all(|word| own.contains(word))
 }
 
 /// A lone answer, less the prompt where it opens with that. A system prompt that only the answer has moves to the prompt.
@@ -72,11 +82,14 @@ pub(super) fn without_prompt(mut answer: Turns, prompt: &mut Turns) -> Turns {
         return answer;
     }
     let mut asked = prompt.clone().into_messages(USER);
-    let opens_with_system = |messages: &[Message]| messages.first().is_some_and(Message::is_system);
-    if opens_with_system(messages) && !opens_with_system(&asked) {
-        asked.insert(0, messages[0].clone());
-    }
-    let repeated = &asked[usize::from(opens_with_system(&asked) && !opens_with_system(messages))..];
+    let repeated = match (asked.first().is_some_and(Message::is_system), messages[0].is_system()) {
+        (true, false) => &asked[1..],
+        (false, true) => {
+            asked.insert(0, messages[0].clone());
+            &asked
+        }
+        _ => &asked,
+    };
     let is_repeated = messages.iter().zip(repeated).all(|(own, asked)| said(own) == said(asked));
     if has_question(repeated) && messages.len() > repeated.len() && is_repeated {
         messages.drain(..repeated.len());

@@ -7,7 +7,7 @@ use arrow_schema::{DataType, Field};
 use serde_json::Value;
 use tokenmill_record::json;
 
-use crate::layout::{is_rendered_column, is_rendered_field};
+use crate::layout::{is_rendered_column, is_rendered_field, is_within_layouts};
 use crate::source::cells::JSON_EXTENSION;
 
 /// Deeper values are stored as JSON, since Arrow's readers bound the nesting that they take.
@@ -40,13 +40,21 @@ pub(super) enum Shape {
 #[derive(Clone, Copy, PartialEq)]
 enum Fidelity {
     Meaning,
+    /// Also the spelling of any tools and calls within it.
+    Calls,
     /// Also its nulls, the order of its keys, and whether a number is written as 1 or as 1.0.
     Spelling,
 }
 
 impl Shape {
     pub fn of(column: &str, value: &Value) -> Self {
-        if is_rendered_column(column) { Self::rendered(value, 0) } else { Self::at_depth(value, 0, Fidelity::Meaning) }
+        match value {
+            Value::Array(_) | Value::Object(_) if is_rendered_column(column) => Self::rendered(value, 0),
+            Value::Array(_) | Value::Object(_) if is_within_layouts(column) => {
+                Self::at_depth(value, 0, Fidelity::Calls)
+            }
+            _ => Self::at_depth(value, 0, Fidelity::Meaning),
+        }
     }
 
     fn rendered(value: &Value, depth: usize) -> Self {
@@ -79,7 +87,9 @@ impl Shape {
                 let of = |key: &str, value: &Value| match value {
                     // Its type is the same whatever calls a dataset happens to have.
                     Value::Object(_) if key == "arguments" => Self::Json,
-                    _ if is_rendered_field(fields, key, value) => Self::rendered(value, depth + 1),
+                    _ if fidelity == Fidelity::Calls && is_rendered_field(fields, key, value) => {
+                        Self::rendered(value, depth + 1)
+                    }
                     _ => Self::at_depth(value, depth + 1, fidelity),
                 };
                 Self::Struct(fields.iter().map(|(key, value)| (key.clone(), of(key, value))).collect())
@@ -100,7 +110,9 @@ impl Shape {
                 Self::Integer | Self::LongInteger => other.join(Self::Float),
                 other => other,
             },
-            (Self::Integer, Self::Float) | (Self::Float, Self::Integer) if fidelity == Fidelity::Meaning => Self::Float,
+            (Self::Integer, Self::Float) | (Self::Float, Self::Integer) if fidelity != Fidelity::Spelling => {
+                Self::Float
+            }
             (Self::Integer, Self::LongInteger) | (Self::LongInteger, Self::Integer) => Self::LongInteger,
             (Self::Rendered(a), Self::Rendered(b)) => Self::Rendered(a.join_with(*b, Fidelity::Spelling).into()),
             (Self::List(a), Self::List(b)) => Self::List(a.join_with(*b, fidelity).into()),

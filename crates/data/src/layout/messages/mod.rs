@@ -175,7 +175,7 @@ impl Dialect {
         }
         let question = take_filled(&mut fields, &self.question_fields, |value| Content::read(value, USER))?;
         conversation.add(USER.into(), question.unwrap_or_default(), Fields::new(), false);
-        let answer = take_filled(&mut fields, &self.answer_fields, |value| Content::read(value, ASSISTANT))?;
+        let answer = take(&mut fields, &self.answer_fields, |value| Content::read(value, ASSISTANT))?;
         let mut answer = answer.unwrap_or_default();
         fields.retain(|_, value| !is_blank(value));
         if let Some((key, _)) = find(&fields, &self.question_fields).or(find(&fields, &self.answer_fields)) {
@@ -210,12 +210,15 @@ fn add_other_fields(fields: &mut Fields, content: &mut Content) -> Result<(), Fa
     if let Some((key, _)) = find(fields, MEDIA_FIELDS).filter(|(_, media)| !is_blank(media)) {
         return Err(Fault::new("only text can be read").within(key));
     }
-    if let Some((in_part, beside)) = content.reasoning.as_deref().zip(fields.get(REASONING).and_then(Value::as_str))
-        && !in_part.contains(beside.trim())
-    {
-        return Err(
-            Fault::new("a part of the content holds other reasoning, and a turn has only one").within(REASONING)
-        );
+    if let Some((in_parts, beside)) = content.reasoning.as_deref().zip(fields.get(REASONING).and_then(Value::as_str)) {
+        // A copy may join the parts otherwise.
+        let [in_parts, beside] = [in_parts, beside].map(|text| String::from_iter(text.split_whitespace()));
+        if in_parts.is_empty() && !beside.is_empty() {
+            content.reasoning = None;
+        } else if !in_parts.contains(&beside) {
+            let cause = "a part of the content holds other reasoning, and a turn has only one";
+            return Err(Fault::new(cause).within(REASONING));
+        }
     }
     while let Some(calls) = take(fields, CALL_FIELDS, tools::calls)? {
         content.calls.extend(calls);

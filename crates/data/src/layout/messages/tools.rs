@@ -36,7 +36,7 @@ fn is_plain_function(function: &Value) -> bool {
     let filled = || fields.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key);
     let has_other_arguments = match &function["arguments"] {
         Value::Null => !filled().all(|key| is_label(key)),
-        blank if is_blank(blank) => filled().any(|key| ARGUMENT_FIELDS.iter().any(|name| same_name(name, key))),
+        padding if padding == "" => filled().any(|key| ARGUMENT_FIELDS.iter().any(|name| same_name(name, key))),
         _ => false,
     };
     function["name"].is_string() && !has_other_arguments

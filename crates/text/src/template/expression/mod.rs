@@ -52,6 +52,7 @@ impl Expression {
         if let Some(refusal) = rewriter.refusal {
             return Err(refusal);
         }
+        // Beside a variable, a number is most likely meant as one.
         if !rewriter.variables.is_empty() {
             rewriter.constants.retain(|spelling| spelling.starts_with(char::is_alphabetic));
         }

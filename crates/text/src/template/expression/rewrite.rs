@@ -97,6 +97,8 @@ impl<'a> Rewriter<'a> {
     fn filtered(&mut self, filter: &Filter) -> String {
         let mut number = |expr| format!("{}|{NO_LIST}", self.code(expr));
         match (filter.name, &filter.expr) {
+            // They are told what to make of anything else.
+            ("float" | "int", Some(value)) if !filter.args.is_empty() => self.scalar(value),
             ("float" | "int" | "abs" | "round", Some(value)) => number(value),
             ("min" | "max" | "sum", Some(Expr::List(list))) if filter.args.is_empty() => {
                 format!("[{}]", Vec::from_iter(list.items.iter().map(number)).join(", "))

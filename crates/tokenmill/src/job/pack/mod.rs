@@ -179,9 +179,17 @@ fn keep_those_that_fit(
     let mut first_rejection = None;
     sequences.retain_mut(|tokens| {
         let length = tokens.ids.len();
-        let outcome = fit(tokens, warnings);
-        lost += outcome.as_ref().unwrap_or(&length);
-        outcome.map_err(|rejection| _ = first_rejection.get_or_insert(rejection)).is_ok()
+        match fit(tokens, warnings) {
+            Ok(cut) => {
+                lost += cut;
+                true
+            }
+            Err(rejection) => {
+                lost += length;
+                first_rejection.get_or_insert(rejection);
+                false
+            }
+        }
     });
     if sequences.iter().all(|tokens| tokens.learned.is_empty()) {
         return Err(first_rejection.unwrap_or(Rejection::Dropped(NOTHING_TO_LEARN)));
