@@ -122,7 +122,7 @@ pub(super) fn attend<S: Isa, A: Element>(
             let distances = terms.distances.as_ref();
             let mut relative = distances.map(|tables| Terms::new(tables, head, span.rows.start, positions, for_terms));
 
-            for (index, block) in nodes.key_blocks.of_path[span.path].iter().enumerate() {
+            for (index, runs) in nodes.key_blocks.of_path(span.path).enumerate() {
                 let block_start = index * KEY_BLOCK;
                 if let Some(relative) = &mut relative {
                     relative.start_block::<S, A>(isa, path, block_start);
@@ -139,12 +139,15 @@ pub(super) fn attend<S: Isa, A: Element>(
 
                     let a = queries.rows_from(first_query + first);
                     let a_stride = queries.stride;
-                    for (offset, beside) in panel_steps(covered.clone(), S::pairs_panels::<A>()) {
-                        let b = panels.keys(head, block, offset);
-                        let beside = beside.map(|offset| panels.keys(head, block, offset));
-                        let c = &mut scores[offset..];
-                        let c_stride = stride;
-                        Product { rows, a, a_stride, b, beside, c, c_stride, accumulate: false, upcoming }.run(isa);
+                    for run in runs {
+                        let Some(offsets) = run.share_of(&covered) else { continue };
+                        for (offset, beside) in panel_steps(offsets, S::pairs_panels::<A>()) {
+                            let b = panels.keys(head, run, offset);
+                            let beside = beside.map(|offset| panels.keys(head, run, offset));
+                            let c = &mut scores[offset..];
+                            let c_stride = stride;
+                            Product { rows, a, a_stride, b, beside, c, c_stride, accumulate: false, upcoming }.run(isa);
+                        }
                     }
 
                     if let Some(relative) = &mut relative {
@@ -174,15 +177,18 @@ pub(super) fn attend<S: Isa, A: Element>(
                         }
                     }
 
-                    let a = &weights[covered.start..];
-                    let a_stride = stride;
-                    for (left, beside) in panel_steps(0..width, S::pairs_panels::<A>()) {
-                        let b = panels.values(head, block, left, covered.clone());
-                        let beside = beside.map(|left| panels.values(head, block, left, covered.clone()));
-                        let c = &mut outputs[left..];
-                        let c_stride = output_stride;
-                        let accumulate = !is_first_block;
-                        Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa);
+                    for run in runs {
+                        let Some(offsets) = run.share_of(&covered) else { continue };
+                        let a = &weights[offsets.start..];
+                        let a_stride = stride;
+                        let accumulate = !is_first_block || offsets.start > covered.start;
+                        for (left, beside) in panel_steps(0..width, S::pairs_panels::<A>()) {
+                            let b = panels.values(head, run, left, offsets.clone());
+                            let beside = beside.map(|left| panels.values(head, run, left, offsets.clone()));
+                            let c = &mut outputs[left..];
+                            let c_stride = output_stride;
+                            Product { rows, a, a_stride, b, beside, c, c_stride, accumulate, upcoming }.run(isa);
+                        }
                     }
                 }
             }

@@ -13,28 +13,38 @@ use crate::{HeadsShape, Pool, TensorShape, Trie};
 /// Blocks start at multiples of this position on every path, so a query's sums never depend on where paths branch.
 pub(super) const KEY_BLOCK: usize = 256;
 
-/// Up to [`KEY_BLOCK`] positions of one path.
+/// Consecutive positions of one path, within one block. It starts at a multiple of [`PANEL`].
 #[derive(Clone)]
-pub(super) struct Block {
+pub(super) struct KeyRun {
     path: usize,
+    /// A later path that shares it may have fewer of them.
     positions: Range<usize>,
     /// The first of the slots that it takes in a head's panels. A slot has room for one key or one value.
     slot: usize,
+    /// Its keys take this many slots, and its values as many after them.
+    padded: usize,
 }
 
-impl Block {
-    /// Its keys take this many slots, and its values as many after them.
-    fn padded(&self) -> usize {
-        self.positions.len().next_multiple_of(PANEL)
+impl KeyRun {
+    #[inline(always)]
+    fn first_offset(&self) -> usize {
+        self.positions.start % KEY_BLOCK
+    }
+
+    /// Those of some offsets within its block that it has, unless there are none.
+    #[inline(always)]
+    pub fn share_of(&self, offsets: &Range<usize>) -> Option<Range<usize>> {
+        let end = self.first_offset() + self.positions.len().next_multiple_of(PANEL);
+        Some(offsets.start.max(self.first_offset())..offsets.end.min(end)).filter(|share| !share.is_empty())
     }
 }
 
-/// A trie's paths, cut into blocks. Those that lie wholly in a shared prefix are stored once.
+/// A trie's paths, cut into runs. The panels that lie wholly in a shared prefix are stored once.
 #[derive(Default)]
 pub(super) struct KeyBlocks {
-    distinct: Vec<Block>,
-    /// Each path's blocks in order.
-    pub of_path: Vec<Vec<Block>>,
+    distinct: Vec<KeyRun>,
+    /// Each path's runs in order.
+    of_path: Vec<Vec<KeyRun>>,
     slots: usize,
 }
 
@@ -42,18 +52,31 @@ impl KeyBlocks {
     pub fn new(trie: &Trie) -> Self {
         let mut plan = Self::default();
         for (index, path) in trie.paths().iter().enumerate() {
-            let shared = path.shared() / KEY_BLOCK;
-            let length = path.nodes().len();
-            let mut blocks = plan.of_path.last().map_or(Vec::new(), |previous| previous[..shared].to_vec());
-            for start in (shared * KEY_BLOCK..length).step_by(KEY_BLOCK) {
-                let block = Block { path: index, positions: start..length.min(start + KEY_BLOCK), slot: plan.slots };
-                plan.slots += 2 * block.padded();
-                plan.distinct.push(block.clone());
-                blocks.push(block);
+            let shared = path.shared() / PANEL * PANEL;
+            let earlier = plan.of_path.last().into_iter().flatten();
+            let mut runs = Vec::from_iter(earlier.take_while(|run| run.positions.start < shared).cloned());
+            if let Some(last) = runs.last_mut() {
+                last.positions.end = shared;
             }
-            plan.of_path.push(blocks);
+            let mut start = shared;
+            while start < path.nodes().len() {
+                let end = path.nodes().len().min((start + 1).next_multiple_of(KEY_BLOCK));
+                let padded = (end - start).next_multiple_of(PANEL);
+                let run = KeyRun { path: index, positions: start..end, slot: plan.slots, padded };
+                plan.slots += 2 * padded;
+                plan.distinct.push(run.clone());
+                runs.push(run);
+                start = end;
+            }
+            plan.of_path.push(runs);
         }
         plan
+    }
+
+    /// The runs of each of a path's blocks.
+    #[inline(always)]
+    pub fn of_path(&self, path: usize) -> impl Iterator<Item = &[KeyRun]> {
+        self.of_path[path].chunk_by(|_, later| later.first_offset() > 0)
     }
 }
 
@@ -95,13 +118,13 @@ impl KeyPanels {
             blocks.distinct.len() * kv_heads,
             #[inline(always)]
             |task, _| {
-                // A head's blocks are neighbours in memory, where they are read and where they are written.
+                // A head's runs are neighbours in memory, where they are read and where they are written.
                 let head = task / blocks.distinct.len();
-                let block = &blocks.distinct[task % blocks.distinct.len()];
-                let nodes = &trie.paths()[block.path].nodes()[block.positions.clone()];
-                let size = block.padded() * width;
-                // SAFETY: each block of each head has slots of its own, and is one task.
-                let stored = unsafe { panels.part((head * slots + block.slot) * width / PANEL, 0, 2 * size) };
+                let run = &blocks.distinct[task % blocks.distinct.len()];
+                let nodes = &trie.paths()[run.path].nodes()[run.positions.clone()];
+                let size = run.padded * width;
+                // SAFETY: each run of each head has slots of its own, and is one task.
+                let stored = unsafe { panels.part((head * slots + run.slot) * width / PANEL, 0, 2 * size) };
                 let (key_panels, value_panels) = stored.split_at_mut(size);
 
                 let mut key_rows = [&zeros[..width]; KEY_BLOCK];
@@ -121,7 +144,7 @@ impl KeyPanels {
                 for (panel, rows) in key_panels.chunks_exact_mut(PANEL * width).zip(key_rows.chunks_exact(PANEL)) {
                     set_columns(panel, 0, PANEL, |column| rows[column]);
                 }
-                pack_values(value_panels, &value_rows[..block.padded()], width);
+                pack_values(value_panels, &value_rows[..run.padded], width);
             },
         );
     }
@@ -138,17 +161,18 @@ pub(super) struct PanelView<'a, A> {
 }
 
 impl<A> PanelView<'_, A> {
-    /// The panel of a block's keys from position `offset`, whose depth runs along the head.
+    /// The panel of a run's keys from this offset within its block. Its depth runs along the head.
     #[inline(always)]
-    pub fn keys(&self, head: usize, block: &Block, offset: usize) -> &[A] {
-        &self.values[(head * self.slots + block.slot + offset) * self.width..][..PANEL * self.width]
+    pub fn keys(&self, head: usize, run: &KeyRun, offset: usize) -> &[A] {
+        let slot = head * self.slots + run.slot + offset - run.first_offset();
+        &self.values[slot * self.width..][..PANEL * self.width]
     }
 
-    /// The panel of a block's values from column `left`, whose depth runs along `offsets`.
+    /// The panel of a run's values from column `left`. Its depth runs along these offsets within its block.
     #[inline(always)]
-    pub fn values(&self, head: usize, block: &Block, left: usize, offsets: Range<usize>) -> &[A] {
-        let start = (head * self.slots + block.slot + block.padded()) * self.width + left * block.padded();
-        &self.values[start + offsets.start * PANEL..start + offsets.end * PANEL]
+    pub fn values(&self, head: usize, run: &KeyRun, left: usize, offsets: Range<usize>) -> &[A] {
+        let start = (head * self.slots + run.slot + run.padded) * self.width + left * run.padded;
+        &self.values[start + (offsets.start - run.first_offset()) * PANEL..][..offsets.len() * PANEL]
     }
 }
 
