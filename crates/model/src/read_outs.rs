@@ -115,10 +115,10 @@ impl<'a, D: Device> ReadOuts<'a, D> {
         self.requests.contains_key(&(depth, Source::Vocabulary))
     }
 
-    /// The nodes that are read after the last layer that runs.
-    pub fn deepest_nodes(&self) -> Result<Nodes> {
-        let deepest = self.requests.iter().filter(|((depth, _), _)| *depth == self.depth);
-        self.nodes_of(deepest.flat_map(|(_, requests)| requests))
+    /// The nodes that are read after this many layers or more.
+    pub fn nodes_from(&self, least_depth: usize) -> Result<Nodes> {
+        let deep = self.requests.iter().filter(|((depth, _), _)| *depth >= least_depth);
+        self.nodes_of(deep.flat_map(|(_, requests)| requests))
     }
 
     fn nodes_of<'b>(&self, requests: impl IntoIterator<Item = &'b Request<'b>>) -> Result<Nodes> {

@@ -16,9 +16,10 @@ pub(super) struct State<D: Device> {
     /// The residual stream.
     pub x: D::Tensor,
     pub all: D::Nodes,
-    /// The nodes that are read after the last layer. There, the others give only what later positions need of them.
-    read_last: D::Nodes,
-    pub is_last_layer: bool,
+    /// The nodes that are read once no layer needs the others any more.
+    read_late: D::Nodes,
+    /// Whether the layer's output has only those. Of the others, it computes only what later positions need.
+    pub is_narrow: bool,
     pub text_length: usize,
     /// The first `x`, where the layers take an input that is made from it.
     embeddings: Option<D::Tensor>,
@@ -33,7 +34,7 @@ impl<D: Device> State<D> {
         embedding: &Embedding<D>,
         norm: Option<&D::Norm>,
         part: &Part,
-        read_last: Nodes,
+        read_late: Nodes,
     ) -> Result<Self> {
         let all = Nodes::all(&part.trie);
         let mut x = embedding.look_up(device, &all, &part.token_types)?;
@@ -44,8 +45,8 @@ impl<D: Device> State<D> {
             embeddings: spec.layer_embeddings.as_ref().map(|_| device.gather(&x, all.ids())).transpose()?,
             x,
             all: device.upload_nodes(all)?,
-            read_last: device.upload_nodes(read_last)?,
-            is_last_layer: false,
+            read_late: device.upload_nodes(read_late)?,
+            is_narrow: false,
             text_length: part.text_length,
             kept_heads: HashMap::new(),
         })
@@ -53,17 +54,24 @@ impl<D: Device> State<D> {
 
     /// The rows of the layer's output.
     pub fn outputs(&self) -> &D::Nodes {
-        if self.is_last_layer { &self.read_last } else { &self.all }
+        if self.is_narrow { &self.read_late } else { &self.all }
     }
 
-    /// Whether the layer's output has fewer rows than its input.
+    /// Whether the layer's output has fewer rows than `x`.
     pub fn drops_rows(&self) -> bool {
-        self.outputs().as_ref().count() < self.all.as_ref().count()
+        self.outputs().as_ref().count() < self.x.as_ref().rows
     }
 
     /// The output's rows of a tensor that has all nodes.
     pub fn output_rows(&self, device: &mut D, tensor: &D::Tensor) -> Result<D::Tensor> {
         Ok(device.gather(tensor, self.outputs().as_ref().ids())?)
+    }
+
+    /// Keeps only the output's rows of what the layers carry along.
+    pub fn drop_rows(&mut self, device: &mut D) -> Result<()> {
+        self.x = self.output_rows(device, &self.x)?;
+        self.embeddings = self.embeddings.as_ref().map(|all| self.output_rows(device, all)).transpose()?;
+        Ok(())
     }
 }
 
@@ -105,10 +113,7 @@ impl<D: Device> Pass<'_, D> {
     fn add_layer_input(&mut self, sublayer: &Sublayer<D, LayerInput<D>>, state: &mut State<D>) -> Result<()> {
         let LayerInput { projection, projection_norm, projection_scale, gate, activation, output } = &sublayer.body;
         let embeddings = state.embeddings.as_ref().expect("they are kept where layers take an input");
-        let mut projected = self.linear(Work::Embedding, Input::plain(embeddings), projection)?;
-        if state.drops_rows() {
-            projected = state.output_rows(self.device, &projected)?;
-        }
+        let projected = self.linear(Work::Embedding, Input::plain(embeddings), projection)?;
         let mut values = self.embedding.look_up_layer_input(self.device, state.outputs().as_ref(), self.index)?;
         self.device.add_norm(&projected, projection_norm, *projection_scale, &mut values)?;
 

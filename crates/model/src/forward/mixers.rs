@@ -80,11 +80,11 @@ impl<D: Device> Pass<'_, D> {
         };
 
         if !state.drops_rows() {
-            let mut heads = project(device, &state.x, &state.all, 0..steps.len())?;
+            let mut heads = project(device, &state.x, state.outputs(), 0..steps.len())?;
             return Ok((heads.remove(0), heads));
         }
         let keys_and_values = if steps.len() > 1 { project(device, &state.x, &state.all, 1..3)? } else { Vec::new() };
-        state.x = state.output_rows(device, &state.x)?;
+        state.drop_rows(device)?;
         Ok((project(device, &state.x, state.outputs(), 0..1)?.remove(0), keys_and_values))
     }
 
@@ -99,7 +99,7 @@ impl<D: Device> Pass<'_, D> {
         let mut output = self.delta_rule(delta_net, gate_input, &state.all)?;
         if state.drops_rows() {
             output = state.output_rows(self.device, &output)?;
-            state.x = state.output_rows(self.device, &state.x)?;
+            state.drop_rows(self.device)?;
             gate_input = Input { tensor: &state.x, norm: pre_norm };
         }
         self.linear_gate(Work::Projections, gate_input, &delta_net.gate, Activation::Silu, &output)

@@ -57,6 +57,8 @@ pub(crate) struct Model<D: Device> {
 struct Run<'a, D: Device> {
     state: State<D>,
     read_outs: ReadOuts<'a, D>,
+    /// The depth of the last layer that needs every node as its input.
+    narrows_at: usize,
 }
 
 impl<D: Device> Model<D> {
@@ -109,11 +111,13 @@ impl<D: Device> Model<D> {
         let mut runs = Vec::new();
         for part in parts {
             let read_outs = ReadOuts::new(batch, part, layers.len());
-            let read_last = read_outs.deepest_nodes()?;
+            let needs_all = |&index: &usize| spec.layers[index].mixer.body.needs_other_rows();
+            let narrows_at = layers[..read_outs.depth].iter().rposition(needs_all).unwrap_or(0);
+            let read_late = read_outs.nodes_from(read_outs.depth.min(narrows_at + 1))?;
             let state = timeline.time(Work::Embedding, 0.0, || {
-                State::new(&mut self.device, spec, &self.embedding, self.embedding_norm.as_ref(), part, read_last)
+                State::new(&mut self.device, spec, &self.embedding, self.embedding_norm.as_ref(), part, read_late)
             })?;
-            runs.push(Run { state, read_outs });
+            runs.push(Run { state, read_outs, narrows_at });
         }
 
         self.start_reads(0, &mut runs, timeline)?;
@@ -152,9 +156,9 @@ impl<D: Device> Model<D> {
                 // A fault here shows again when the layer is loaded.
                 scope.spawn(|| checkpoint.weights.read_ahead(&checkpoint.layer_prefix(layers[depth + 1])));
             }
-            for Run { state, read_outs } in runs.iter_mut().filter(|run| depth < run.read_outs.depth) {
+            for Run { state, narrows_at, .. } in runs.iter_mut().filter(|run| depth < run.read_outs.depth) {
                 check_stop(stop)?;
-                state.is_last_layer = depth + 1 == read_outs.depth;
+                state.is_narrow = depth >= *narrows_at;
                 Pass { device, rope_tables, timeline, embedding, index }.layer(layer, state)?;
             }
             Ok(())
@@ -170,7 +174,7 @@ impl<D: Device> Model<D> {
         let lm_head = self.held_lm_head.as_ref().or(streamed.as_ref());
         let final_layers =
             FinalLayers { norm: self.final_norm.as_ref(), lm_head, logits: self.checkpoint.spec().logits };
-        for Run { state, read_outs } in runs {
+        for Run { state, read_outs, .. } in runs {
             read_outs.start(&mut self.device, timeline, &final_layers, depth, &state.x, state.outputs().as_ref())?;
         }
         Ok(())

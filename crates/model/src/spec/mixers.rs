@@ -11,6 +11,13 @@ pub(crate) enum Mixer {
     DeltaNet(Box<DeltaNetSpec>),
 }
 
+impl Mixer {
+    /// Whether a row's output depends on other rows of the input. It does not where an earlier layer has made the keys.
+    pub fn needs_other_rows(&self) -> bool {
+        !matches!(self, Self::Attention(attention) if matches!(attention.key_source, KeySource::Layer(_)))
+    }
+}
+
 impl From<AttentionSpec> for Mixer {
     fn from(attention: AttentionSpec) -> Self {
         Self::Attention(attention.into())
