@@ -329,3 +329,32 @@ def test_the_size_of_values_for_each_token_counts_the_ids_and_labels(model):
     (row,) = rows(result)
     values = sum(len(row[name]) for name in ("input_ids", "labels", "token_logprobs", "token_entropies"))
     assert f"the result takes about {4 * values} B" in result.summary["notes"]
+
+
+def test_layers_that_reuse_keys_compute_only_the_rows_that_are_read(small):
+    folder = small("gemma4_text")
+    network = causal(folder)
+    own_keys = network.config.num_hidden_layers - network.config.num_kv_shared_layers
+    layers = range(own_keys - 1, network.config.num_hidden_layers + 1)
+    ids = [row["input_ids"] for row in rows(tokenmill.tokenize(CHATS, folder))]
+    for pool, reduce in [("last", lambda states: states[-1]), ("mean", lambda states: states.mean(0))]:
+        for found, tokens in zip(
+            rows(tokenmill.embed(CHATS, folder, layers=list(layers), pool=pool)), ids, strict=True
+        ):
+            states = network(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+            assert_near(found["layer_embeddings"][0], torch.stack([reduce(states[layer][0]) for layer in layers]))
+
+    def flops(**options):
+        return sum(
+            work["flops"] for work in tokenmill.embed(CHATS, folder, **options).summary["profile"]["work"].values()
+        )
+
+    assert flops() < 1.1 * flops(layers=[own_keys])
+
+
+def test_layers_past_the_deepest_read_need_no_memory(small):
+    folder = small()
+    weights = causal(folder).model.layers[0].parameters()
+    one_layer = sum(weight.nbytes for weight in weights)
+    assert "read again" in str(tokenmill.embed(CHATS, folder, weight_memory=one_layer))
+    assert "read again" not in str(tokenmill.embed(CHATS, folder, weight_memory=one_layer, layers=[1]))

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use tokenmill_kernels::{BatchLimits, Trie};
+use tokenmill_kernels::Trie;
 
 use crate::memory::lone_sweep_nodes;
-use crate::parts::Group;
+use crate::parts::{Group, PartLimits};
 use crate::{Error, ModelSpec, Result, Sequence, parts};
 
 /// Sequences that are ready for a device. Those of several read-outs can share one.
@@ -38,7 +38,7 @@ impl<'a> Batch<'a> {
     pub(crate) fn new(
         sequences: Vec<&'a Sequence>,
         spec: &ModelSpec,
-        limits: BatchLimits,
+        limits: PartLimits,
         sweep_nodes: usize,
     ) -> Result<Self> {
         let vocabulary = spec.vocabulary;

@@ -8,8 +8,8 @@ use tokenmill_cuda::Cuda;
 use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
-use crate::memory::{WeightBudget, lone_sweep_nodes};
-use crate::{Batch, Checkpoint, Dtype, Error, Placement, Result, Sequence, comparison};
+use crate::memory::{LEAST_GROWTH, WeightBudget, lone_sweep_nodes};
+use crate::{Batch, Checkpoint, Dtype, Error, PartLimits, Placement, Result, Sequence, comparison};
 
 /// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
 /// ten times as much. Halfway between, neither kind of machine loses much.
@@ -21,6 +21,8 @@ pub struct Demand<'a> {
     pub added_tokens: &'a [u32],
     /// All that the engine will be given, if no other job follows.
     pub remaining_tokens: Option<u64>,
+    /// How many layers its deepest read needs, if no other job follows.
+    pub depth: Option<usize>,
 }
 
 /// A copy of the model on each device.
@@ -32,6 +34,8 @@ pub struct Engine {
     replicas: Vec<Replica>,
     /// Those of the device with the least room, once the weights are loaded.
     limits: BatchLimits,
+    /// For [`PartLimits`], where the CPU runs the model.
+    grown_nodes: Option<usize>,
     is_streaming: bool,
     compared: Compared,
     /// What the user should hear of that comparison.
@@ -88,6 +92,7 @@ impl Engine {
             placement: placement.clone(),
             free_memory,
             limits: least_limits(&replicas),
+            grown_nodes: None,
             is_streaming: false,
             replicas,
             compared: Compared::Nothing,
@@ -100,7 +105,8 @@ impl Engine {
     /// Returns what the user should hear of streaming and of rounding.
     pub fn prepare(&mut self, demand: &Demand, stop: &AtomicBool) -> Result<Vec<String>> {
         let Demand { with_lm_head, added_tokens, .. } = *demand;
-        let budget = WeightBudget::new(&self.checkpoint, &self.placement, with_lm_head, self.free_memory)?;
+        let mut budget = WeightBudget::new(&self.checkpoint, &self.placement, with_lm_head, self.free_memory)?;
+        budget.stop_after(demand.depth.unwrap_or(usize::MAX));
         self.checkpoint.fetch(with_lm_head, stop)?;
         let mut residency = budget.residency();
         let is_short = self.is_short(demand);
@@ -117,6 +123,9 @@ impl Engine {
             loading.into_iter().try_for_each(|thread| thread.join().expect("loading does not panic"))
         })?;
         self.limits = least_limits(&self.replicas);
+        let grown_nodes =
+            budget.grown_nodes(self.checkpoint.spec(), self.placement.precision, self.limits.target_nodes);
+        self.grown_nodes = self.placement.gpus.is_empty().then_some(grown_nodes);
         self.is_streaming = residency.is_streaming;
         self.checkpoint.weights.check_unchanged()?;
         let needed = if with_lm_head { Compared::BodyAndLmHead } else { Compared::Body };
@@ -151,15 +160,16 @@ impl Engine {
         if spares_time { lone_sweep_nodes(self.target_nodes()) } else { self.target_nodes() }
     }
 
-    pub fn part_limits(&self) -> BatchLimits {
-        self.limits
+    pub fn part_limits(&self) -> PartLimits {
+        let BatchLimits { target_nodes, most_nodes, .. } = self.limits;
+        PartLimits { target_nodes, grown_nodes: self.grown_nodes.unwrap_or(LEAST_GROWTH * target_nodes), most_nodes }
     }
 
     /// Does the part of a batch's work that needs no device, on the calling thread alone. It takes at least one sequence.
     pub fn stage<'a>(&self, sequences: Vec<&'a Sequence>) -> Result<Batch<'a>> {
         // Only a streamed layer gains from serving several parts.
         let sweep_nodes = if self.is_streaming { self.limits.streaming_nodes } else { 0 };
-        Batch::new(sequences, self.checkpoint.spec(), self.limits, sweep_nodes)
+        Batch::new(sequences, self.checkpoint.spec(), self.part_limits(), sweep_nodes)
     }
 
     /// Gives a batch to one of the replicas. A GPU can be given the next while it works on this one.

@@ -14,6 +14,10 @@ const EXPERT_ROWS: usize = 256;
 /// How far a sweep may outgrow its target where that spares another, which would load each streamed layer again.
 const LONE_SWEEP_GROWTH: f64 = 1.25;
 
+/// How many times its target a part may grow to share a prefix: always, and where memory is to spare.
+pub(crate) const LEAST_GROWTH: usize = 4;
+const MOST_GROWTH: usize = 16;
+
 /// The weights that stay on a device. The rest are streamed: loaded for each sweep, one layer at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Residency {
@@ -107,6 +111,18 @@ impl WeightBudget {
         Residency { layers, ..Residency::NOTHING }
     }
 
+    /// Leaves out the layers that a job never reaches.
+    pub fn stop_after(&mut self, layers: usize) {
+        self.layers.truncate(layers);
+    }
+
+    /// [`crate::PartLimits::grown_nodes`] for the CPU, whose target is small beside a long prompt.
+    pub fn grown_nodes(&self, spec: &ModelSpec, precision: Precision, target_nodes: usize) -> usize {
+        let spare = self.free.saturating_sub(self.layers.iter().sum::<u64>() + self.lm_head).max(self.free / 8);
+        let room = spare / node_bytes(spec, precision.bytes()) as u64;
+        room.clamp((LEAST_GROWTH * target_nodes) as u64, (MOST_GROWTH * target_nodes) as u64) as usize
+    }
+
     /// What the summary says of streaming.
     pub fn note(&self) -> Option<String> {
         let residency = self.residency();
@@ -135,8 +151,7 @@ fn join_key(spec: &LinearSpec) -> (&str, usize) {
 pub(crate) fn batch_limits(device: &impl Device, spec: &ModelSpec) -> BatchLimits {
     let value_bytes = device.precision().bytes();
     let carried_bytes = carried_node_bytes(spec, value_bytes);
-    let node_bytes =
-        carried_bytes + spec.layers.iter().map(|layer| layer_node_bytes(spec, layer, value_bytes)).max().unwrap_or(0);
+    let node_bytes = node_bytes(spec, value_bytes);
     let limits = device.batch_limits(spec.hidden, node_bytes);
     let for_experts = spec.mixtures().map(|experts| EXPERT_ROWS * experts.count / experts.routing.top_k).max();
     let target_nodes = limits.target_nodes.max(for_experts.unwrap_or(0)).min(limits.most_nodes);
@@ -151,6 +166,12 @@ pub(crate) fn batch_limits(device: &impl Device, spec: &ModelSpec) -> BatchLimit
 /// The most nodes that a batch may have and still be one sweep.
 pub(crate) fn lone_sweep_nodes(sweep_nodes: usize) -> usize {
     (sweep_nodes as f64 * LONE_SWEEP_GROWTH) as usize
+}
+
+/// An upper bound on the memory that each node takes.
+fn node_bytes(spec: &ModelSpec, value_bytes: usize) -> usize {
+    let within_layers = spec.layers.iter().map(|layer| layer_node_bytes(spec, layer, value_bytes));
+    carried_node_bytes(spec, value_bytes) + within_layers.max().unwrap_or(0)
 }
 
 /// The memory that each node takes between layers.

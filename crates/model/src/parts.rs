@@ -1,13 +1,23 @@
 //! Cutting a batch into parts that a device can work on at once.
 
-use tokenmill_kernels::{BatchLimits, common_prefix, token_order};
+use tokenmill_kernels::{common_prefix, token_order};
 
 use crate::Sequence;
 
 /// A cut has its prefix computed again. So a part grows until it is this many times that prefix.
-const PREFIX_MULTIPLE: usize = 64;
-/// For that, it may be this many times its target, or this many times a text that is longer.
-const MAX_GROWTH: usize = 4;
+const PREFIX_MULTIPLE: usize = 32;
+/// For that, it may always be this many times one of its texts.
+const TEXT_MULTIPLE: usize = 4;
+
+/// How many nodes a part should have.
+#[derive(Clone, Copy)]
+pub struct PartLimits {
+    pub target_nodes: usize,
+    /// How far it may grow to share a prefix, unless its texts are long.
+    pub grown_nodes: usize,
+    /// Only a lone text may have more.
+    pub most_nodes: usize,
+}
 
 /// The indices of a part's sequences, and the nodes of their trie.
 #[derive(Default)]
@@ -17,12 +27,12 @@ pub(crate) struct Group {
 }
 
 /// How many nodes the parts of one batch would have in all.
-pub fn computed_nodes(sequences: &[&Sequence], limits: BatchLimits) -> usize {
+pub fn computed_nodes(sequences: &[&Sequence], limits: PartLimits) -> usize {
     cut(sequences, (0..sequences.len()).collect(), limits).iter().map(|group| group.nodes).sum()
 }
 
 /// Cuts some of the sequences into groups within the limits. Sorting them keeps those together that share the most.
-pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: BatchLimits) -> Vec<Group> {
+pub(crate) fn cut(sequences: &[&Sequence], mut indices: Vec<usize>, limits: PartLimits) -> Vec<Group> {
     indices.sort_by(|&a, &b| {
         let [a, b] = [sequences[a], sequences[b]];
         token_order(a.computed_tokens(), b.computed_tokens()).then_with(|| a.token_types.cmp(&b.token_types))
@@ -55,8 +65,8 @@ fn shared_nodes(first: &Sequence, second: &Sequence) -> usize {
 }
 
 /// How large a part may grow for a text of this length, of which a cut would have `shared` nodes computed again.
-fn room(limits: BatchLimits, length: usize, shared: usize) -> usize {
-    let largest = MAX_GROWTH * limits.target_nodes.max(length);
+fn room(limits: PartLimits, length: usize, shared: usize) -> usize {
+    let largest = limits.grown_nodes.max(TEXT_MULTIPLE * length);
     (PREFIX_MULTIPLE * shared).clamp(limits.target_nodes, largest).min(limits.most_nodes)
 }
 
@@ -74,7 +84,7 @@ mod tests {
             Sequence::new(tokens, vec![Read::state(prompt_length + 19)])
         };
         let sequences = Vec::from_iter((0..400).map(sequence));
-        let limits = BatchLimits { target_nodes: 2048, most_nodes, streaming_nodes: 0 };
+        let limits = PartLimits { target_nodes: 2048, grown_nodes: 8192, most_nodes };
         let nodes = |group: Group| {
             let texts = Vec::from_iter(group.indices.iter().map(|&index| &sequences[index].tokens[..]));
             assert_eq!(group.nodes, Trie::new(&texts).unwrap().tokens().len());
@@ -95,10 +105,16 @@ mod tests {
     }
 
     #[test]
+    fn a_part_grows_with_its_prompt_as_far_as_it_may() {
+        assert_eq!(part_nodes(1, 100, usize::MAX), [3200, 3200, 1900]);
+        assert_eq!(part_nodes(1, 1000, usize::MAX), [8180, 1820]);
+    }
+
+    #[test]
     fn long_responses_share_their_long_prompt() {
         let sequence = |text| Sequence::new([vec![0; 9000], vec![text; 5000]].concat(), vec![Read::state(13_999)]);
         let sequences = [1, 2, 3, 4, 5, 6].map(sequence);
-        let limits = BatchLimits { target_nodes: 2048, most_nodes: usize::MAX, streaming_nodes: 0 };
+        let limits = PartLimits { target_nodes: 2048, grown_nodes: 8192, most_nodes: usize::MAX };
         assert_eq!(computed_nodes(&sequences.each_ref(), limits), 9000 + 6 * 5000);
     }
 

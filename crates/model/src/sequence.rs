@@ -14,6 +14,11 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    /// How many of a model's layers its deepest read needs.
+    pub fn depth(&self, layer_count: usize) -> usize {
+        self.reads.iter().map(|read| read.depth.unwrap_or(layer_count)).max().unwrap_or(0)
+    }
+
     pub fn new(tokens: Vec<u32>, reads: Vec<Read>) -> Self {
         Self { tokens, token_types: None, reads }
     }

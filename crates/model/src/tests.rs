@@ -37,7 +37,7 @@ fn random_engine(folder: &Path) -> Engine {
     let checkpoint = Arc::new(Checkpoint::open(repo.clone(), &repo, None).unwrap());
     let placement = Placement::choose(&checkpoint, DeviceChoice::Cpu, Dtype::F32, None).unwrap();
     let mut engine = Engine::open(checkpoint, &placement, 2).unwrap();
-    let demand = Demand { with_lm_head: true, added_tokens: &[], remaining_tokens: None };
+    let demand = Demand { with_lm_head: true, added_tokens: &[], remaining_tokens: None, depth: None };
     engine.prepare(&demand, &AtomicBool::new(false)).unwrap();
     engine
 }

@@ -206,3 +206,15 @@ fn interleave<A: Element>(words: &mut [A], even: &[A], odd: &[A]) {
     let pairs: [u32; PANEL] = std::array::from_fn(|column| u32::from(even[column]) | u32::from(odd[column]) << 16);
     words.copy_from_slice(bytemuck::cast_slice(&pairs));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stores_less_than_a_panel_of_its_prefix_again() {
+        let sequences = Vec::from_iter((0..100).map(|own| [vec![0; 250], vec![own + 1; 4]].concat()));
+        let trie = Trie::new(&Vec::from_iter(sequences.iter().map(Vec::as_slice))).unwrap();
+        assert_eq!(KeyBlocks::new(&trie).slots, 2 * (256 + 99 * PANEL));
+    }
+}

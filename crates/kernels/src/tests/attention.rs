@@ -209,10 +209,17 @@ fn cases() -> Vec<(Layer, Vec<Vec<u32>>)> {
         .into()
 }
 
-/// Those, and layers that see in both directions.
+/// Those, paths that part at many places, and layers that see in both directions.
 fn all_cases() -> Vec<(Layer, Vec<Vec<u32>>)> {
     let random = &mut Rng::with_seed(8);
     let mut all = cases();
+    // Each path leaves the one before it a little later, so its keys lie in many runs.
+    let comb = Vec::from_iter((1..9).map(|path| [vec![1; 37 * path], vec![0; 9]].concat()));
+    for window in [None, Some(70)] {
+        let mut layer = Layer::new(random, [2, 1, 40, 40], QkNorm::None);
+        layer.attention.window = window;
+        all.push((layer, comb.clone()));
+    }
     for (qk_norm, is_relative) in [(QkNorm::None, true), (QkNorm::EachHead, false)] {
         let mut layer = Layer { is_relative, ..Layer::new(random, [2, 2, 20, 20], qk_norm) };
         layer.attention.is_causal = false;

@@ -4,7 +4,7 @@
 //! is under way. So the rows ahead are looked at first, and a batch outgrows its target only where that saves work.
 
 use foldhash::{HashMap, HashSet};
-use tokenmill_model::{BatchLimits, Sequence, computed_nodes};
+use tokenmill_model::{PartLimits, Sequence, computed_nodes};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Prefixes are compared in blocks of this many tokens, so a branch counts up to this many nodes too many.
@@ -12,7 +12,7 @@ const BLOCK: usize = 16;
 /// How many times its target a batch may be. The last is as far as we look ahead.
 const GROWTHS: [usize; 5] = [1, 2, 4, 8, 16];
 /// Smaller batches are chosen while they compute at most this many times the nodes of the largest.
-const TOLERATED_COST: f64 = 1.1;
+const TOLERATED_COST: f64 = 1.03;
 
 /// Dropped rows cost no tokens, but a batch of them must still end.
 const MAX_ROWS: usize = 4096;
@@ -120,7 +120,7 @@ fn batch_lengths(rows: &[RowSize], target_nodes: usize, growth: usize) -> Vec<us
 /// Gathers rows into batches, in their order.
 pub(super) struct Batcher<T> {
     target_nodes: usize,
-    part_limits: BatchLimits,
+    part_limits: PartLimits,
     hidden: usize,
     /// The rows that are in no batch yet, their sizes, and their size as one batch.
     waiting: Vec<T>,
@@ -129,7 +129,7 @@ pub(super) struct Batcher<T> {
 }
 
 impl<T: Row> Batcher<T> {
-    pub fn new(target_nodes: usize, part_limits: BatchLimits, hidden: usize) -> Self {
+    pub fn new(target_nodes: usize, part_limits: PartLimits, hidden: usize) -> Self {
         Self {
             target_nodes,
             part_limits,
@@ -226,7 +226,8 @@ mod tests {
     }
 
     fn batches_within(most_nodes: usize, prompts: usize, prompt_length: usize, kept_bytes: usize) -> Vec<Vec<usize>> {
-        let mut batcher = Batcher::new(TARGET, BatchLimits { target_nodes: TARGET, most_nodes, streaming_nodes: 0 }, 0);
+        let limits = PartLimits { target_nodes: TARGET, grown_nodes: 16 * TARGET, most_nodes };
+        let mut batcher = Batcher::new(TARGET, limits, 0);
         let mut batches = Vec::new();
         for index in 0..400 {
             let tokens = [vec![(index % prompts) as u32; prompt_length], vec![1000 + index as u32; 32]].concat();

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use tokenmill_model::{BatchLimits, Engine, ExternalModel, ModelFacts, Profile, Readings, Sequence};
+use tokenmill_model::{Engine, ExternalModel, ModelFacts, PartLimits, Profile, Readings, Sequence};
 
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ pub(super) trait Forward: Sync {
     }
 
     /// Those of the parts that it cuts a batch into.
-    fn part_limits(&self) -> BatchLimits;
+    fn part_limits(&self) -> PartLimits;
 
     /// It takes at least one sequence, and waits for a free replica.
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)>;
@@ -53,7 +53,7 @@ impl Forward for Native<'_> {
         self.engine.last_batch_nodes()
     }
 
-    fn part_limits(&self) -> BatchLimits {
+    fn part_limits(&self) -> PartLimits {
         self.engine.part_limits()
     }
 
@@ -86,8 +86,9 @@ impl Forward for External<'_> {
         if self.facts.device.starts_with("cpu") { 8192 } else { 65_536 }
     }
 
-    fn part_limits(&self) -> BatchLimits {
-        BatchLimits { target_nodes: LONGEST_BRANCHED_ROW, most_nodes: LONGEST_BRANCHED_ROW, streaming_nodes: 0 }
+    fn part_limits(&self) -> PartLimits {
+        let nodes = LONGEST_BRANCHED_ROW;
+        PartLimits { target_nodes: nodes, grown_nodes: nodes, most_nodes: nodes }
     }
 
     fn run(&self, sequences: Vec<&Sequence>, stop: &AtomicBool) -> Result<(Readings, Profile)> {

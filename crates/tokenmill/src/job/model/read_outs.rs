@@ -32,6 +32,8 @@ pub(super) struct ReadOuts {
 /// What a first pass over the rows has found.
 pub(super) struct Totals {
     pub tokens: u64,
+    /// How many layers the deepest read needs.
+    pub depth: usize,
     /// What the user is told of a result that has values for each token.
     pub size: Option<String>,
 }
@@ -105,15 +107,17 @@ impl ReadOuts {
             if has_ids_and_labels {
                 values += prepared.sequences[..prepared.texts].iter().map(|text| 2 * text.tokens.len()).sum::<usize>();
             }
-            Ok((prepared.texts, tokens as u64, values as u64))
+            let depth = prepared.sequences.iter().map(|sequence| sequence.depth(setup.facts.layers)).max().unwrap_or(0);
+            Ok((prepared.texts, tokens as u64, values as u64, depth))
         };
-        let mut totals = Totals { tokens: 0, size: None };
+        let mut totals = Totals { tokens: 0, depth: 0, size: None };
         let mut all_values = 0;
         let mut counts = ResponseCounts::default();
         setup.input.process(setup.input.pass("checking"), count, Ok, |outcomes| {
             for Outcome { row, result, .. } in outcomes {
-                let Ok((responses, tokens, values)) = result else { continue };
+                let Ok((responses, tokens, values, depth)) = result else { continue };
                 totals.tokens += tokens;
+                totals.depth = totals.depth.max(depth);
                 all_values += values;
                 if destination.format.is_tensors() {
                     counts.add(row, responses)?;

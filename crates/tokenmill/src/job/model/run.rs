@@ -69,7 +69,8 @@ pub(super) fn run(
             let engine = &mut *engine.lock().expect("no job has panicked");
             let with_lm_head = read_outs.each.iter().any(|read_out| matches!(read_out.head(), Head::Language));
             let remaining_tokens = context.loaded.is_for_one_job.then_some(totals.tokens);
-            let demand = Demand { with_lm_head, added_tokens: &added_tokens, remaining_tokens };
+            let depth = context.loaded.is_for_one_job.then_some(totals.depth);
+            let demand = Demand { with_lm_head, added_tokens: &added_tokens, remaining_tokens, depth };
             plan.notes.extend(engine.prepare(&demand, &context.stop)?);
             if has_file {
                 plan.settings.model = Some(pool.install(|| checkpoint.fingerprint())?);
