@@ -352,3 +352,26 @@ def test_the_row_that_does_not_fit_a_tensor_is_named(small, model):
         tokenmill.tokenize(data, model, max_length=64, pad=True, out="out.pt")
     with pytest.raises(tokenmill.Error, match="`input_ids` has another shape in row 2"):
         tokenmill.tokenize([{"text": "a"}, {"text": "b"}, {"text": "a b c"}], model, out="out.pt")
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int32()), pa.large_list(pa.int64()), pa.list_(pa.uint16(), 4)])
+def test_kept_ids_of_any_type_lose_their_padding_on_either_side_in_a_bin_file(kind):
+    ids = pa.array([[0, 0, 5, 6], [1, 2, 3, 0]], kind)
+    table = pa.table({"text": ["a", "b"], "input_ids": ids, "attention_mask": [[0, 0, 1, 1], [1, 1, 1, 0]]})
+    tokenmill.dedup(table, keep="input_ids,attention_mask", out="out.bin")
+    assert megatron("out.bin") == [[5, 6], [1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "out", "cause"),
+    [
+        ({"input_ids": "1 2"}, "out.bin", "lists of whole numbers"),
+        ({"input_ids": [1, None]}, "out.bin", "it has a null"),
+        ({"input_ids": [2**40]}, "out.bin", "does not fit"),
+        ({"input_ids": [1, 2], "attention_mask": [1]}, "out.bin", "as long as"),
+        ({"__metadata__": 1}, "out.safetensors", "keeps the name"),
+    ],
+)
+def test_kept_columns_that_a_format_cannot_hold_are_refused(columns, out, cause):
+    with pytest.raises(tokenmill.Error, match=cause):
+        tokenmill.dedup([{"text": "t"} | columns], keep=list(columns), out=out)

@@ -1,11 +1,15 @@
 //! Megatron's indexed dataset: the tokens in `.bin`, and their sequences and documents in `.idx`.
 
+use std::borrow::Cow;
+use std::fmt::Display;
 use std::io::{BufReader, Read};
+use std::iter::successors;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int8Type, Int32Type};
-use arrow_array::{ArrayRef, ArrowPrimitiveType, RecordBatch};
-use arrow_schema::Schema;
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{DataType, Schema};
 
 use super::{Encoded, Piece, Sink, Staging};
 use crate::source::cells::children;
@@ -27,49 +31,100 @@ impl Megatron {
                 "a .bin file holds only the token ids of `tokenize` or `pack`, and no other column".into(),
             ));
         }
+        let mut lists = schema.fields().iter().filter(|field| field.name() != "row");
+        if let Some(field) = lists.find(|field| as_lists_of(field.data_type(), &DataType::Int32).is_none()) {
+            return Err(Error::Usage(format!("for a .bin file, `{}` must hold lists of whole numbers", field.name())));
+        }
         Ok(Self)
     }
 }
 
+/// The same nesting of lists around another type. It is `None` unless they hold whole numbers or switches.
+fn as_lists_of(own: &DataType, leaf: &DataType) -> Option<DataType> {
+    let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) = own else {
+        return None;
+    };
+    let item = match item.data_type() {
+        number if number.is_integer() || *number == DataType::Boolean => leaf.clone(),
+        lists => as_lists_of(lists, leaf)?,
+    };
+    Some(DataType::new_list(item, true))
+}
+
+/// A column that another job has only kept may have other types than `tokenize` gives it.
+fn column<T: ArrowPrimitiveType>(batch: &RecordBatch, name: &str) -> Result<Option<ArrayRef>> {
+    let Some(own) = batch.column_by_name(name) else { return Ok(None) };
+    let unfit = |cause: &dyn Display| Error::Output(format!("`{name}` does not fit a .bin file: {cause}"));
+    let wanted = as_lists_of(own.data_type(), &T::DATA_TYPE).expect("the schema has been checked");
+    let options = CastOptions { safe: false, ..CastOptions::default() };
+    let column = cast_with_options(own, &wanted, &options).map_err(|error| unfit(&error))?;
+    let mut levels = successors(Some((&*column, 0..column.len())), |(level, rows)| children(*level, rows.clone()));
+    if levels.any(|(level, rows)| level.slice(rows.start, rows.len()).null_count() > 0) {
+        return Err(unfit(&"it has a null"));
+    }
+    Ok(Some(column))
+}
+
 /// The innermost lists of one row.
-fn sequences<T: ArrowPrimitiveType>(column: &ArrayRef, row: usize) -> Vec<&[T::Native]> {
+fn sequences<T: ArrowPrimitiveType>(column: &dyn Array, row: usize) -> Vec<&[T::Native]> {
     let (items, rows) = children(column, row..row + 1).expect("token columns are lists");
     match items.as_primitive_opt::<T>() {
         Some(values) => vec![&values.values()[rows]],
-        None => rows.flat_map(|row| sequences::<T>(items_of(column), row)).collect(),
+        None => rows.flat_map(|row| sequences::<T>(items, row)).collect(),
     }
 }
 
-fn items_of(column: &ArrayRef) -> &ArrayRef {
-    column.as_list::<i32>().values()
+/// The same for a column that has a value for each of the `ids`.
+fn beside<'a, T: ArrowPrimitiveType>(
+    ids: &[&[i32]],
+    column: &'a dyn Array,
+    row: usize,
+) -> Result<Vec<&'a [T::Native]>> {
+    let own = sequences::<T>(column, row);
+    if own.iter().map(|own| own.len()).eq(ids.iter().map(|ids| ids.len())) {
+        return Ok(own);
+    }
+    Err(Error::Output("`attention_mask` and `labels` must be as long as `input_ids`".into()))
 }
 
-/// Whether the labels leave out more than the first token of each packed sequence.
-fn is_masked(batch: &RecordBatch, row: usize, index: usize, ids: &[i32]) -> bool {
-    let Some(labels) = batch.column_by_name("labels") else { return false };
-    let packed = batch.column_by_name("seq_lengths").map_or(1, |lengths| sequences::<Int32Type>(lengths, row)[0].len());
-    ids.iter().zip(sequences::<Int32Type>(labels, row)[index]).filter(|(id, label)| id != label).count() > packed
+/// Padding may lie on either side.
+fn unpadded<'a>(values: &'a [i32], mask: Option<&[i8]>) -> Cow<'a, [i32]> {
+    match mask {
+        Some(mask) if mask.contains(&0) => {
+            values.iter().zip(mask).filter(|&(_, &is_on)| is_on != 0).map(|(&value, _)| value).collect()
+        }
+        _ => values.into(),
+    }
 }
 
 impl Sink for Megatron {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let batch = rows.into_batch();
+        let ids = column::<Int32Type>(&batch, "input_ids")?.expect("the schema has been checked");
+        let masks = column::<Int8Type>(&batch, "attention_mask")?;
+        let labels = column::<Int32Type>(&batch, "labels")?;
+        let seq_lengths = column::<Int32Type>(&batch, "seq_lengths")?;
         let mut tokens = staging.final_file("tokens");
         let [mut lengths, mut documents] = ["lengths", "documents"].map(|name| staging.file(name));
         for row in 0..batch.num_rows() {
-            let masks = batch.column_by_name("attention_mask").map(|masks| sequences::<Int8Type>(masks, row));
-            for (index, ids) in sequences::<Int32Type>(&batch["input_ids"], row).into_iter().enumerate() {
-                let length =
-                    masks.as_ref().map_or(ids.len(), |masks| masks[index].iter().filter(|&&on| on != 0).count());
-                if is_masked(&batch, row, index, &ids[..length]) {
+            let ids = sequences::<Int32Type>(&ids, row);
+            let masks = masks.as_ref().map(|masks| beside::<Int8Type>(&ids, masks, row)).transpose()?;
+            let labels = labels.as_ref().map(|labels| beside::<Int32Type>(&ids, labels, row)).transpose()?;
+            // The first token of each packed sequence has no label.
+            let firsts = seq_lengths.as_ref().map_or(1, |lengths| sequences::<Int32Type>(lengths, row).concat().len());
+            for (index, ids) in ids.iter().enumerate() {
+                let mask = masks.as_ref().map(|masks| masks[index]);
+                let ids = unpadded(ids, mask);
+                let labels = labels.as_ref().map(|labels| unpadded(labels[index], mask)).unwrap_or_default();
+                if ids.iter().zip(&*labels).filter(|(id, label)| id != label).count() > firsts {
                     return Err(Error::Output(
                         "a .bin file holds no labels, and these rows have masked tokens. \
                          Pass `--train-on all`, or write another format"
                             .into(),
                     ));
                 }
-                tokens.append(bytemuck::cast_slice(&ids[..length]))?;
-                lengths.append(&(length as i32).to_le_bytes())?;
+                tokens.append(bytemuck::cast_slice(&ids))?;
+                lengths.append(&(ids.len() as i32).to_le_bytes())?;
             }
             documents.append(&(lengths.length() / 4).to_le_bytes())?;
         }

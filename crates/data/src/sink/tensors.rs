@@ -46,6 +46,11 @@ impl Tensors {
     pub fn new(table: &Table) -> Result<Self> {
         let column = |(index, field): (usize, &std::sync::Arc<Field>)| {
             let name = field.name().clone();
+            if name == "__metadata__" && table.format == Format::Safetensors {
+                return Err(Error::Usage(format!(
+                    "safetensors keeps the name `{name}` for itself. Write another format"
+                )));
+            }
             let refusal = || {
                 let held = "f32, f64, signed integers and booleans";
                 Error::Usage(format!(
