@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 from binary import read_rows, write_rows
@@ -170,3 +171,16 @@ def test_ids_of_64_bits_tell_rows_apart_and_inspect_counts_the_same_copies():
     for data in (traces, ranked):
         assert details(tokenmill.dedup(data)) == {len(data) - 1: "row 0"}
         assert tokenmill.inspect(data).summary["counts"]["duplicates"] == 1
+
+
+def test_a_combining_mark_ends_no_word():
+    short, long = "प्रश्न का स्पष्ट उत्तर", "one two three four five six seven eight"
+    assert not tokenmill.dedup({"text": [f"यह {short} है"]}, against={"text": [short, long]}).dropped
+    assert tokenmill.dedup({"text": [long.replace(" four", " ❤️ four")]}, against={"text": [long]}).dropped
+
+
+def test_bad_rows_of_a_test_set_can_be_skipped_and_are_named():
+    text = "one two three four five six seven eight"
+    Path("test.jsonl").write_text(json.dumps({"text": text}) + "\n{broken\n")
+    result = tokenmill.dedup({"text": [text, "b"]}, against="test.jsonl", skip_bad_rows=True)
+    assert [row.row for row in result.dropped] == [0] and "has 1 malformed row" in str(result)

@@ -50,7 +50,7 @@ impl Dedup {
         let mut input = Input::open(&options, context)?;
         let source_notes = input.notes.clone();
         let reader = input.reader(&Layout::ALL)?;
-        let test_sets = TestSets::read(&self.against, context)?;
+        let test_sets = TestSets::read(&self.against, &self.input, context)?;
         // The reader's notes are about what it leaves out, and here nothing is.
         input.notes = [source_notes, test_sets.notes.clone()].concat();
         input.notes.extend(note_on_uncompared_columns(&reader));

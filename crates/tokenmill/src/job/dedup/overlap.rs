@@ -30,11 +30,15 @@ pub(super) struct TestSets {
 }
 
 impl TestSets {
-    pub fn read(all: &[InputOptions], context: &Context) -> Result<Self> {
+    /// They take the rules for bad rows from the job's own `input`.
+    pub fn read(all: &[InputOptions], input: &InputOptions, context: &Context) -> Result<Self> {
         let context = Context { rows: None, ..context.clone() };
         let mut sets = Self::default();
         for options in all {
-            sets.add(&Input::open(options, &context)?)?;
+            let mut options = options.clone();
+            options.skip_bad_rows |= input.skip_bad_rows;
+            options.max_row_bytes = options.max_row_bytes.max(input.max_row_bytes);
+            sets.add(&Input::open(&options, &context)?)?;
         }
         Ok(sets)
     }
@@ -44,10 +48,14 @@ impl TestSets {
         let set = self.names.len();
         let mut rows = 0;
         let mut short_rows = 0;
+        let mut bad_rows = Vec::new();
         let runs = |fields: Fields, _: &mut _| Ok(runs_of(&fields.into()));
         input.process(input.pass("indexing"), runs, Ok, |outcomes| {
             for outcome in outcomes {
-                let runs = outcome.result.unwrap_or_default();
+                let Ok(runs) = outcome.result else {
+                    bad_rows.push(outcome.row);
+                    continue;
+                };
                 rows += 1;
                 short_rows += u64::from(runs.is_empty());
                 for (opening, run) in runs {
@@ -63,6 +71,10 @@ impl TestSets {
         }
         if short_rows > 0 {
             self.notes.push(format!("{name} has {} with {too_short} there", counted(short_rows, "row")));
+        }
+        if let Some(first) = bad_rows.first() {
+            let rows = counted(bad_rows.len() as u64, "malformed row");
+            self.notes.push(format!("{name} has {rows}, so nothing can overlap there. The first is row {first}"));
         }
         self.notes.extend(input.notes.iter().map(|note| format!("{name}: {note}")));
         self.names.push(name.clone());

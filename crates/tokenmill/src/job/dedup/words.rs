@@ -18,6 +18,11 @@ pub(super) fn add_words(text: &str, words: &mut Vec<u64>) {
         if is_of_a_word && !is_unspaced(character) {
             continue;
         }
+        // Such as the virama, which joins the consonants of Hindi and Tamil.
+        let is_mark = || !is_of_a_word && !character.is_ascii() && regex_syntax::is_word_character(character);
+        if start < at && is_mark() {
+            continue;
+        }
         add(&text[start..at]);
         start = at + character.len_utf8();
         if is_of_a_word {
