@@ -240,3 +240,9 @@ def test_a_row_too_long_for_its_share_does_not_end_the_share(model):
     for seed in range(6):
         (source,) = tokenmill.mix([documents], model, tokens=600, seed=seed).summary["sources"]
         assert abs(source["tokens"] - 600) < 10
+
+
+def test_a_missing_label_and_an_idle_template_are_named():
+    data = [{"prompt": "q", "completion": "a", "label": True}, {"prompt": "r", "completion": "b"}]
+    summary = str(tokenmill.mix([data], chat_template="chatml"))
+    assert "has no `label`" in summary and "options for templates had no effect" in summary

@@ -358,3 +358,13 @@ def test_layers_past_the_deepest_read_need_no_memory(small):
     one_layer = sum(weight.nbytes for weight in weights)
     assert "read again" in str(tokenmill.embed(CHATS, folder, weight_memory=one_layer))
     assert "read again" not in str(tokenmill.embed(CHATS, folder, weight_memory=one_layer, layers=[1]))
+
+
+def test_a_teachers_spare_rows_count_among_the_other_tokens():
+    logits = torch.tensor([[[0.3, -1.0, 2.0]] * 2])
+    top = {"top_ids": torch.tensor([[2, 5]]), "top_logprobs": torch.tensor([[0.5, 0.2]]).log()}
+    share = logits[0, 0].softmax(-1)[2]
+    expected = torch.nn.functional.kl_div(
+        torch.stack([share, 1 - share]).log(), torch.tensor([0.5, 0.5]), reduction="sum"
+    )
+    assert_near(distillation_loss(logits, top | {"counted": torch.tensor([[False, True]])}), expected)

@@ -16,6 +16,8 @@ from tokenmill.options import Path
 IGNORE = -100
 # Rounding can leave the tokens outside the top no probability at all.
 LEAST_REST = 1e-6
+# A log-probability whose exponential is 0. Two of -inf would have no difference.
+NEVER = -1e4
 
 
 class DistillationCollator:
@@ -60,8 +62,11 @@ def distillation_loss(outputs: Any, labels: Mapping[str, Any], num_items_in_batc
     `outputs` is the student's, or its logits. The signature is that of a `Trainer`'s `compute_loss_func`.
     """
     logits = getattr(outputs, "logits", outputs)
-    student = logits[:, :-1][labels["counted"][:, 1:]].float().log_softmax(-1).gather(-1, labels["top_ids"])
-    teacher, student = _with_the_rest(labels["top_logprobs"]), _with_the_rest(student)
+    student = logits[:, :-1][labels["counted"][:, 1:]].float().log_softmax(-1)
+    # A teacher's head may have more spare rows than the student's. Those count among the others.
+    is_spare = labels["top_ids"] >= student.shape[-1]
+    student = student.gather(-1, labels["top_ids"].masked_fill(is_spare, 0))
+    teacher, student = (_with_the_rest(own.masked_fill(is_spare, NEVER)) for own in (labels["top_logprobs"], student))
     divergences = (teacher.exp() * (teacher - student)).sum(-1)
     return divergences.mean() if num_items_in_batch is None else divergences.sum() / num_items_in_batch
 

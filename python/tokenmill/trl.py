@@ -54,6 +54,8 @@ def preference_dataset(
     meta = json.loads(meta_json)
     if not set(COLUMNS) <= set(values.column_names):
         raise UsageError("the reference values must come from `logprobs` on preference pairs")
+    if not values.num_rows:
+        raise UsageError("there are no reference values, since `logprobs` dropped every pair")
     system = meta["settings"]["text"]["system"]
     if keywords.setdefault("system", system) != system:
         raise UsageError(f"the reference values were made with the system prompt {system!r}")

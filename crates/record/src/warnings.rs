@@ -35,9 +35,10 @@ pub enum Warning {
     ScoreIsNoNumber,
     SequenceLeftOut,
     ForeignId,
+    NoLabel,
 }
 
-const MESSAGES: [(Warning, &str); 33] = [
+const MESSAGES: [(Warning, &str); 34] = [
     (Warning::Cut, "cut to the length limit"),
     (Warning::SpecialText, "the text of a special token is in the data, and became that token"),
     (Warning::NoTools, "the template left out the tools"),
@@ -89,6 +90,7 @@ const MESSAGES: [(Warning, &str); 33] = [
         "a sequence of a packed row was too long, or lost its labels to a cut, and was left out",
     ),
     (Warning::ForeignId, "an id is not in the tokenizer's vocabulary. Are the ids from another `--model`?"),
+    (Warning::NoLabel, "the row has no `label`, and TRL's `KTOTrainer` fails on the null that it gets"),
 ];
 
 /// The warnings of one row.

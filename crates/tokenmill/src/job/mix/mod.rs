@@ -16,7 +16,7 @@ use serde_json::json;
 use tokenmill_data::sink::Format;
 use tokenmill_data::{InputOptions, Layout, Reader, splits_by_name};
 use tokenmill_record::quoted;
-use tokenmill_text::TextOptions;
+use tokenmill_text::{Bos, TextOptions};
 
 use super::encoding::Encoding;
 use crate::account::Tally;
@@ -134,6 +134,7 @@ impl Mix {
             plan.notes.push(format!("{} is from an earlier mix, and its rows may be in this one", path.display()));
         }
 
+        plan.notes.extend(self.note_on_text_options());
         plan.notes.push(format!("the mix has {}", counted(training.len() as u64, "row")));
         plan.details.insert("mixed_rows".into(), training.len().into());
         let mut sides = vec![Side::Neither; pool.candidates.len()];
@@ -184,6 +185,14 @@ impl Mix {
             return Ok(());
         };
         Err(Error::Usage(cause))
+    }
+
+    fn note_on_text_options(&self) -> Option<String> {
+        let TextOptions { chat_template, template_arg, bos, no_eos, date, .. } = &self.text;
+        let has_any =
+            chat_template.is_some() || !template_arg.is_empty() || *bos != Bos::Auto || *no_eos || date.is_some();
+        let counts_tokens = matches!(self.size, MixSize::Tokens(_));
+        (has_any && !counts_tokens).then(|| "the options for templates had no effect without `--tokens`".into())
     }
 
     /// Each source's rows or tokens.

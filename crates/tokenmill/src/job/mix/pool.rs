@@ -4,7 +4,7 @@ use std::io::BufRead;
 
 use tokenmill_data::sink::{Batch, RowCodec};
 use tokenmill_data::{Fields, Labelled, Reader, Spill};
-use tokenmill_record::{Record, Rejection, USER, Warnings};
+use tokenmill_record::{Record, Rejection, USER, Warning, Warnings};
 use tokenmill_text::TrainOn;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -170,6 +170,9 @@ impl Converter<'_> {
         let mut fields = trl_fields(record, self.form.written_layout());
         warn_of_weights(&fields, warnings);
         if self.form.has_labels {
+            if label.is_none() {
+                warnings.add(Warning::NoLabel);
+            }
             fields.insert("label".into(), label.into());
         }
         fields.insert(SOURCE.into(), self.name.into());
