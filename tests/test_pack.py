@@ -291,3 +291,8 @@ def test_ids_outside_the_vocabulary_are_warned_of(model, tokenizer):
     for highest in (len(tokenizer) - 1, len(tokenizer)):
         summary = str(tokenmill.pack([{"input_ids": [5, highest, 7]}], model, 4))
         assert ("not in the tokenizer's vocabulary" in summary) == (highest == len(tokenizer))
+
+
+def test_a_long_document_is_split_though_a_chat_shares_its_packed_row(model):
+    packed = {"input_ids": [*range(5, 14)], "labels": [IGNORE, IGNORE, 7, IGNORE, *range(9, 14)], "seq_lengths": [3, 6]}
+    assert packed_sequences(tokenmill.pack([packed], model, 4)) == {(5, 6, 7): 1, (8, 9, 10, 11): 1, (12, 13): 1}

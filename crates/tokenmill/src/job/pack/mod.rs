@@ -104,8 +104,9 @@ impl Pack {
             encoding.use_start_date(output);
             let row = |fields: Fields, warnings: &mut Warnings| {
                 let Texts { mut sequences, are_documents, were_packed } = rows.texts(fields, &encoding, warnings)?;
-                let limit = if are_documents || strategy == Strategy::Wrapped { usize::MAX } else { length };
-                let fit = |tokens: &mut Tokens, warnings: &mut Warnings| {
+                let fit = |index: usize, tokens: &mut Tokens, warnings: &mut Warnings| {
+                    let may_split = are_documents[index] || strategy == Strategy::Wrapped;
+                    let limit = if may_split { usize::MAX } else { length };
                     // An earlier packing may have cut off a piece that has no label.
                     let needs_labels = !were_packed || !tokens.learned.is_empty();
                     let cut = tokens.fit(limit, self.labels.overflow, encoding.tokenizer.bos, warnings)?;
@@ -117,7 +118,8 @@ impl Pack {
                 let cut = if were_packed {
                     keep_those_that_fit(&mut sequences, fit, warnings)?
                 } else {
-                    sequences.iter_mut().map(|tokens| fit(tokens, warnings)).sum::<Result<_, _>>()?
+                    let cuts = sequences.iter_mut().enumerate().map(|(index, tokens)| fit(index, tokens, warnings));
+                    cuts.sum::<Result<_, _>>()?
                 };
                 Ok((sequences, cut))
             };
@@ -172,25 +174,24 @@ impl Pack {
 /// Returns how many tokens it has lost.
 fn keep_those_that_fit(
     sequences: &mut Vec<Tokens>,
-    fit: impl Fn(&mut Tokens, &mut Warnings) -> Result<usize, Rejection>,
+    fit: impl Fn(usize, &mut Tokens, &mut Warnings) -> Result<usize, Rejection>,
     warnings: &mut Warnings,
 ) -> Result<usize, Rejection> {
     let mut lost = 0;
     let mut first_rejection = None;
-    sequences.retain_mut(|tokens| {
+    for (index, mut tokens) in std::mem::take(sequences).into_iter().enumerate() {
         let length = tokens.ids.len();
-        match fit(tokens, warnings) {
+        match fit(index, &mut tokens, warnings) {
             Ok(cut) => {
                 lost += cut;
-                true
+                sequences.push(tokens);
             }
             Err(rejection) => {
                 lost += length;
                 first_rejection.get_or_insert(rejection);
-                false
             }
         }
-    });
+    }
     if sequences.iter().all(|tokens| tokens.learned.is_empty()) {
         return Err(first_rejection.unwrap_or(Rejection::Dropped(NOTHING_TO_LEARN)));
     }

@@ -19,8 +19,8 @@ pub(super) enum Rows {
 /// One row's.
 pub(super) struct Texts {
     pub sequences: Vec<Tokens>,
-    /// Only a document may be split under best fit.
-    pub are_documents: bool,
+    /// For each sequence. Only a document may be split under best fit.
+    pub are_documents: Vec<bool>,
     pub were_packed: bool,
 }
 
@@ -60,9 +60,9 @@ impl Rows {
                 if *takes_best_response {
                     keep_best_response(&mut record, warnings);
                 }
-                let are_documents = matches!(record, Record::Document(_));
+                let is_document = matches!(record, Record::Document(_));
                 let sequences = encoding.tokens(record, *train_on, warnings)?;
-                Ok(Texts { sequences, are_documents, were_packed: false })
+                Ok(Texts { are_documents: vec![is_document; sequences.len()], sequences, were_packed: false })
             }
             Self::Tokenized(tokenized) => tokenized.texts(&fields, &encoding.tokenizer, warnings),
         }

@@ -78,11 +78,6 @@ impl Tokenized {
             warnings.add(Warning::ForeignId);
         }
         let were_packed = is_packed(fields);
-        // Without a recorded layout, only their labels can show that.
-        let are_documents = match self.layout {
-            Some(layout) => layout == Layout::Text,
-            None => sequences.iter().all(is_all_learned),
-        };
         if self.responses == Responses::Best && !were_packed && sequences.len() > 1 {
             if sequences.len() > 2 {
                 return Err(Fault::new(NO_RANKS).within("input_ids").into());
@@ -92,6 +87,9 @@ impl Tokenized {
             }
             sequences.truncate(1);
         }
+        // Without a recorded layout, only its labels can show that.
+        let is_document = |text| self.layout.map_or_else(|| is_all_learned(text), |layout| layout == Layout::Text);
+        let are_documents = sequences.iter().map(is_document).collect();
         if self.learns_all {
             sequences = sequences.into_iter().map(|text| Tokens::all_learned(text.ids)).collect();
         }
