@@ -184,3 +184,9 @@ def test_bad_rows_of_a_test_set_can_be_skipped_and_are_named():
     Path("test.jsonl").write_text(json.dumps({"text": text}) + "\n{broken\n")
     result = tokenmill.dedup({"text": [text, "b"]}, against="test.jsonl", skip_bad_rows=True)
     assert [row.row for row in result.dropped] == [0] and "has 1 malformed row" in str(result)
+
+
+@pytest.mark.parametrize("mark", ["\u200c", "\u200d", "\ufe0f", "\ufe0f\u20e3"])
+def test_a_mark_that_only_changes_how_a_word_is_drawn_hides_no_overlap(mark):
+    text = "one two three 4 five six seven eight"
+    assert tokenmill.dedup({"text": [text.replace("4", f"4{mark}")]}, against={"text": [text]}).dropped

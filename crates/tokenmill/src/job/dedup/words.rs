@@ -18,9 +18,7 @@ pub(super) fn add_words(text: &str, words: &mut Vec<u64>) {
         if is_of_a_word && !is_unspaced(character) {
             continue;
         }
-        // Such as the virama, which joins the consonants of Hindi and Tamil.
-        let is_mark = || !is_of_a_word && !character.is_ascii() && regex_syntax::is_word_character(character);
-        if start < at && is_mark() {
+        if start < at && !is_of_a_word && is_mark_of_a_letter(character) {
             continue;
         }
         add(&text[start..at]);
@@ -30,6 +28,13 @@ pub(super) fn add_words(text: &str, words: &mut Vec<u64>) {
         }
     }
     add(&text[start..]);
+}
+
+/// Such as the virama, which joins the consonants of Hindi and Tamil.
+fn is_mark_of_a_letter(character: char) -> bool {
+    // Joiners, variation selectors and the keycap change only how a word is drawn.
+    let is_for_display = matches!(character, '\u{200c}' | '\u{200d}' | '\u{fe00}'..='\u{fe0f}' | '\u{20e3}');
+    !character.is_ascii() && !is_for_display && regex_syntax::is_word_character(character)
 }
 
 pub(super) fn words_of(text: &str) -> Vec<u64> {
