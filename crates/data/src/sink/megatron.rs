@@ -97,6 +97,16 @@ fn unpadded<'a>(values: &'a [i32], mask: Option<&[i8]>) -> Cow<'a, [i32]> {
     }
 }
 
+/// The first token of each packed sequence has no label, and does not count.
+fn has_masked_token(ids: &[i32], labels: &[i32], seq_lengths: &[i32]) -> bool {
+    let mut starts = seq_lengths.iter().scan(0, |start, &length| {
+        *start += i64::from(length);
+        Some(*start)
+    });
+    let mut masked = (1..labels.len()).filter(|&position| labels[position] != ids[position]);
+    masked.any(|position| !starts.any(|start| start == position as i64))
+}
+
 impl Sink for Megatron {
     fn write(&mut self, staging: &mut Staging, rows: Encoded) -> Result<()> {
         let batch = rows.into_batch();
@@ -110,13 +120,15 @@ impl Sink for Megatron {
             let ids = sequences::<Int32Type>(&ids, row);
             let masks = masks.as_ref().map(|masks| beside::<Int8Type>(&ids, masks, row)).transpose()?;
             let labels = labels.as_ref().map(|labels| beside::<Int32Type>(&ids, labels, row)).transpose()?;
-            // The first token of each packed sequence has no label.
-            let firsts = seq_lengths.as_ref().map_or(1, |lengths| sequences::<Int32Type>(lengths, row).concat().len());
+            let packed = seq_lengths.as_ref().map(|lengths| sequences::<Int32Type>(lengths, row).concat());
             for (index, ids) in ids.iter().enumerate() {
                 let mask = masks.as_ref().map(|masks| masks[index]);
                 let ids = unpadded(ids, mask);
                 let labels = labels.as_ref().map(|labels| unpadded(labels[index], mask)).unwrap_or_default();
-                if ids.iter().zip(&*labels).filter(|(id, label)| id != label).count() > firsts {
+                if let Some(id) = ids.iter().find(|&&id| id < 0) {
+                    return Err(Error::Output(format!("`input_ids` does not fit a .bin file: {id} is not a token id")));
+                }
+                if has_masked_token(&ids, &labels, packed.as_deref().unwrap_or_default()) {
                     return Err(Error::Output(
                         "a .bin file holds no labels, and these rows have masked tokens. \
                          Pass `--train-on all`, or write another format"
