@@ -352,3 +352,8 @@ def test_a_stream_of_tables_is_refused_with_a_remedy():
     with pytest.raises(tokenmill.UsageError, match=r"with_format\(None\)"):
         tokenmill.convert(stream)
     assert tokenmill.convert(stream.with_format(None)).table["text"].to_pylist() == ["a"]
+
+
+def test_a_series_is_a_row_and_not_a_table():
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    assert tokenmill.convert([pd.Series(chat)]).table["messages"].to_pylist() == [chat]

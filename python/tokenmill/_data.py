@@ -95,7 +95,8 @@ def to_json(value: Any) -> str:
 
 
 def _json_line(index: int, row: Any) -> str:
-    if hasattr(row, "__arrow_c_stream__"):
+    is_series = hasattr(row, "tolist")
+    if hasattr(row, "__arrow_c_stream__") and not is_series:
         remedy = "Join the tables into one, or call `with_format(None)` on a dataset that yields them"
         raise UsageError(f"row {index} is a {type(row).__name__}. {remedy}")
     try:
