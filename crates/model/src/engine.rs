@@ -8,7 +8,7 @@ use tokenmill_cuda::Cuda;
 use tokenmill_kernels::{BatchLimits, Precision};
 
 use crate::forward::{AnyModel, Model, Pending};
-use crate::memory::{LEAST_GROWTH, WeightBudget, lone_sweep_nodes};
+use crate::memory::{LEAST_GROWTH, WeightBudget, grown_nodes, lone_sweep_nodes};
 use crate::{Batch, Checkpoint, Dtype, Error, PartLimits, Placement, Result, Sequence, comparison};
 
 /// Fresh memory for all the weights costs at least what reading them once more does. In a virtual machine it can cost
@@ -123,9 +123,10 @@ impl Engine {
             loading.into_iter().try_for_each(|thread| thread.join().expect("loading does not panic"))
         })?;
         self.limits = least_limits(&self.replicas);
-        let grown_nodes =
-            budget.grown_nodes(self.checkpoint.spec(), self.placement.precision, self.limits.target_nodes);
-        self.grown_nodes = self.placement.gpus.is_empty().then_some(grown_nodes);
+        if self.placement.gpus.is_empty() {
+            let (spec, free) = (self.checkpoint.spec(), self.placement.free_memory()?);
+            self.grown_nodes = Some(grown_nodes(spec, self.placement.precision, self.limits.target_nodes, free));
+        }
         self.is_streaming = residency.is_streaming;
         self.checkpoint.weights.check_unchanged()?;
         let needed = if with_lm_head { Compared::BodyAndLmHead } else { Compared::Body };

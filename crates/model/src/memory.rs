@@ -116,13 +116,6 @@ impl WeightBudget {
         self.layers.truncate(layers);
     }
 
-    /// [`crate::PartLimits::grown_nodes`] for the CPU, whose target is small beside a long prompt.
-    pub fn grown_nodes(&self, spec: &ModelSpec, precision: Precision, target_nodes: usize) -> usize {
-        let spare = self.free.saturating_sub(self.layers.iter().sum::<u64>() + self.lm_head).max(self.free / 8);
-        let room = spare / node_bytes(spec, precision.bytes()) as u64;
-        room.clamp((LEAST_GROWTH * target_nodes) as u64, (MOST_GROWTH * target_nodes) as u64) as usize
-    }
-
     /// What the summary says of streaming.
     pub fn note(&self) -> Option<String> {
         let residency = self.residency();
@@ -166,6 +159,13 @@ pub(crate) fn batch_limits(device: &impl Device, spec: &ModelSpec) -> BatchLimit
 /// The most nodes that a batch may have and still be one sweep.
 pub(crate) fn lone_sweep_nodes(sweep_nodes: usize) -> usize {
     (sweep_nodes as f64 * LONE_SWEEP_GROWTH) as usize
+}
+
+/// [`crate::PartLimits::grown_nodes`] for the CPU, whose target is small beside a long prompt.
+pub(crate) fn grown_nodes(spec: &ModelSpec, precision: Precision, target_nodes: usize, free: u64) -> usize {
+    // Other shards on this machine see the same memory.
+    let room = free / 2 / node_bytes(spec, precision.bytes()) as u64;
+    room.clamp((LEAST_GROWTH * target_nodes) as u64, (MOST_GROWTH * target_nodes) as u64) as usize
 }
 
 /// An upper bound on the memory that each node takes.
