@@ -71,10 +71,10 @@ class Peer:
         if not self.shares or shared < SHARED_FROM:
             return [body(torch.tensor([text]), use_cache=False).last_hidden_state[0] for text in texts]
         cache = transformers.DynamicCache()
-        states = [body(torch.tensor(texts[:1]), past_key_values=cache).last_hidden_state[0]]
+        states = [body(torch.tensor(texts[:1]), cache=cache).last_hidden_state[0]]
         for text in texts[1:]:
             cache.crop(shared - cache.get_seq_length())
-            own = body(torch.tensor([text[shared:]]), past_key_values=cache).last_hidden_state[0]
+            own = body(torch.tensor([text[shared:]]), cache=cache).last_hidden_state[0]
             states.append(torch.cat([states[0][:shared], own]))
         return states
 
