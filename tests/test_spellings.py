@@ -373,6 +373,8 @@ def test_a_row_may_be_an_array_of_messages(indent):
         ),
         ({"contents": [parts("user", {"text": "q"}, {"fileData": {"fileUri": "a.png"}})]}, "`fileData`"),
         ({"messages": [user("q", images=["a.png"])]}, "images`: only text"),
+        ({"messages": [user("q"), assistant("a", images=[], audio={"id": "1"})]}, "audio`: only text"),
+        ({"prompt": "q", "answers": [{"answer": "a", "rank": 1, "images": ["a.png"]}]}, "images`: only text"),
         ({"messages": [user("<image>q"), assistant("a")], "images": ["a.png"]}, "`images`.*`<image>`"),
         ({"messages": [tool([{"type": "image", "source": {}}])]}, "`image`"),
         ({"messages": [assistant([{"type": "redacted_thinking", "data": "x"}])]}, "`redacted_thinking`"),

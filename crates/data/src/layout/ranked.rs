@@ -5,6 +5,7 @@ use tokenmill_record::{ASSISTANT, Chat, Fault, REASONING, TOOL_CALLS, Warning, W
 
 use super::Reader;
 use super::columns::Columns;
+use super::messages::refuse_media;
 use super::spellings::{RANKS, SCORES};
 use super::turns::Turns;
 use super::values::{each, find, into_fields, is_blank, number, same_name, take, unpack, unpacked};
@@ -76,6 +77,7 @@ impl Reader {
                 });
             }
         };
+        refuse_media(&fields)?;
         let rank = take(&mut fields, RANK, number)?;
         let score = find(&fields, SCORE).map(|(_, score)| score.clone()).unwrap_or_default();
         let read = find(&fields, ANSWER).map(|(key, _)| key);

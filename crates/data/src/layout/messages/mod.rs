@@ -205,11 +205,18 @@ fn is_item_without_role(fields: &Fields) -> bool {
     matches!(kind, Some(PartKind::Call | PartKind::Result | PartKind::Reasoning))
 }
 
+/// For the fields of a message, or of any other object that holds a turn.
+pub(super) fn refuse_media(fields: &Fields) -> Result<(), Fault> {
+    let is_media = |key: &str| MEDIA_FIELDS.iter().any(|name| same_name(name, key));
+    match fields.iter().find(|(key, value)| is_media(key) && !is_blank(value)) {
+        Some((key, _)) => Err(Fault::new("only text can be read").within(key)),
+        None => Ok(()),
+    }
+}
+
 /// Moves a message's calls and flags into its content. What is left goes to the template as it is.
 fn add_other_fields(fields: &mut Fields, content: &mut Content) -> Result<(), Fault> {
-    if let Some((key, _)) = find(fields, MEDIA_FIELDS).filter(|(_, media)| !is_blank(media)) {
-        return Err(Fault::new("only text can be read").within(key));
-    }
+    refuse_media(fields)?;
     if let Some((in_parts, beside)) = content.reasoning.as_deref().zip(fields.get(REASONING).and_then(Value::as_str)) {
         // A copy may join the parts otherwise.
         let [in_parts, beside] = [in_parts, beside].map(|text| String::from_iter(text.split_whitespace()));
