@@ -362,10 +362,17 @@ def test_kept_ids_of_any_type_lose_their_padding_on_either_side_in_a_bin_file(ki
     assert megatron("out.bin") == [[5, 6], [1, 2, 3]]
 
 
+def test_a_kept_mask_may_be_of_switches_in_a_bin_file():
+    data = [{"text": "a", "input_ids": [5, 6, 0], "attention_mask": [True, True, False]}]
+    tokenmill.dedup(data, keep="input_ids,attention_mask", out="out.bin")
+    assert megatron("out.bin") == [[5, 6]]
+
+
 @pytest.mark.parametrize(
     ("columns", "out", "cause"),
     [
         ({"input_ids": "1 2"}, "out.bin", "lists of whole numbers"),
+        ({"input_ids": [True, False]}, "out.bin", "lists of whole numbers"),
         ({"input_ids": [1, None]}, "out.bin", "it has a null"),
         ({"input_ids": [2**40]}, "out.bin", "does not fit"),
         ({"input_ids": [1, -100]}, "out.bin", "-100 is not a token id"),

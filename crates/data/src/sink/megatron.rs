@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Int8Type, Int32Type};
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
 use arrow_cast::{CastOptions, cast_with_options};
-use arrow_schema::{DataType, Schema};
+use arrow_schema::{DataType, Field, Schema};
 
 use super::{Encoded, Piece, Sink, Staging};
 use crate::source::cells::children;
@@ -32,30 +32,36 @@ impl Megatron {
             ));
         }
         let mut lists = schema.fields().iter().filter(|field| field.name() != "row");
-        if let Some(field) = lists.find(|field| as_lists_of(field.data_type(), &DataType::Int32).is_none()) {
+        if let Some(field) = lists.find(|field| !fits(field)) {
             return Err(Error::Usage(format!("for a .bin file, `{}` must hold lists of whole numbers", field.name())));
         }
         Ok(Self)
     }
 }
 
-/// The same nesting of lists around another type. It is `None` unless they hold whole numbers or switches.
-fn as_lists_of(own: &DataType, leaf: &DataType) -> Option<DataType> {
-    let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) = own else {
-        return None;
-    };
-    let item = match item.data_type() {
-        number if number.is_integer() || *number == DataType::Boolean => leaf.clone(),
-        lists => as_lists_of(lists, leaf)?,
-    };
-    Some(DataType::new_list(item, true))
+/// Whether a column holds lists of whole numbers. Those of the mask may be switches.
+fn fits(field: &Field) -> bool {
+    let innermost = successors(item_type(field.data_type()), |lists| item_type(lists)).last();
+    innermost.is_some_and(|item| item.is_integer() || *item == DataType::Boolean && field.name() == "attention_mask")
+}
+
+fn item_type(lists: &DataType) -> Option<&DataType> {
+    match lists {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => Some(item.data_type()),
+        _ => None,
+    }
+}
+
+/// The same nesting of lists around another type.
+fn as_lists_of(own: &DataType, leaf: &DataType) -> DataType {
+    item_type(own).map_or_else(|| leaf.clone(), |item| DataType::new_list(as_lists_of(item, leaf), true))
 }
 
 /// A column that another job has only kept may have other types than `tokenize` gives it.
 fn column<T: ArrowPrimitiveType>(batch: &RecordBatch, name: &str) -> Result<Option<ArrayRef>> {
     let Some(own) = batch.column_by_name(name) else { return Ok(None) };
     let unfit = |cause: &dyn Display| Error::Output(format!("`{name}` does not fit a .bin file: {cause}"));
-    let wanted = as_lists_of(own.data_type(), &T::DATA_TYPE).expect("the schema has been checked");
+    let wanted = as_lists_of(own.data_type(), &T::DATA_TYPE);
     let options = CastOptions { safe: false, ..CastOptions::default() };
     let column = cast_with_options(own, &wanted, &options).map_err(|error| unfit(&error))?;
     let mut levels = successors(Some((&*column, 0..column.len())), |(level, rows)| children(*level, rows.clone()));
