@@ -368,3 +368,10 @@ def test_a_teachers_spare_rows_count_among_the_other_tokens():
         torch.stack([share, 1 - share]).log(), torch.tensor([0.5, 0.5]), reduction="sum"
     )
     assert_near(distillation_loss(logits, top | {"counted": torch.tensor([[False, True]])}), expected)
+
+
+def test_a_difficulty_with_no_prompt_to_leave_out_is_noted(model):
+    note = "no prompt for"
+    assert note in str(tokenmill.logprobs({"text": ["a b c"]}, model, ifd=True))
+    assert note in str(tokenmill.logprobs(CHATS, model, ifd=True, train_on="all"))
+    assert note not in str(tokenmill.logprobs(CHATS, model, ifd=True))

@@ -59,7 +59,11 @@ impl Logprobs {
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
         let destination = Destination::claim(&self.output, self.input.shard, context)?;
-        let setup = Setup::new(&self.input, &self.text, &self.engine, Needs::LmHead, context)?;
+        let mut setup = Setup::new(&self.input, &self.text, &self.engine, Needs::LmHead, context)?;
+        if self.ifd && (setup.reader.layout == Layout::Text || self.train_on == Some(TrainOn::All)) {
+            let note = "every token is counted, so there is no prompt for `--ifd` to leave out, and it says little";
+            setup.input.notes.push(note.into());
+        }
         // Work that the first release began is finished with the columns that it has.
         let with_perplexities =
             destination.earlier_settings().is_none_or(|earlier| earlier.job != self.settings(false));
