@@ -117,6 +117,7 @@ def test_overlap_with_a_test_set():
     ]
     found = details(tokenmill.dedup(data, against=["test.jsonl", [{"question": chinese}]]))
     assert list(found) == [0, 3, 5] and (found[0], found[3]) == ("row 0 of test.jsonl", "row 1 of test.jsonl")
+    assert found[5] == "row 0 of dataset 1 of `against`"
     with pytest.raises(tokenmill.Error, match="no text of 8 words"):
         tokenmill.dedup(data, against=[{"q": "short"}])
     with pytest.raises(tokenmill.UsageError, match="is an input"):
@@ -190,3 +191,13 @@ def test_bad_rows_of_a_test_set_can_be_skipped_and_are_named():
 def test_a_mark_that_only_changes_how_a_word_is_drawn_hides_no_overlap(mark):
     text = "one two three 4 five six seven eight"
     assert tokenmill.dedup({"text": [text.replace("4", f"4{mark}")]}, against={"text": [text]}).dropped
+
+
+def test_shards_with_other_verdicts_are_refused_by_what_gave_those():
+    words = text(random.Random(0), 60)
+    data = {"text": [words, "other", f"{words} end", "last"]}
+    tokenmill.dedup(data, shard="1/2", out="out.jsonl")
+    tokenmill.dedup(data, shard="2/2", near=0.5, out="out.jsonl")
+    with pytest.raises(tokenmill.Error, match="near") as refusal:
+        tokenmill.merge("out.jsonl", out="merged.jsonl")
+    assert "scores" not in str(refusal.value)

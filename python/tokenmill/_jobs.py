@@ -78,8 +78,11 @@ def dedup(data: Data, **keywords: Unpack[options.Dedup]) -> Result:
     against = keywords.get("against")
     with _folder_for_rows() as folder:
         test_sets = [] if against is None else each_dataset(against)
-        paths = [saved(each, pathlib.Path(folder, f"against-{index}")) for index, each in enumerate(test_sets)]
-        return run("dedup", data, None, {**keywords, "against": sum(paths, [])})
+        paths = []
+        for index, each in enumerate(test_sets):
+            paths += saved(each, pathlib.Path(folder, f"against-{index}"))
+        names = [_with_own_names(path, folder) for path in paths]
+        return run("dedup", data, None, {**keywords, "against": paths, "against_names": names})
 
 
 @documented
@@ -180,15 +183,20 @@ def _path(result: object, folder: str, name: str) -> str:
 @contextlib.contextmanager
 def _folder_for_rows() -> Iterator[str]:
     """For rows in memory that a job takes only as files. Errors name them as the caller knows them."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield folder
+        except Error as error:
+            raise type(error)(_with_own_names(str(error), folder)) from None
+
+
+def _with_own_names(text: str, folder: str) -> str:
+    """Each of the folder's files is named by the place of its rows in the call."""
     names = {"dataset": "dataset {}", "against": "dataset {} of `against`", "scores": "result {} of `scores`"}
 
     def own_name(found: re.Match[str]) -> str:
         name = names[found["stem"]].format(found["index"])
         return f"{name}, row {int(found['number']) - 1}" if found["number"] else name
 
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            yield folder
-        except Error as error:
-            file = rf"(?P<stem>{'|'.join(names)})-(?P<index>\d+)\.[a-z]+(?:, (?:line|row) (?P<number>\d+))?"
-            raise type(error)(re.sub(re.escape(folder + os.sep) + file, own_name, str(error))) from None
+    file = rf"(?P<stem>{'|'.join(names)})-(?P<index>\d+)\.[a-z]+(?:, (?:line|row) (?P<number>\d+))?"
+    return re.sub(re.escape(folder + os.sep) + file, own_name, text)

@@ -130,6 +130,7 @@ fn dedup(data: Vec<String>, keywords: &mut Keywords) -> PyResult<Job> {
         test_set.split.clone_from(&split);
         job.against.push(test_set);
     }
+    job.against_names = keywords.list("against_names")?;
     job.output = output(keywords)?;
     job.keep = keywords.columns("keep")?;
     Ok(job.into())

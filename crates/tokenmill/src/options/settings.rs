@@ -298,6 +298,13 @@ impl Settings {
             names = differing_keys(&ours, &theirs);
         }
         names.extend(self.later.differences(&other.later));
+        // `dedup` keeps a digest of its verdicts as `scores`. They follow from the other settings and the data.
+        if matches!(self.job, JobSettings::Dedup { .. }) && names.iter().any(|name| name == "scores") {
+            names.retain(|name| name != "scores");
+            if names.is_empty() {
+                names.push("data".into());
+            }
+        }
         names
     }
 }

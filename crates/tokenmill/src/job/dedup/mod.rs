@@ -25,6 +25,8 @@ pub struct Dedup {
     pub near: Option<f64>,
     /// Also drop a row that shares a run of 13 words with a text in one of these.
     pub against: Vec<InputOptions>,
+    /// What the notes and the dropped rows call each of `against`. By default, its source's name.
+    pub against_names: Vec<String>,
     pub output: OutputOptions,
     /// Source columns to carry along. By default, all.
     pub keep: Vec<String>,
@@ -32,7 +34,14 @@ pub struct Dedup {
 
 impl Dedup {
     pub fn new(input: InputOptions) -> Self {
-        Self { input, near: None, against: Vec::new(), output: OutputOptions::default(), keep: Vec::new() }
+        Self {
+            input,
+            near: None,
+            against: Vec::new(),
+            against_names: Vec::new(),
+            output: OutputOptions::default(),
+            keep: Vec::new(),
+        }
     }
 
     pub fn run(&self, context: &Context) -> Result<Finished> {
@@ -50,7 +59,7 @@ impl Dedup {
         let mut input = Input::open(&options, context)?;
         let source_notes = input.notes.clone();
         let reader = input.reader(&Layout::ALL)?;
-        let test_sets = TestSets::read(&self.against, &self.input, context)?;
+        let test_sets = TestSets::read(self, context)?;
         // The reader's notes are about what it leaves out, and here nothing is.
         input.notes = [source_notes, test_sets.notes.clone()].concat();
         input.notes.extend(note_on_uncompared_columns(&reader));
@@ -92,7 +101,7 @@ impl Dedup {
     }
 
     fn settings(&self, test_sets: &TestSets) -> JobSettings {
-        let Self { input: _, output: _, against: _, near, keep } = self;
+        let Self { input: _, output: _, against: _, against_names: _, near, keep } = self;
         JobSettings::Dedup { near: *near, against: test_sets.settings.clone(), keep: keep.into() }
     }
 }

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
-use tokenmill_data::{Fields, InputOptions, InputSettings, transcript};
+use tokenmill_data::{Fields, InputSettings, transcript};
 
+use super::Dedup;
 use super::words::{hash_of_run, unescaped, words_of};
 use crate::account::wording::counted;
 use crate::input::Input;
@@ -30,21 +31,21 @@ pub(super) struct TestSets {
 }
 
 impl TestSets {
-    /// They take the rules for bad rows from the job's own `input`.
-    pub fn read(all: &[InputOptions], input: &InputOptions, context: &Context) -> Result<Self> {
+    /// They take the rules for bad rows from the job's own input.
+    pub fn read(job: &Dedup, context: &Context) -> Result<Self> {
         let context = Context { rows: None, ..context.clone() };
         let mut sets = Self::default();
-        for options in all {
+        for (set, options) in job.against.iter().enumerate() {
             let mut options = options.clone();
-            options.skip_bad_rows |= input.skip_bad_rows;
-            options.max_row_bytes = options.max_row_bytes.max(input.max_row_bytes);
-            sets.add(&Input::open(&options, &context)?)?;
+            options.skip_bad_rows |= job.input.skip_bad_rows;
+            options.max_row_bytes = options.max_row_bytes.max(job.input.max_row_bytes);
+            let input = Input::open(&options, &context)?;
+            sets.add(&input, job.against_names.get(set).unwrap_or(&input.dataset.source.name))?;
         }
         Ok(sets)
     }
 
-    fn add(&mut self, input: &Input) -> Result<()> {
-        let name = &input.dataset.source.name;
+    fn add(&mut self, input: &Input, name: &str) -> Result<()> {
         let set = self.names.len();
         let mut rows = 0;
         let mut short_rows = 0;
@@ -77,7 +78,7 @@ impl TestSets {
             self.notes.push(format!("{name} has {rows}, so nothing can overlap there. The first is row {first}"));
         }
         self.notes.extend(input.notes.iter().map(|note| format!("{name}: {note}")));
-        self.names.push(name.clone());
+        self.names.push(name.into());
         self.settings.push(input.settings()?);
         self.files.extend(input.dataset.source.local_paths());
         Ok(())
