@@ -9,7 +9,7 @@ use super::columns::at_path;
 use super::detect::{Detector, is_id, text_bytes};
 use super::messages::{is_bare_message, looks_like_messages};
 use super::spellings::{PROMPTS, Precedence, SPELLINGS, is_layout_column};
-use super::values::{is_blank, look_up, same_name, unpacked};
+use super::values::{is_among, is_blank, look_up, same_name, unpacked};
 use super::{Layout, Mapping, Reader};
 use crate::Fields;
 use crate::fields::column_names;
@@ -117,7 +117,7 @@ pub(super) fn note_on_unused_prompt(
         return None;
     }
     let holds_text = |name: &String| sample.iter().any(|row| row.get(name).is_some_and(Value::is_string));
-    let is_prompt = |name: &String| PROMPTS.iter().any(|prompt| same_name(prompt, name)) && holds_text(name);
+    let is_prompt = |name: &String| is_among(PROMPTS, name) && holds_text(name);
     let prompt = reader.unused_in_order().into_iter().find(is_prompt)?;
     let document = &reader.uses.iter().find(|each| each.meaning.is_some())?.column;
     let flags = try_out(vec![("response".into(), document.clone())], sample, mapping, layouts)?;

@@ -10,7 +10,7 @@ use super::messages::{Dialect, MESSAGE_FIELDS, looks_like_messages, unknown_fiel
 use super::spellings::{
     self, AMBIGUOUS, LABEL, Precedence, SCORES, SPELLINGS, Shape, Spelling, is_layout_column, media_tag, standard_names,
 };
-use super::values::{is_blank, is_text, same_name, unpacked};
+use super::values::{is_among, is_blank, is_text, unpacked};
 use super::{Layout, Mapping, Reader, advice};
 use crate::fields::column_names;
 use crate::{Error, Fields, Result, as_number};
@@ -144,7 +144,7 @@ impl Reader {
         let is_zero_or_one = |value: Option<&Value>| matches!(value.and_then(as_number), Some(0.0 | 1.0));
         if self.takes_label()
             && !self.renames.is_waived(LABEL.names[0])
-            && let Some(name) = unused.iter().find(|name| LABEL.names.iter().any(|label| same_name(label, name)))
+            && let Some(name) = unused.iter().find(|name| is_among(LABEL.names, name))
             && sample.iter().all(|row| is_zero_or_one(row.get(name)))
         {
             self.notes.push(format!(
@@ -178,7 +178,7 @@ impl Reader {
         if self.renames.is_mapped(SCORES.names[0]) {
             return None;
         }
-        let of_scores = self.uses.iter().filter(|each| SCORES.names.iter().any(|name| same_name(name, &each.column)));
+        let of_scores = self.uses.iter().filter(|each| is_among(SCORES.names, &each.column));
         let read = &of_scores.clone().find(|each| each.meaning.is_some())?.column;
         let other = &of_scores.clone().find(|each| each.meaning.is_none())?.column;
         let flag = shell_word(&format!("scores={other}"));
@@ -338,7 +338,7 @@ impl<'a> Detector<'a> {
         let amount = |name: &str| values(name).into_iter().map(text_bytes).sum::<usize>();
         let is_rival =
             |name: &&String| amount(name) > amount(only) || values(name).into_iter().any(looks_like_messages);
-        let is_system = spellings::SYSTEM.names.iter().any(|system| same_name(system, only));
+        let is_system = is_among(spellings::SYSTEM.names, only);
         let is_packed = values(only).into_iter().all(|value| looks_like_messages(&unpacked(value)));
         // A token takes a byte or more, so the text that ids stand for is not much shorter than they are.
         let is_beside_ids = values("input_ids").into_iter().map(token_count).sum::<usize>() > 2 * amount(only);

@@ -7,7 +7,7 @@ use super::columns::Columns;
 use super::messages::looks_like_messages;
 use super::spellings::{PAIR_CONVERSATION, PAIR_PROMPT, SYSTEM, Shape, Verdict};
 use super::turns::{Turns, exchange};
-use super::values::{is_text, number, same_name, unpacked};
+use super::values::{is_among, is_text, number, unpacked};
 use super::whole::{self, of_conversations};
 use super::{Reader, transcript};
 
@@ -153,7 +153,7 @@ fn refuse_unnamed_prompt(row: &Columns) -> Result<(), Fault> {
         return Ok(());
     }
     let could_be_prompt = |(key, value): &(&String, &Value)| {
-        let is_system = SYSTEM.names.iter().any(|name| same_name(name, key));
+        let is_system = is_among(SYSTEM.names, key);
         is_text(key, value) && !is_system || looks_like_messages(value)
     };
     let length = |(_, value): &(&String, &Value)| value.as_str().map_or(usize::MAX, str::len);

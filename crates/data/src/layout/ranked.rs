@@ -8,7 +8,7 @@ use super::columns::Columns;
 use super::messages::refuse_media;
 use super::spellings::{RANKS, SCORES};
 use super::turns::Turns;
-use super::values::{each, find, into_fields, is_blank, number, same_name, take, unpack, unpacked};
+use super::values::{each, find, into_fields, is_among, is_blank, number, take, unpack, unpacked};
 use super::whole::{self, of_conversations};
 use crate::{Fields, as_number};
 
@@ -81,9 +81,8 @@ impl Reader {
         let rank = take(&mut fields, RANK, number)?;
         let score = find(&fields, SCORE).map(|(_, score)| score.clone()).unwrap_or_default();
         let read = find(&fields, ANSWER).map(|(key, _)| key);
-        let is_other_text = |(key, value): (&String, &Value)| {
-            Some(key) != read && ANSWER.iter().any(|name| same_name(name, key)) && !is_blank(value)
-        };
+        let is_other_text =
+            |(key, value): (&String, &Value)| Some(key) != read && is_among(ANSWER, key) && !is_blank(value);
         let has_second_text = fields.iter().any(is_other_text);
         let turns = if is_message && self.dialect.has_role(&fields) {
             self.turns(fields.into())?
@@ -91,7 +90,7 @@ impl Reader {
             let content = take(&mut fields, ANSWER, Ok)?;
             let mut message =
                 Fields::from_iter([("role".into(), ASSISTANT.into()), ("content".into(), content.into())]);
-            message.extend(fields.into_iter().filter(|(key, _)| BESIDE_ANSWER.iter().any(|name| same_name(name, key))));
+            message.extend(fields.into_iter().filter(|(key, _)| is_among(BESIDE_ANSWER, key)));
             self.turns(message.into())?
         } else {
             take(&mut fields, ANSWER, |answer| self.turns(answer))?.ok_or_else(|| Fault::new("it has no `answer`"))?

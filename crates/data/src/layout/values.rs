@@ -16,9 +16,13 @@ pub(super) fn same_name(ours: &str, theirs: &str) -> bool {
     ours == theirs || letters(ours).eq(letters(theirs))
 }
 
+pub(super) fn is_among(ours: &[impl AsRef<str>], theirs: &str) -> bool {
+    ours.iter().any(|name| same_name(name.as_ref(), theirs))
+}
+
 /// What a table of names gives for `name`.
 pub(super) fn look_up<T: Copy>(table: &[(T, &[&str])], name: &str) -> Option<T> {
-    let row = table.iter().find(|(_, names)| names.iter().any(|known| same_name(known, name)));
+    let row = table.iter().find(|(_, names)| is_among(names, name));
     row.map(|&(meaning, _)| meaning)
 }
 
@@ -45,11 +49,10 @@ pub(super) fn take_filled<T>(
     names: &[impl AsRef<str>],
     read: impl FnOnce(Value) -> Result<T, Fault>,
 ) -> Result<Option<T>, Fault> {
-    if find(fields, names).is_some_and(|(_, first)| first == "") {
-        let is_named = |key: &str| names.iter().any(|name| same_name(name.as_ref(), key));
-        if fields.iter().any(|(key, value)| is_named(key) && !is_blank(value)) {
-            fields.retain(|key, value| !is_named(key) || value != "");
-        }
+    if find(fields, names).is_some_and(|(_, first)| first == "")
+        && fields.iter().any(|(key, value)| is_among(names, key) && !is_blank(value))
+    {
+        fields.retain(|key, value| !is_among(names, key) || value != "");
     }
     take(fields, names, read)
 }

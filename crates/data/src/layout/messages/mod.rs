@@ -20,7 +20,7 @@ use tokenmill_record::{
 pub(crate) use tools::is_rendered_field;
 pub(super) use tools::{function_definitions, has_null_parameter, tool_definitions};
 
-use super::values::{each, find, into_fields, is_blank, look_up, same_name, string, take, take_filled};
+use super::values::{each, find, into_fields, is_among, is_blank, look_up, string, take, take_filled};
 use crate::Fields;
 
 static USUAL: LazyLock<Dialect> = LazyLock::new(|| Dialect::new(&[], &[]));
@@ -33,8 +33,8 @@ pub(crate) fn looks_like_messages(value: &Value) -> bool {
 /// Whether an object is a message and nothing else, so that it cannot be a row.
 pub(crate) fn is_bare_message(fields: &Fields) -> bool {
     let is_part_of_message = |key: &String| {
-        let mut names = [ROLE_FIELDS, CONTENT_FIELDS, CALL_FIELDS, &["name"]].into_iter().flatten();
-        names.any(|name| same_name(name, key)) || look_up(FLAGS, key).is_some()
+        let known = [ROLE_FIELDS, CONTENT_FIELDS, CALL_FIELDS, &["name"]];
+        known.iter().any(|names| is_among(names, key)) || look_up(FLAGS, key).is_some()
     };
     let role = find(fields, ROLE_FIELDS).and_then(|(_, role)| role.as_str());
     role.is_some_and(|role| look_up(ROLES, role).is_some()) && fields.keys().all(is_part_of_message)
@@ -207,8 +207,7 @@ fn is_item_without_role(fields: &Fields) -> bool {
 
 /// For the fields of a message, or of any other object that holds a turn.
 pub(super) fn refuse_media(fields: &Fields) -> Result<(), Fault> {
-    let is_media = |key: &str| MEDIA_FIELDS.iter().any(|name| same_name(name, key));
-    match fields.iter().find(|(key, value)| is_media(key) && !is_blank(value)) {
+    match fields.iter().find(|(key, value)| is_among(MEDIA_FIELDS, key) && !is_blank(value)) {
         Some((key, _)) => Err(Fault::new("only text can be read").within(key)),
         None => Ok(()),
     }

@@ -2,7 +2,7 @@
 
 use tokenmill_record::{ASSISTANT, DEVELOPER, SYSTEM, TOOL, USER};
 
-use crate::layout::values::same_name;
+use crate::layout::values::is_among;
 
 /// The fields of a message that `--column` can map.
 pub(in crate::layout) const MESSAGE_FIELDS: [&str; 4] = ["role", "content", USER, ASSISTANT];
@@ -85,5 +85,5 @@ pub(super) const JSON_FIELDS: &[&str] = &["json", "value"];
 /// Whether a field only names or marks a message, a call or a result, and holds none of its text.
 pub(super) fn is_label(field: &str) -> bool {
     const LABELS: &[&str] = &["type", "name", "tool_name", "index", "status", "is_error", "cache_control"];
-    LABELS.iter().chain(CALL_ID_FIELDS).any(|label| same_name(label, field))
+    is_among(LABELS, field) || is_among(CALL_ID_FIELDS, field)
 }

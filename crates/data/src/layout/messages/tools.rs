@@ -7,7 +7,7 @@ use super::names::{ARGUMENT_FIELDS, CALL_ID_FIELDS, is_label};
 use super::parts::take_body;
 use crate::Fields;
 use crate::layout::is_rendered_column;
-use crate::layout::values::{is_blank, list, object, same_name, string, take};
+use crate::layout::values::{is_among, is_blank, list, object, same_name, string, take};
 
 /// One call or a list of them. Arguments that are JSON text stay so, since some templates want that.
 pub(super) fn calls(value: Value) -> Result<Vec<Value>, Fault> {
@@ -36,7 +36,7 @@ fn is_plain_function(function: &Value) -> bool {
     let filled = || fields.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key);
     let has_other_arguments = match &function["arguments"] {
         Value::Null => !filled().all(|key| is_label(key)),
-        padding if padding == "" => filled().any(|key| ARGUMENT_FIELDS.iter().any(|name| same_name(name, key))),
+        padding if padding == "" => filled().any(|key| is_among(ARGUMENT_FIELDS, key)),
         _ => false,
     };
     function["name"].is_string() && !has_other_arguments
