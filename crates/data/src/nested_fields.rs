@@ -1,4 +1,4 @@
-//! Changing a schema's fields at every depth.
+//! Finding and changing a schema's fields at every depth.
 
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 
@@ -27,4 +27,17 @@ fn replace(field: &FieldRef, stand_in: fn(Field) -> Field) -> FieldRef {
 pub(crate) fn find_type(field: &Field, is_sought: fn(&DataType) -> bool) -> Option<DataType> {
     let alone = Schema::new(vec![field.clone()]);
     alone.flattened_fields().iter().map(|field| field.data_type()).find(|own| is_sought(own)).cloned()
+}
+
+/// It is `None` unless the type is a list.
+pub(crate) fn item_type(list: &DataType) -> Option<&DataType> {
+    match list {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => Some(item.data_type()),
+        _ => None,
+    }
+}
+
+/// The type within any nesting of lists.
+pub(crate) fn leaf_type(own: &DataType) -> &DataType {
+    item_type(own).map_or(own, leaf_type)
 }

@@ -12,6 +12,7 @@ use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, Field, Schema};
 
 use super::{Encoded, Piece, Sink, Staging};
+use crate::nested_fields::{item_type, leaf_type};
 use crate::source::cells::children;
 use crate::{Error, Result};
 
@@ -41,15 +42,8 @@ impl Megatron {
 
 /// Whether a column holds lists of whole numbers. Those of the mask may be switches.
 fn fits(field: &Field) -> bool {
-    let innermost = successors(item_type(field.data_type()), |lists| item_type(lists)).last();
+    let innermost = item_type(field.data_type()).map(leaf_type);
     innermost.is_some_and(|item| item.is_integer() || *item == DataType::Boolean && field.name() == "attention_mask")
-}
-
-fn item_type(lists: &DataType) -> Option<&DataType> {
-    match lists {
-        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => Some(item.data_type()),
-        _ => None,
-    }
 }
 
 /// The same nesting of lists around another type.

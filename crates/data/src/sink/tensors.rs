@@ -11,6 +11,7 @@ use serde_json::{Map, json};
 
 use super::staged_tensor::{Element, Tensor, copy};
 use super::{Encoded, Format, Piece, Sink, Staging, Table, pickle};
+use crate::nested_fields::leaf_type;
 use crate::source::cells::children;
 use crate::{Error, Result};
 
@@ -24,11 +25,7 @@ pub(super) struct Tensors {
 }
 
 fn element(field: &Field) -> Option<Element> {
-    let mut leaf = field.data_type();
-    while let DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) = leaf {
-        leaf = item.data_type();
-    }
-    let (safetensors, torch_storage, bytes) = match leaf {
+    let (safetensors, torch_storage, bytes) = match leaf_type(field.data_type()) {
         DataType::Float32 if field.metadata().contains_key(STORED_AS_BF16) => ("BF16", "BFloat16Storage", 2),
         DataType::Float32 => ("F32", "FloatStorage", 4),
         DataType::Float64 => ("F64", "DoubleStorage", 8),
